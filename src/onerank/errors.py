@@ -1,0 +1,38 @@
+"""The errors that onerank raises."""
+
+import sys
+
+
+class Error(RuntimeError):
+    """The base of every error that onerank raises."""
+
+
+class Refusal(Error):
+    """The step does something that cannot be compiled faithfully."""
+
+
+class ArtifactError(Error):
+    """An artifact cannot be read: it is damaged, too large or of a newer format."""
+
+
+def error_like(kind: str, message: str) -> Error:
+    """An `Error` that is also of the exception class `kind`, so that a caller's `except` works as in eager."""
+    module, _, name = kind.partition(":")
+    original = getattr(sys.modules.get(module), name, None)
+    if not isinstance(original, type) or not issubclass(original, Exception) or issubclass(Error, original):
+        return Error(message)
+    if issubclass(original, Error):
+        return original(message)
+    try:
+        both = type(name, (Error, original), {"__init__": Exception.__init__, "__str__": Exception.__str__})
+        return both(message)
+    except TypeError:  # the class cannot be combined with another
+        return Error(message)
+
+
+def kind_of(error: BaseException) -> str:
+    """The name by which `error_like` finds this error's class, in any process."""
+    kind = type(error)
+    if len(kind.__bases__) == 2 and kind.__bases__[0] is Error:
+        kind = kind.__bases__[1]
+    return f"{kind.__module__}:{kind.__name__}"
