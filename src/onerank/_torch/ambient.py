@@ -1,0 +1,58 @@
+"""Process-wide and thread-wide state that changes what a step computes."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.nn.modules import module as nn_module
+from torch.optim import optimizer as optim_module
+from torch.utils import _device
+
+_handlers = DTensor._op_dispatcher._custom_op_handlers
+_LOG_SOFTMAX = torch.ops.aten._log_softmax.default
+
+GLOBAL_HOOKS = {
+    "global forward hooks": nn_module._global_forward_hooks,
+    "global forward pre-hooks": nn_module._global_forward_pre_hooks,
+    "global backward hooks": nn_module._global_backward_hooks,
+    "global backward pre-hooks": nn_module._global_backward_pre_hooks,
+    "global optimizer pre-hooks": optim_module._global_optimizer_pre_hooks,
+    "global optimizer post-hooks": optim_module._global_optimizer_post_hooks,
+}
+
+
+def ambient_state() -> dict[str, Any]:
+    return {
+        "grad mode": torch.is_grad_enabled(),
+        "inference mode": torch.is_inference_mode_enabled(),
+        "cpu autocast": torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        "cuda autocast": torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        "default dtype": torch.get_default_dtype(),
+        "default device": getattr(_device.CURRENT_DEVICE, "type", "cpu"),
+        "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
+        "loss_parallel": _LOG_SOFTMAX in _handlers,
+        "implicit replication": torch._C._get_dtensor_allow_implicit_replication(),
+        "attention kernels": (
+            torch._C._get_flash_sdp_enabled(),
+            torch._C._get_mem_efficient_sdp_enabled(),
+            torch._C._get_cudnn_sdp_enabled(),
+            torch._C._get_math_sdp_enabled(),
+        ),
+    }
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Put back what a traced step leaves changed, as `loss_parallel` does when its block raises."""
+    handlers, dtype = dict(_handlers), torch.get_default_dtype()
+    torch.clear_autocast_cache()
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        torch.clear_autocast_cache()
+        torch.set_default_dtype(dtype)
+        _handlers.clear()
+        _handlers.update(handlers)

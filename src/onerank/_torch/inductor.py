@@ -1,0 +1,126 @@
+"""Drives Inductor's code generation for one collective-free function, with none of its probes or caches."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._inductor import config, cpu_vec_isa, lowering
+from torch._inductor.debug import DebugContext
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes import post_grad
+from torch._inductor.graph import GraphLowering
+from torch._inductor.ir import Pointwise
+from torch._inductor.virtualized import V, ops
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from onerank._torch.overrides import Overrides
+from onerank._torch.symbols import Symbols, expression
+
+_SETTINGS = {
+    "comprehensive_padding": False,  # results must keep the strides that were traced
+    "emulate_precision_casts": True,  # round to bfloat16 wherever eager does
+    "graph_partition": False,
+    "pattern_matcher": False,  # costs seconds to set up, and its patterns need the products that regions leave out
+    "benchmark_harness": False,
+    "cpp_wrapper": False,
+    "cpp.dynamic_threads": True,
+    "cpp.threads": 8,  # only steers which loops are shared out
+    "cpp.vec_isa_ok": True,
+    "triton.autotune_at_compile_time": False,
+    "triton.cudagraphs": False,
+}
+_VECTOR_UNITS = {"avx512": cpu_vec_isa.VecAVX512, "avx2": cpu_vec_isa.VecAVX2, "neon": cpu_vec_isa.VecNEON}
+
+
+@functools.cache
+def _vector_unit(name: str) -> Any:
+    if name not in _VECTOR_UNITS:
+        return cpu_vec_isa.invalid_vec_isa
+    return type(name, (_VECTOR_UNITS[name],), {"__bool__": lambda _: True})()  # asking would run a trial compile
+
+
+def example(shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: str) -> torch.Tensor:
+    """A fake input. On a GPU it starts one element in, so that no kernel counts on its alignment."""
+    if device == "cpu":
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    extent = 2 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+    return torch.empty(extent, dtype=dtype, device=device).as_strided(shape, strides, 1)
+
+
+def generate(
+    function: Callable[..., list[torch.Tensor]],
+    examples: list[Any],
+    written: list[int],
+    output_strides: list[Any],
+    symbols: Symbols,
+    instruction_set: str,
+    cipher: Callable[..., Any],
+) -> tuple[str, list[int]]:
+    """Inductor's Python module for `function`, and the outputs that are not fresh tensors with the wanted strides."""
+    with Overrides() as overrides, config.patch(_SETTINGS), torch.inference_mode(False), torch.no_grad():
+        overrides.enter_context(torch._C._DisableAutocast())
+        overrides.function(cpu_vec_isa, "pick_vec_isa", lambda: _vector_unit(instruction_set))
+        lowering.lowerings[torch.ops.onerank.random_words.default] = functools.partial(_random_words, cipher)
+        overrides.callback(lowering.lowerings.pop, torch.ops.onerank.random_words.default)
+        module = _functional_graph(function, examples, written, symbols)
+        output = module.graph.output_node()
+        output.meta["user_visible_output_idxs"] = list(range(len(output_strides)))
+        output.meta["original_output_strides"] = output_strides
+        with V.set_fake_mode(symbols.fake_mode), V.set_debug_handler(DebugContext()), enable_python_dispatcher():
+            post_grad.view_to_reshape(module)
+            post_grad.remove_noop_ops(module.graph)
+            post_grad.post_grad_passes(module, is_inference=True)
+            graph = GraphLowering(module, examples, symbols.env, layout_opt=False, is_inference=True)
+            with V.set_graph_handler(graph), V.set_extern_kernel_nodes([]):
+                graph.run(*examples)
+                misplaced = _misplaced(graph, output_strides)
+                return graph.codegen()[0].value, misplaced
+
+
+def _functional_graph(function: Any, examples: list[Any], written: list[int], symbols: Symbols) -> torch.fx.GraphModule:
+    def with_final_values(*inputs: Any) -> Any:
+        return function(*inputs), [inputs[position] for position in written]
+
+    def with_writes_last(*inputs: Any) -> Any:
+        outputs, finals = dispatch_functionalize(with_final_values, FunctionalTensorMode())(*inputs)
+        for position, final in zip(written, finals):
+            inputs[position].copy_(final)
+        return tuple(outputs)
+
+    with symbols.faking(), enable_python_dispatcher():
+        module = make_fx(with_writes_last, select_decomp_table())(*examples)
+    module.graph.set_codegen(torch.fx.graph.CodeGen())
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return module
+
+
+def _misplaced(graph: GraphLowering, wanted: list[Any]) -> list[int]:
+    taken = {*graph.graph_inputs, *graph.mutated_buffers}
+    equal = graph.sizevars.statically_known_equals
+    found = []
+    for position, (output, strides) in enumerate(zip(graph.graph_outputs, wanted)):
+        layout: Any = output.get_layout()
+        steps = zip(layout.size, layout.stride, map(expression, strides))
+        as_traced = layout.offset == 0 and all(size == 1 or equal(ours, theirs) for size, ours, theirs in steps)
+        if output.get_name() in taken or not as_traced:
+            found.append(position)
+        taken.add(output.get_name())
+    return found
+
+
+def _random_words(cipher: Callable[..., Any], index: Any, *key: Any) -> list[Any]:
+    """As single pointwise nodes, which fuse into whatever uses them."""
+    load_index, load_key = index.make_loader(), [word.make_loader() for word in key]
+
+    def word(which: int, position: Any) -> Any:
+        counter = load_index(position)
+        high = ops.bitwise_right_shift(counter, ops.constant(32, torch.int64))
+        halves = [ops.to_dtype(half, torch.int32, src_dtype=torch.int64) for half in (counter, high)]
+        return cipher([load([]) for load in load_key], halves, lambda value: ops.constant(value, torch.int32))[which]
+
+    layout = {"device": index.get_device(), "dtype": torch.int32, "ranges": list(index.get_size())}
+    return [Pointwise.create(inner_fn=functools.partial(word, which), **layout) for which in range(2)]

@@ -1,0 +1,140 @@
+"""The insides of device meshes and process groups."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as native
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed._mesh_layout import _FlatLayout, _MeshLayout
+from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
+
+from onerank._torch.overrides import Overrides, stock
+
+# Where one mesh dimension lies in its root's list of ranks: sizes, then strides.
+Layout = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+def root_of(mesh: DeviceMesh) -> DeviceMesh:
+    return mesh._get_root_mesh()
+
+
+def ranks_of(root: DeviceMesh) -> tuple[int, ...]:
+    return root._flatten_rank_map
+
+
+def layout_of(mesh: DeviceMesh, dim: int) -> Layout:
+    return tuple(mesh._layout[dim].shape), tuple(mesh._layout[dim].stride)
+
+
+def rows_along(root: DeviceMesh, layout: Layout) -> list[list[int]]:
+    """Every line of ranks along one dimension, each in the order of its coordinates."""
+    return _MeshLayout([_FlatLayout(*layout)]).remap_to_tensor(root._rank_map).tolist()
+
+
+def mesh_tensor(mesh: DeviceMesh, rank: int) -> torch.Tensor:
+    """What `mesh.mesh` is on `rank`."""
+    return mesh._get_mesh_tensor_from_full_mesh(mesh._layout.remap_to_tensor(mesh._rank_map), rank)
+
+
+def own_coordinate(mesh: DeviceMesh) -> Sequence[int] | None:
+    """This process's true coordinate, even while a trace sees symbols."""
+    return getattr(mesh, "_coordinate_on_dim", None)
+
+
+def group_names(mesh: DeviceMesh) -> tuple[str, ...]:
+    return tuple(getattr(mesh, "_dim_group_names", ()))
+
+
+def group_named(name: Any) -> dist.ProcessGroup:
+    return c10d._resolve_process_group(name)
+
+
+def flattened_meshes(root: DeviceMesh) -> dict[str, DeviceMesh]:
+    return root._flatten_mapping
+
+
+def entered_meshes() -> list[DeviceMesh]:
+    """The meshes of the enclosing `with mesh:` blocks."""
+    return _mesh_resources.mesh_stack
+
+
+def flatten(root: DeviceMesh, name: str, layout: Layout, connect: bool = True) -> DeviceMesh:
+    """The flattened mesh `name`. Making it anew is a collective act, unless it is left without a group."""
+    if name not in root._flatten_mapping:
+        root._flatten_mapping[name] = DeviceMesh(
+            root.device_type,
+            _layout=_MeshLayout([_FlatLayout(*layout)]),
+            _rank_map=root._rank_map,
+            mesh_dim_names=(name,),
+            _root_mesh=root,
+            _init_backend=connect,
+        )
+    return root._flatten_mapping[name]
+
+
+def default_store() -> dist.Store:
+    return c10d._get_default_store()
+
+
+def timeout_of(group: dist.ProcessGroup) -> float:
+    """Seconds that the group waits for an absent member."""
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout.total_seconds()
+    except (AttributeError, IndexError, RuntimeError):  # a back end that keeps no options
+        return default_store().timeout.total_seconds()
+
+
+def fake_store() -> dist.Store:
+    """The store of PyTorch's fake process group. Importing it registers that back end."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    return FakeStore()
+
+
+class _UnconnectedGroup(dist.ProcessGroup):
+    """Stands for a group that the ranks will make together once the program is ready."""
+
+    group_name: Any = None
+
+
+def defer_flattening(overrides: Overrides, flattened: Callable[[DeviceMesh], None]) -> None:
+    """Let a trace flatten a mesh without the other ranks, and tell `flattened` of each such mesh."""
+
+    def create(mesh: DeviceMesh, name: str, *options: Any) -> None:
+        root, collapsed = mesh._get_root_mesh(), mesh._layout.collapse()
+        with real_tensors():
+            if name in root._flatten_mapping or name in (root.mesh_dim_names or ()):
+                original(mesh, name, *options)  # only checks
+            else:
+                flat = flatten(root, name, (collapsed.shape, collapsed.stride), connect=False)
+                overrides.callback(root._flatten_mapping.pop, name)
+                group = _UnconnectedGroup(0, flat.size())
+                group.group_name = f"onerank-{id(flat)}"
+                native._register_process_group(group.group_name, group)
+                overrides.callback(lambda: native._unregister_process_group(group.group_name))
+                flat._dim_group_names = [group.group_name]
+            flattened(root._flatten_mapping[name])
+
+    original = overrides.method(DeviceMesh, "_create_flatten_mesh", create)
+
+
+def override_coordinates(overrides: Overrides, coordinate: Callable[[DeviceMesh, int], Any]) -> None:
+    def all_coordinates(mesh: DeviceMesh) -> tuple[Any, ...] | None:
+        return None if own_coordinate(mesh) is None else tuple(coordinate(mesh, dim) for dim in range(mesh.ndim))
+
+    overrides.method(DeviceMesh, "_sym_get_coordinate", coordinate)
+    overrides.method(DeviceMesh, "get_coordinate", all_coordinates)
+
+
+def real_tensors() -> contextlib.ExitStack:
+    """Step outside any trace: stock functions, no fake tensors, no recording."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    stack = contextlib.ExitStack()
+    stack.enter_context(stock())
+    if torch._C._len_torch_dispatch_stack():
+        stack.enter_context(_disable_current_modes())
+    return stack

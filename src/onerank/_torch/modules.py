@@ -1,0 +1,85 @@
+"""The insides of modules and optimizers."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.utils import clip_grad
+from torch.optim.optimizer import _get_scalar_dtype
+
+from onerank._torch.overrides import Overrides
+
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+STEP_WAS_CALLED = "_opt_called"  # how a scheduler learns that the optimizer has stepped
+
+# Tables keyed by a process-wide counter, so that only the order of their entries means anything.
+HOOK_TABLES = frozenset(
+    {
+        "_forward_hooks",
+        "_forward_pre_hooks",
+        "_backward_hooks",
+        "_backward_pre_hooks",
+        "_optimizer_step_pre_hooks",
+        "_optimizer_step_post_hooks",
+    }
+)
+HOOK_OPTIONS = {
+    "_forward_hooks_with_kwargs": "_forward_hooks",
+    "_forward_hooks_always_called": "_forward_hooks",
+    "_forward_pre_hooks_with_kwargs": "_forward_pre_hooks",
+}
+_BOOKKEEPING = (
+    "__composable_api",
+    "_compiled_call_impl",
+    "_is_hf_initialized",
+    "_load_state_dict_",
+    "_need_device_dtype_check",
+    "_non_persistent_buffers_set",
+    "_optimizer_load_state_dict_",
+    "_optimizer_state_dict_",
+    "_state_dict_",
+    "_warned_capturable",
+    "_zero_grad_profile_name",
+    STEP_WAS_CALLED,
+)
+
+
+def is_bookkeeping(attribute: str) -> bool:
+    """Whether this attribute of a module or optimizer has no bearing on what a step computes."""
+    return attribute.startswith(_BOOKKEEPING)
+
+
+def is_scheduler_wrapper(value: Any) -> bool:
+    return hasattr(value, "_wrapped_by_lr_sched")
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def first_state(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> tuple[str, ...]:
+    """The state that the Adam family creates, all zeros, in a parameter's first step. Empty for others."""
+    if getattr(type(optimizer), "_init_group", None) is not torch.optim.Adam._init_group:
+        return ()
+    return ("step", "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else []))
+
+
+def step_counter(group: dict[str, Any], parameter: torch.Tensor) -> torch.Tensor:
+    device = parameter.device if group["capturable"] or group["fused"] else "cpu"
+    return torch.zeros((), dtype=_get_scalar_dtype(is_fused=group["fused"]), device=device)
+
+
+def update_one_tensor_at_a_time(overrides: Overrides) -> None:
+    """Trace `foreach` and `fused` updates by their plain definitions; lowering does the fusing."""
+    overrides.attribute(clip_grad, "_has_foreach_support", lambda *_: False)
+    for name, module in list(sys.modules.items()):
+        algorithm = name.removeprefix("torch.optim.")
+        if algorithm != name and (plain := getattr(module, f"_single_tensor_{algorithm}", None)):
+            for variant in (f"_multi_tensor_{algorithm}", f"_fused_{algorithm}"):
+                if hasattr(module, variant):
+                    overrides.method(module, variant, plain)
+
+
+def override_truncated_normal(overrides: Overrides, fill: Callable[..., torch.Tensor]) -> None:
+    overrides.function(torch.nn.init, "_no_grad_trunc_normal_", fill)

@@ -1,0 +1,84 @@
+"""What PyTorch's operators declare about themselves, and the mode that intercepts them."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from onerank._torch.overrides import Overrides
+
+Operator = OpOverload
+DispatchMode = TorchDispatchMode
+
+# These update their running statistics, although their schemas do not say so.
+_BATCH_NORMS = ("aten.native_batch_norm.", "aten.cudnn_batch_norm.", "aten.miopen_batch_norm.", "aten.batch_norm_update")
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    name: str  # such as `aten.add.Tensor`
+    namespace: str
+    family: str  # such as `add`
+    arguments: tuple[str, ...]
+    defaults: dict[str, Any]
+    written: tuple[str, ...]
+    is_view: bool
+    changes_view: bool  # in place, as `t_` does
+    is_composite: bool
+    is_pointwise: bool
+    is_random: bool
+    returns_tensors: bool
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {**self.defaults, **dict(zip(self.arguments, args)), **kwargs}
+
+
+@functools.cache
+def traits_of(op: OpOverload) -> Traits:
+    schema, name = op._schema, str(op)
+    written = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+    if name.startswith(_BATCH_NORMS):
+        written += ["running_mean", "running_var"]
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    return Traits(
+        name=name,
+        namespace=op.namespace,
+        family=op._opname,
+        arguments=tuple(each.name for each in schema.arguments),
+        defaults={each.name: each.default_value for each in schema.arguments if each.has_default_value()},
+        written=tuple(written),
+        is_view=op.is_view or op._opname.startswith(("_unsafe_view", "unsafe_split")),
+        changes_view=torch.Tag.inplace_view in op.tags,
+        is_composite=op.namespace == "aten"
+        and torch._C._dispatch_has_kernel(op.name())
+        and op.has_kernel_for_dispatch_key(composite)
+        and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU),
+        is_pointwise=torch.Tag.pointwise in op.tags,
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        returns_tensors=any("Tensor" in str(each.type) for each in schema.returns),
+    )
+
+
+def operator_named(name: str) -> OpOverload:
+    return functools.reduce(getattr, name.split("."), torch.ops)  # type: ignore[arg-type]
+
+
+def assume(test: Any) -> None:
+    """Take `test` to hold, and check it at run time if it depends on data."""
+    torch._check(test)
+
+
+def override_grouped_mm(overrides: Overrides, replacement: Callable[..., Any]) -> None:
+    overrides.method(torch, "_grouped_mm", replacement)
+
+
+@contextlib.contextmanager
+def single_threaded_eager() -> Iterator[None]:
+    """Keep the backward pass on this thread, and run anything under `torch.compile` as written."""
+    with torch.autograd.set_multithreading_enabled(False), torch.compiler.set_stance("force_eager"):
+        yield

@@ -1,0 +1,76 @@
+"""Temporary overrides, all undone on exit. Other threads go on seeing stock behaviour."""
+
+import contextlib
+import inspect
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Function = Callable[..., Any]
+_INHERITED = object()
+
+
+class _Suspension(threading.local):
+    active = False
+
+
+_suspension = _Suspension()
+
+
+@contextlib.contextmanager
+def stock(suspend: bool = True) -> Iterator[None]:
+    """Run the block with the stock version of every overridden function, or, within such a block, with ours."""
+    before, _suspension.active = _suspension.active, suspend
+    try:
+        yield
+    finally:
+        _suspension.active = before
+
+
+def _forward(*args: Any, _onerank_target: Any, **kwargs: Any) -> Any:
+    return _onerank_target(*args, **kwargs)
+
+
+class Overrides(contextlib.ExitStack):
+    """A stack of overrides."""
+
+    def attribute(self, owner: Any, name: str, value: Any) -> None:
+        """Set an existing attribute of a class, module or object."""
+        getattr(owner, name)  # a name that has moved must fail here, not be created unnoticed
+        before = vars(owner).get(name, _INHERITED)
+        setattr(owner, name, value)
+        if before is _INHERITED:
+            self.callback(delattr, owner, name)
+        else:
+            self.callback(setattr, owner, name, before)
+
+    def method(self, owner: Any, name: str, replacement: Function) -> Function:
+        """Replace a callable that is always looked up on `owner`, and return the original."""
+        original = getattr(owner, name)
+        switch = self._switch(replacement, original)
+        static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+        self.attribute(owner, name, staticmethod(switch) if static else switch)
+        return original
+
+    def function(self, owner: Any, name: str, replacement: Function) -> Function:
+        """Replace a Python function under every name that it was imported as, and return the original."""
+        function = getattr(owner, name)
+        code, keywords = function.__code__, function.__kwdefaults__
+        original = types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
+        original.__kwdefaults__ = keywords
+        self.callback(setattr, function, "__code__", code)
+        self.callback(setattr, function, "__kwdefaults__", keywords)
+        function.__kwdefaults__ = {**(keywords or {}), "_onerank_target": self._switch(replacement, original)}
+        function.__code__ = _forward.__code__.replace(co_freevars=code.co_freevars)
+        return original
+
+    @staticmethod
+    def _switch(replacement: Function, original: Function) -> Function:
+        thread = threading.get_ident()
+
+        def switch(*args: Any, **kwargs: Any) -> Any:
+            ours = threading.get_ident() == thread and not _suspension.active
+            return (replacement if ours else original)(*args, **kwargs)
+
+        return switch

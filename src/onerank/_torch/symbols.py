@@ -1,0 +1,143 @@
+"""Symbolic numbers, the guards on them, and the fake tensors that carry them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+NEEDS_DATA = (
+    GuardOnDataDependentSymNode,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+
+
+def expression(number: Any) -> sympy.Basic:
+    return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
+
+
+def identity(number: Any) -> Any:
+    """A hashable stand-in for a size, which stays the same whatever is learnt about its symbols later."""
+    if type(number) is int:
+        return number
+    raw = number.node._expr
+    return int(raw) if raw.is_Integer else raw
+
+
+def has_known_value(tensor: torch.Tensor) -> bool:
+    """Whether a fake tensor carries real data, as small literals do."""
+    return getattr(tensor, "constant", None) is not None
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, fake_tensor.FakeTensor)
+
+
+def device_of(tensor: torch.Tensor) -> torch.device:
+    """Without the dispatch that a fake tensor's `device` goes through."""
+    return getattr(tensor, "fake_device", None) or tensor.device
+
+
+class _Printer(PythonPrinter):
+    def __init__(self, names: Mapping[sympy.Symbol, str]) -> None:
+        super().__init__()
+        self._names = names
+
+    def _print_Symbol(self, symbol: sympy.Symbol) -> str:
+        return self._names[symbol]
+
+    def _print_Float(self, number: sympy.Float) -> str:
+        return repr(float(number))
+
+    def _print_ToFloat(self, call: Any) -> str:
+        return f"float({self._print(call.args[0])})"
+
+    def _print_TruncToFloat(self, call: Any) -> str:
+        return f"float(math.trunc({self._print(call.args[0])}))"
+
+    def _print_Where(self, call: Any) -> str:
+        test, yes, no = map(self._print, call.args)
+        return f"({yes} if {test} else {no})"
+
+    def _helper_sqrt(self, operand: Any) -> str:
+        return f"math.sqrt({self._print(operand)})"
+
+
+def as_python(expr: sympy.Basic, names: Mapping[sympy.Symbol, str]) -> str:
+    return _Printer(names).doprint(expr)
+
+
+class _NotedGuards(list[Any]):
+    def __init__(self, note: Callable[[], str]) -> None:
+        super().__init__()
+        self.note, self.notes = note, {}  # type: ignore[var-annotated]
+
+    def append(self, guard: Any) -> None:
+        self.notes.setdefault(guard.expr, self.note())
+        super().append(guard)
+
+
+class Symbols:
+    """One shape environment, and the fake mode over it. `note` says where each guard arose."""
+
+    def __init__(self, note: Callable[[], str] = str) -> None:
+        self.env = ShapeEnv(allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True, duck_shape=False)
+        self._guards = self.env.guards = _NotedGuards(note)
+        self._ranges: dict[sympy.Symbol, ValueRanges[Any]] = {}
+        self.fake_mode = fake_tensor.FakeTensorMode(shape_env=self.env)
+
+    def new(self, name: str, value: float, low: int | None = None, high: int | None = None) -> Any:
+        """A backed symbol that is never taken to be 0 or 1 without a guard."""
+        source = ConstantSource(name)
+        positive = True if low is not None and low > 0 else None
+        symbol = self.env.create_symbol(value, source, DimDynamic.DYNAMIC, None, positive, True)
+        if isinstance(value, float):
+            return self.env.create_symfloatnode(symbol, hint=value)
+        known = self.env.var_to_range[symbol]
+        bounds = ValueRanges(known.lower if low is None else low, known.upper if high is None else high)
+        self.env.var_to_range[symbol] = self._ranges[symbol] = bounds
+        return self.env.create_symintnode(symbol, hint=value)
+
+    def guards(self) -> list[tuple[sympy.Basic, str]]:
+        """Everything that was assumed about backed symbols, with the note on each."""
+        found = dict(self._guards.notes)
+        backed = self.env.backed_var_to_val.keys()
+        implied = [check.expr for check in self.env.deferred_runtime_asserts.get(None, ())]
+        for symbol, before in self._ranges.items():
+            now = self.env.var_to_range[symbol]
+            implied += [symbol >= now.lower] if now.lower != before.lower else []
+            implied += [symbol <= now.upper] if now.upper != before.upper else []
+        implied += [sympy.Eq(symbol, same) for symbol, same in self.env.replacements.items()]
+        for expr in implied:
+            if expr.free_symbols and expr.free_symbols <= backed:
+                found.setdefault(expr, "")
+        return list(found.items())
+
+    def run_time_checks(self) -> list[sympy.Basic]:
+        """What was assumed about values that depend on data."""
+        by_symbol = self.env.deferred_runtime_asserts
+        return [check.expr for symbol, checks in by_symbol.items() if symbol is not None for check in checks]
+
+    def forget_new_unbacked(self) -> None:
+        self.env.pending_fresh_unbacked_symbols.clear()
+
+    @contextlib.contextmanager
+    def faking(self) -> Iterator[None]:
+        from torch.fx.experimental import _config
+
+        with (
+            _config.patch(backed_size_oblivious=False),  # type: ignore[attr-defined]
+            fake_tensor.unset_fake_temporarily(),
+            self.fake_mode,
+        ):
+            yield

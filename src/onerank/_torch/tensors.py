@@ -1,0 +1,142 @@
+"""The insides of tensors, DTensors and placements."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor._ops._math_ops import _NormPartial
+from torch.distributed.tensor.placement_types import _MaskPartial, _StridedShard
+
+from onerank.errors import Refusal
+
+Spec = DTensorSpec
+StridedShard = _StridedShard
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor, AsyncCollectiveTensor)
+HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_BOOKKEEPING = ("_is_param", "_is_buffer", "_is_hf_", "_dynamo_", "_has_dynamo_", "_specialize_on", "_fsdp_")
+_FAKE_BOOKKEEPING = ("_", "constant", "fake_", "real_tensor", "pytype", "dispatch_keys")
+
+spec_of = operator.attrgetter("_spec")
+inner_of = operator.attrgetter("_local_tensor")
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor that holds this rank's data, with any pending collective finished."""
+    if isinstance(tensor, DTensor):
+        tensor = tensor._local_tensor
+    return tensor.trigger_wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return torch._C._storage_id(tensor)
+
+
+def make_spec(
+    mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[Any], stride: Sequence[Any], dtype: torch.dtype
+) -> Spec:
+    return DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), tuple(stride), dtype))
+
+
+def wrap(local: torch.Tensor, spec: Spec) -> DTensor:
+    """A DTensor around `local`, outside autograd."""
+    return DTensor(local, spec, requires_grad=False)
+
+
+def set_spec(tensor: DTensor, spec: Spec) -> None:
+    tensor._spec = spec
+
+
+def placement_flags(spec: Spec) -> str:
+    """What a spec says about the order of its shards beyond its placements; empty for the usual order."""
+    usual = DTensorSpec(spec.mesh, spec.placements)
+    return "" if spec.shard_order == usual.shard_order else repr(spec.shard_order)
+
+
+def copy_shard_order(source: Spec, target: Spec) -> None:
+    target.use_strided_shard_as_shard_order = source.use_strided_shard_as_shard_order
+    target.shard_order = source.shard_order
+
+
+def mark_parameter(tensor: torch.Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true for a tensor subclass."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def user_attributes(tensor: torch.Tensor) -> list[str]:
+    """The names of the attributes that the application put on a tensor."""
+    ours = _BOOKKEEPING + _FAKE_BOOKKEEPING if isinstance(tensor, FakeTensor) else _BOOKKEEPING
+    return [name for name in vars(tensor) if not name.startswith(ours)]
+
+
+def dynamic_dims(tensor: torch.Tensor) -> frozenset[int]:
+    """The dimensions marked with `mark_dynamic`."""
+    marked = vars(tensor).get("_dynamo_dynamic_indices", ())
+    return frozenset(dim % tensor.ndim for dim in marked)
+
+
+def same_metadata(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A native test that tensors still have these types, dtypes, devices, sizes, strides and `requires_grad`."""
+    guards: Any = torch._C._dynamo.guards
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def pending_mask(placement: Placement) -> torch.Tensor | None:
+    """The mask that a vocabulary-parallel lookup applies when it is reduced."""
+    return placement.mask_buffer.data if isinstance(placement, _MaskPartial) else None
+
+
+def encode_placement(placement: Placement) -> list[Any]:
+    match placement:
+        case _StridedShard():
+            return ["strided", placement.dim, int(placement.split_factor)]
+        case Shard():
+            return ["shard", placement.dim]
+        case Replicate():
+            return ["replicate"]
+        case _NormPartial():
+            return ["norm", repr(placement.norm_type)]
+        case _MaskPartial():
+            return ["masked", placement.reduce_op, list(placement.offset_shape or ()), placement.offset_dim]
+        case Partial() if type(placement) is Partial:
+            return ["partial", placement.reduce_op]
+    raise Refusal(f"The placement {placement!r} is not supported. Redistribute the tensor to Replicate or Shard.")
+
+
+def decode_placement(encoded: Sequence[Any], mask: torch.Tensor | None = None) -> Placement:
+    match encoded:
+        case ["strided", dim, split_factor]:
+            return _StridedShard(dim, split_factor=split_factor)
+        case ["shard", dim]:
+            return Shard(dim)
+        case ["norm", order]:
+            return _NormPartial(float(order))
+        case ["partial", reduction]:
+            return Partial(reduction)
+        case ["masked", reduction, shape, dim]:
+            masked = _MaskPartial(reduction, offset_shape=torch.Size(shape), offset_dim=dim)
+            masked.mask_buffer.materialize_mask(mask)
+            return masked
+    return Replicate()
+
+
+@contextlib.contextmanager
+def replaying() -> Iterator[None]:
+    """Run recorded ops as they are: autograd and autocast have had their say during capture."""
+    with torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def stock_grouped_mm(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    return torch.ops.aten._grouped_mm.default(a, b, ends)
+
+
+def processor_features() -> dict[str, Any]:
+    return dict(torch.cpu.get_capabilities())
