@@ -1,0 +1,1 @@
+"""What a call consists of, and whether a program fits it."""

@@ -1,0 +1,102 @@
+"""Telling the user's code from library code, and hashing it."""
+
+import dis
+import functools
+import hashlib
+import importlib.util
+import os
+import sys
+import sysconfig
+import traceback
+import types
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+# Their behaviour is fixed by the toolchain, or does not reach the graph.
+_LIBRARIES = frozenset({"torch", "functorch", "onerank", "sympy", "mpmath", "numpy", "typing_extensions", "triton"})
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+@functools.cache
+def is_library(module: str | None) -> bool:
+    package = (module or "").partition(".")[0]
+    if package in sys.stdlib_module_names:  # unless a file of the user's has taken the name
+        return (getattr(sys.modules.get(package), "__file__", None) or _STANDARD_LIBRARY).startswith(_STANDARD_LIBRARY)
+    return package in _LIBRARIES and not (module or "").startswith("onerank.cli")
+
+
+def module_name(name: Any) -> str:
+    """The same name whether a script was started by torchrun or by `multiprocessing`."""
+    return "__main__" if name == "__mp_main__" else name if isinstance(name, str) else "<exec>"
+
+
+def is_user_frame(frame: types.FrameType) -> bool:
+    return not is_library(module_name(frame.f_globals.get("__name__")))
+
+
+def short_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested_code(constant)
+
+
+def code_hash(code: types.CodeType) -> str:
+    """Depends on what the code does, and not on its file or line numbers."""
+
+    def text(constant: Any) -> str:
+        if isinstance(constant, types.CodeType):
+            return code_hash(constant)
+        return repr(sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant)
+
+    shape = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
+    names = code.co_names, code.co_varnames, code.co_freevars
+    return short_hash(repr((code.co_code, code.co_exceptiontable, shape, names, [*map(text, code.co_consts)])).encode())
+
+
+def source_hash(module: str) -> str:
+    try:
+        loaded = sys.modules.get(module)
+        origin = getattr(loaded, "__file__", None) if loaded else getattr(importlib.util.find_spec(module), "origin", None)
+        return short_hash(Path(origin).read_bytes()) if origin else "no source"
+    except (ImportError, OSError, ValueError):
+        return "no source"
+
+
+def global_names(code: types.CodeType) -> list[str]:
+    uses = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")
+    return list(dict.fromkeys(each.argval for each in dis.get_instructions(code) if each.opname in uses))
+
+
+def imported_modules(code: types.CodeType, package: str | None) -> list[str]:
+    """The modules that the code imports as it runs."""
+    found, instructions = [], [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for position, each in enumerate(instructions):
+        if each.opname == "IMPORT_NAME":
+            level = instructions[position - 2].argval
+            if level == 0 or package:
+                found.append(importlib.util.resolve_name("." * level + each.argval, package))
+    return found
+
+
+def _line(frames: Iterable[tuple[types.FrameType, int]], quote: bool) -> str:
+    for frame, number in frames:
+        if is_user_frame(frame):
+            file = frame.f_code.co_filename
+            text = quote and traceback.FrameSummary(file, number, "").line
+            return f"{os.path.basename(file)}:{number}" + (f", `{text}`" if text else "")
+    return ""
+
+
+def user_line(quote: bool = False) -> str:
+    """The innermost line of the user's code that is now running, such as `train.py:12`."""
+    return _line(traceback.walk_stack(sys._getframe()), quote)
+
+
+def user_line_of(error: BaseException) -> str:
+    return _line(reversed(list(traceback.walk_tb(error.__traceback__))), quote=True)

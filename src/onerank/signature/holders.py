@@ -1,0 +1,76 @@
+"""Mutable containers of any kind, seen alike as lists of keys and values."""
+
+import collections
+import dataclasses
+from typing import Any
+
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "absent"
+
+
+ABSENT = _Absent()
+Items = list[tuple[Any, Any]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fields:
+    """Attributes that do not live in a writable `__dict__`: slots, a closure's cell, those of a class."""
+
+    owner: Any
+    names: tuple[str, ...]
+
+    def get(self, name: str) -> Any:
+        if isinstance(self.owner, type):
+            return vars(self.owner).get(name, ABSENT)
+        try:
+            return getattr(self.owner, name, ABSENT)
+        except ValueError:  # an empty cell
+            return ABSENT
+
+
+def _plain_type(mapping: dict[Any, Any]) -> Any:
+    """Subclasses may forbid or redirect writes, so go to the type that they are built on."""
+    return collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
+
+
+def items_of(holder: Any) -> Items:
+    if isinstance(holder, dict):
+        return list(_plain_type(holder).items(holder))
+    if isinstance(holder, Fields):
+        return [(name, holder.get(name)) for name in holder.names]
+    return list(enumerate(holder))
+
+
+def put(holder: Any, key: Any, value: Any) -> None:
+    """Set one entry of a dict, a sequence or fields. `ABSENT` removes it."""
+    if isinstance(holder, Fields):
+        kind: Any = type if isinstance(holder.owner, type) else object
+        if value is ABSENT:
+            kind.__delattr__(holder.owner, key)
+        else:
+            kind.__setattr__(holder.owner, key, value)
+    elif not isinstance(holder, dict):
+        holder[key] = value
+    elif value is ABSENT:
+        _plain_type(holder).__delitem__(holder, key)
+    else:
+        _plain_type(holder).__setitem__(holder, key, value)
+
+
+def refill(holder: Any, items: Items) -> None:
+    """Make a dict, a sequence or a set hold exactly `items`, in that order."""
+    if isinstance(holder, dict):
+        _plain_type(holder).clear(holder)
+        for key, value in items:
+            put(holder, key, value)
+    else:
+        holder.clear()
+        (holder.update if isinstance(holder, set) else holder.extend)(value for _, value in items)
+
+
+def changes(before: Items, now: Items) -> Items:
+    """The entries of `now` that are not those of `before`, with `ABSENT` for the removed ones."""
+    old, new = dict(before), dict(now)
+    return [(key, new.get(key, ABSENT)) for key in {**old, **new} if old.get(key, ABSENT) is not new.get(key, ABSENT)]

@@ -1,0 +1,161 @@
+"""A tensor without its data, described so that ranks with uneven shards of it agree."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+from onerank._torch import modules
+from onerank._torch import tensors as inside
+from onerank._torch.meshes import own_coordinate
+from onerank.spmd.shards import Shards, stride_order, strides_in_order
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """How elements are laid out. A dense tensor is given by its order of dimensions, which suits any size."""
+
+    order: tuple[int, ...] | None = None  # neither field: contiguous
+    strides: tuple[int, ...] | None = None
+
+    @staticmethod
+    def of(shape: Sequence[int], strides: Sequence[int]) -> "Memory":
+        def matches(order: Sequence[int]) -> bool:
+            dense = strides_in_order(shape, order)
+            return all(size == 1 or stride == wanted for size, stride, wanted in zip(shape, strides, dense))
+
+        if 0 in shape or matches(range(len(shape))):
+            return Memory()
+        order = stride_order(strides)
+        return Memory(order=tuple(order)) if matches(order) else Memory(strides=tuple(strides))
+
+    def strides_for(self, shape: Sequence[Any]) -> tuple[Any, ...]:
+        return self.strides or strides_in_order(shape, self.order or range(len(shape)))
+
+    def __str__(self) -> str:
+        return f"strides {self.strides}" if self.strides else f"strides in order {self.order}" if self.order else ""
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorInfo:
+    shape: tuple[int | None, ...]  # None where it was marked dynamic
+    dtype: torch.dtype
+    device: str
+    memory: Memory
+    is_parameter: bool = False
+    requires_grad: bool = False
+    is_leaf: bool = True
+    # For a DTensor:
+    mesh: str | None = None
+    placements: tuple[Placement, ...] = ()
+    shard_order: str = ""
+    local_memory: Memory = Memory()
+    local_shape: tuple[int, ...] | None = None  # only where the placements do not imply it
+
+    @functools.cached_property
+    def text(self) -> str:
+        sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
+        parts = [
+            f"shape ({sizes}{',' * (len(self.shape) == 1)})",
+            f"dtype {str(self.dtype).removeprefix('torch.')}",
+            f"device {self.device}",
+            str(self.memory),
+            "parameter" * self.is_parameter,
+            "requires_grad" * self.requires_grad,
+            "has a grad_fn" * (not self.is_leaf),
+            f"placements {self.placements}; on {self.mesh}" if self.mesh else "",
+            self.shard_order,
+            f"local {self.local_memory}" if self.local_memory != Memory() else "",
+            f"local shape {self.local_shape}" if self.local_shape is not None else "",
+        ]
+        return "; ".join(filter(None, parts))
+
+    def build(
+        self,
+        allocate: Callable[[Sequence[Any], Sequence[Any]], torch.Tensor],
+        shape: Sequence[Any],
+        mesh: DeviceMesh | None,
+        shards: Shards,
+    ) -> torch.Tensor:
+        """A tensor of this description and of global `shape`, over storage from `allocate(sizes, strides)`."""
+        if mesh is None:
+            return allocate(shape, self.memory.strides_for(shape))
+        local_shape: Any = self.local_shape
+        if local_shape is None:
+            local_shape = shards.local_shape(shape, self.placements, mesh.shape, mesh.get_coordinate() or ())
+        spec = inside.make_spec(mesh, self.placements, shape, self.memory.strides_for(shape), self.dtype)
+        return inside.wrap(allocate(local_shape, self.local_memory.strides_for(local_shape)), spec)
+
+
+def describe(tensor: torch.Tensor, mesh: str | None, dynamic: frozenset[int] = frozenset()) -> TensorInfo:
+    """`mesh` is the signature's label for a DTensor's mesh."""
+    sharding = None
+    if isinstance(tensor, DTensor):
+        spec, local = inside.spec_of(tensor), inside.inner_of(tensor)
+        sharding = mesh, spec, own_coordinate(spec.mesh), local.shape, local.stride()
+    flags = isinstance(tensor, torch.nn.Parameter), tensor.requires_grad, tensor.is_leaf
+    return _describe(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, flags, dynamic, sharding)
+
+
+@functools.lru_cache(4096)
+def _describe(
+    shape: torch.Size, strides: Any, dtype: Any, device: Any, flags: Any, dynamic: frozenset[int], sharding: Any
+) -> TensorInfo:
+    sizes = tuple(None if dim in dynamic else size for dim, size in enumerate(shape))
+    info = TensorInfo(sizes, dtype, device.type, Memory.of(shape, strides), *flags)
+    if sharding is None:
+        return info
+    mesh, spec, coordinate, local_shape, local_strides = sharding
+    implied = coordinate and Shards().local_shape(shape, spec.placements, spec.mesh.shape, coordinate)
+    # Eager gives an unevenly sharded gradient global strides that vary by rank, though only their order matters.
+    order = Memory.of(shape, strides_in_order(shape, stride_order(strides)))
+    local_memory = Memory.of(local_shape, local_strides)
+    return dataclasses.replace(
+        info,
+        memory=order if info.memory.strides and not local_memory.strides and 0 not in strides else info.memory,
+        mesh=mesh,
+        placements=spec.placements,
+        shard_order=inside.placement_flags(spec),
+        local_memory=local_memory,
+        local_shape=None if tuple(local_shape) == implied else tuple(local_shape),
+    )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FirstState:
+    """Optimizer state that does not exist yet. It is made, as zeros, only when a program that uses it runs."""
+
+    optimizer: torch.optim.Optimizer
+    group: dict[str, Any]
+    parameter: torch.Tensor
+    name: str
+
+    def describe(self, mesh: str | None) -> TensorInfo:
+        if self.name == "step":
+            counter = modules.step_counter(self.group, self.parameter)
+            return describe(counter, None)
+        like = describe(self.parameter, mesh)
+        return dataclasses.replace(
+            like,
+            is_parameter=False,
+            requires_grad=False,
+            memory=Memory(like.memory.order),
+            local_memory=Memory(like.local_memory.order),
+        )
+
+    def create(self) -> torch.Tensor:
+        def zeros(shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+            return torch.empty_strided(shape, strides, dtype=self.parameter.dtype, device=self.parameter.device).zero_()
+
+        state, mesh = self.optimizer.state[self.parameter], getattr(self.parameter, "device_mesh", None)
+        for name in () if state else modules.first_state(self.optimizer, self.group):  # all, in the optimizer's order
+            if name == "step":
+                state[name] = modules.step_counter(self.group, self.parameter)
+            else:
+                info = dataclasses.replace(self, name=name).describe("")
+                state[name] = info.build(zeros, self.parameter.shape, mesh, Shards())
+        return state[self.name]

@@ -1,0 +1,538 @@
+"""Walks everything that a call can reach, and writes down facts about it under readable paths.
+
+Modules, optimizers, functions and containers are walked whole. Other objects, classes and Python modules are only
+noted: a program lists the attributes of them that its trace *read*, and `read` walks just those.
+"""
+
+import collections
+import contextvars
+import copy
+import functools
+import importlib
+import inspect
+import operator
+import os
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from onerank._torch import ambient, fsdp, meshes, modules
+from onerank._torch import tensors as inside
+from onerank.artifact.program import Recipe, digest
+from onerank.errors import Refusal
+from onerank.signature import code
+from onerank.signature.arguments import Arguments
+from onerank.signature.holders import ABSENT, Fields, Items, items_of
+from onerank.signature.tensors import FirstState, TensorInfo, describe
+from onerank.signature.topology import Topology, world_size
+from onerank.signature.values import buffer_text, class_name, is_number, plain_text
+
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr")
+
+
+class Wrapper:
+    """A callable that stands for `fn`. The walk, like a trace, looks through it."""
+
+    fn: Callable[..., Any]
+
+    def is_traced(self) -> bool:
+        """Capture overrides this, so that a step called by another step becomes part of it."""
+        return False
+
+
+class Signature:
+    """What a walk found. Each `visit` returns the value to put in its place, which only capture changes."""
+
+    def __init__(self, dynamic: Mapping[str, frozenset[int]]) -> None:
+        self.dynamic = dynamic
+        self.topology = Topology()
+        self.notes: dict[str, str] = {}
+        self.numbers: dict[str, int | float] = {}
+        self.varying: set[str] = set()  # numbers that are expected to change
+        self.objects: dict[str, Any] = {}
+        self.infos: dict[str, TensorInfo] = {}
+        self.gradients: dict[str, str] = {}  # a tensor's path to its gradient's
+        self.shared: dict[str, str] = {}  # a tensor's path to the first path with the same storage
+        self.revisited: set[str] = set()
+        self.namespaces: dict[str, dict[str, Any]] = {}
+        self.device: torch.device | None = None
+        # What to look at again to learn that nothing has changed.
+        self.holders: list[Any] = []
+        self.attribute_tables: set[int] = set()
+        self.homes: dict[str, tuple[Any, Any]] = {}  # of numbers
+        self.lookups: list[tuple[Any, str]] = []
+        self.probes: list[Callable[[], Any]] = []
+        self._paths: dict[int, str] = {}
+        self._storages: dict[int, str] = {}
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return {**self.notes, **self.topology.facts}
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        vars(twin).update({name: copy.copy(table) for name, table in vars(self).items() if name != "device"})
+        twin.topology = self.topology.fork()
+        return twin
+
+    def path_of(self, value: Any) -> str | None:
+        return self._paths.get(id(value))
+
+    def walk(self, fn: Callable[..., Any], arguments: Arguments) -> tuple[Any, dict[str, Any]]:
+        """Visit a call. Returns what to use for the function and for the arguments' leaves."""
+        self.notes.update({name: str(value) for name, value in ambient.ambient_state().items()})
+        self.notes.update({"world size": str(world_size()), **arguments.structure})
+        self.varying.update(path for path, leaf in arguments.leaves.items() if isinstance(leaf, float))
+        leaves = {path: self.visit(leaf, path) for path, leaf in arguments.leaves.items()}
+        replacement = self.visit(fn, "<step>")
+        body = inspect.unwrap(getattr(fn, "__func__", fn))
+        if isinstance(body, types.FunctionType) and not code.is_library(module := _module_of(body)):
+            for name in code.global_names(body.__code__):
+                self.read(["global", module, name])
+        for name, table in ambient.GLOBAL_HOOKS.items():
+            self._hooks(table, name)
+        self.visit(tuple(meshes.entered_meshes()), "entered meshes")
+        return replacement, leaves
+
+    def read(self, what: Recipe) -> None:
+        """Visit one thing that a trace read."""
+        match what:
+            case ["global", module, name] if (namespace := self.namespace(module)) is not None:
+                self._look_up(namespace, name, f"{module}::{name}")
+            case ["attribute", path, name] if path in self.objects:
+                owner = self.objects[path]
+                holder = Fields(owner, (name,)) if isinstance(owner, type) else attributes_of(owner)
+                self._look_up(holder, name, f"{path}.{name}")
+            case ["attributes", path] if path in self.objects:
+                self._probe(f"{path}.__dict__", lambda table=attributes_of(self.objects[path]): str(list(table)))
+            case ["import", module] if (namespace := self.namespace(module)) is not None:
+                self.visit(sys.modules.get(module), f"import {module}")
+            case ["environment", name]:
+                self.probes.append(getter := functools.partial(os.environ.get, name))
+                self.notes[f"os.environ[{name!r}]"] = "unset" if getter() is None else f"hash {digest(getter())}"
+            case ["source", module]:
+                self.notes[f"source of {module}"] = code.source_hash(module)
+
+    def namespace(self, module: str) -> dict[str, Any] | None:
+        if module not in self.namespaces:
+            try:
+                self.namespaces[module] = vars(importlib.import_module(module))
+            except (ImportError, TypeError, ValueError):
+                return None
+        return self.namespaces[module]
+
+    def visit(self, value: Any, path: str) -> Any:
+        if is_number(value):
+            self.notes[path] = "a float" if isinstance(value, float) else "an int"
+            return self.number(float(value) if isinstance(value, float) else int(value), path, value)
+        if (first := self._paths.get(id(value))) is not None:
+            self.notes[path] = f"the same object as {first}"
+            self.revisited.add(first)
+            return self.replacement(value)
+        if (text := plain_text(value)) is not None:
+            self.notes[path] = text
+            return value
+        match value:
+            case DeviceMesh():
+                self.notes[path] = self.topology.mesh(value)
+            case dist.ProcessGroup():
+                self.notes[path] = self.topology.group(value)
+            case type():
+                self.notes[path] = self._class(value)
+            case tuple() | frozenset():
+                return self._immutable(value, path)
+            case types.MethodType() | types.BuiltinMethodType():
+                return self._method(value, path)
+            case Wrapper():
+                self.visit(value.fn, path)
+            case _:
+                self._paths[id(value)], self.objects[path] = path, value
+                return self._object(value, path)
+        return value
+
+    # The points at which capture steps in.
+
+    def number(self, value: int | float, path: str, original: Any) -> Any:
+        self.numbers[path] = value
+        return original
+
+    def tensor(self, tensor: Any, info: TensorInfo, path: str) -> Any:
+        return tensor
+
+    def replacement(self, value: Any) -> Any:
+        return value
+
+    def opened(self, holder: Any, path: str) -> None:
+        """Called before any entry of a mutable container is visited."""
+
+    def replace(self, holder: Any, key: Any, value: Any) -> None:
+        raise NotImplementedError
+
+    def replace_all(self, holder: Any, items: Items) -> None:
+        raise NotImplementedError
+
+    def noted(self, value: Any, path: str) -> Any:
+        """Called for an object, class or Python module whose attributes count only once they are read."""
+        return value
+
+    def opaque(self, value: Any, path: str) -> Any:
+        """Called for an object whose insides cannot be seen."""
+        return value
+
+    def hashed(self, function_code: types.CodeType) -> None:
+        """Called for code whose hash is among the facts."""
+
+    def sharded(self, unit: fsdp.Unit) -> None:
+        """Called for each module under `fully_shard`."""
+
+    # Containers.
+
+    def _object(self, value: Any, path: str) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, path)
+        if isinstance(value, types.FunctionType):
+            return self._function(value, path)
+        self.notes[path] = self._class(type(value))
+        match value:
+            case torch.nn.Module():
+                self._module(value, path)
+            case torch.optim.Optimizer():
+                self._optimizer(value, path)
+            case dict():
+                self._dict(value, path)
+                return self._subclass_attributes(value, path)
+            case list() | collections.deque():
+                self._entries(value, path, lambda index: f"{path}[{index}]")
+                return self._subclass_attributes(value, path)
+            case set():
+                self._open(value, path)
+                if (members := self._members(value, path)) is not None:
+                    self.replace_all(value, list(enumerate(members)))
+            case types.ModuleType():
+                self.notes[path] = f"module {code.module_name(value.__name__)}"
+                return value if code.is_library(value.__name__) else self.noted(value, path)
+            case types.SimpleNamespace() | threading.local():
+                self._entries(vars(value), path, lambda name: f"{path}.{name}")
+            case functools.partial():
+                parts = value.func, value.args, tuple(value.keywords.items())
+                if (new := self.visit(parts, f"{path}.partial")) is not parts:
+                    return functools.partial(new[0], *new[1], **dict(new[2]))
+            case staticmethod() | classmethod():
+                self.visit(value.__func__, f"{path}()")
+            case functools.cached_property() | functools.partialmethod():
+                self.visit(value.func, f"{path}()")
+            case property():
+                self.visit((value.fget, value.fset), f"{path}()")
+            case weakref.ref():
+                self.visit(value(), f"{path}()")
+            case contextvars.ContextVar():
+                self.probes.append(lambda: id(value.get(None)))
+                self.visit(value.get(None), f"{path}.get()")
+            case types.MappingProxyType():
+                self.visit(tuple(value.items()), f"{path}.items()")
+            case np.ndarray() | bytearray():
+                self._probe(path, functools.partial(buffer_text, value))
+            case _:
+                return self._instance(value, path)
+        return value
+
+    def _open(self, holder: Any, path: str) -> None:
+        self.holders.append(holder)
+        self.opened(holder, path)
+
+    def _entry(self, holder: Any, key: Any, value: Any, path: str) -> None:
+        if is_number(value):
+            self.homes[path] = holder, key
+        if (new := self.visit(value, path)) is not value:
+            self.replace(holder, key, new)
+
+    def _entries(self, holder: Any, path: str, name: Callable[[Any], str]) -> None:
+        self._open(holder, path)
+        for key, value in items_of(holder):
+            if value is not ABSENT:
+                self._entry(holder, key, value, name(key))
+
+    def _dict(self, mapping: dict[Any, Any], path: str) -> None:
+        if all(plain_text(key) is not None for key in mapping):
+            return self._entries(mapping, path, lambda key: f"{path}[{plain_text(key)}]")
+        self._open(mapping, path)
+        items = tuple(items_of(mapping))
+        if (new := self.visit(items, f"{path}.items()")) is not items:
+            self.replace_all(mapping, list(new))
+
+    def _members(self, members: Any, path: str) -> list[Any] | None:
+        """Visit a set in an order that every process shares. Returns its new members, if any changed."""
+        if all(plain_text(each) is not None for each in members):
+            self.notes[f"{path} members"] = plain_text(str(sorted(map(str, map(plain_text, members))))) or ""
+            return None
+        ordered = tuple(sorted(members, key=lambda each: self.path_of(each) or plain_text(each) or _rough_name(each)))
+        new = self.visit(ordered, f"{path} members")
+        return None if new is ordered else list(new)
+
+    def _immutable(self, value: Any, path: str) -> Any:
+        self.notes[path] = f"{self._class(type(value))} of {len(value)}"
+        if isinstance(value, frozenset):
+            return value if (members := self._members(value, path)) is None else frozenset(members)
+        new = [self.visit(item, f"{path}[{index}]") for index, item in enumerate(value)]
+        if all(map(operator.is_, new, value)):
+            return value
+        return tuple.__new__(type(value), new) if hasattr(value, "_fields") else type(value)(new)
+
+    def _look_up(self, holder: Any, name: str, path: str) -> None:
+        if path in self.notes:
+            return
+        self.lookups.append((holder, name))
+        self.opened(holder, path.removesuffix(name).rstrip(".:"))
+        value = holder.get(name) if isinstance(holder, Fields) else holder.get(name, ABSENT)
+        if value is ABSENT:
+            self.notes[path] = "absent"
+        else:
+            self._entry(holder, name, value, path)
+
+    def _probe(self, path: str, describe_now: Callable[[], str]) -> None:
+        self.probes.append(describe_now)
+        self.notes[path] = describe_now()
+
+    # Code and objects.
+
+    def _function(self, function: types.FunctionType, path: str) -> Any:
+        module, body = _module_of(function), function.__code__
+        if code.is_library(module):
+            self.notes[path] = f"function {module}.{body.co_qualname}"
+        else:
+            self.notes[path] = f"function {body.co_qualname} with source code hash {code.code_hash(body)}"
+            self.hashed(body)
+            self.namespaces.setdefault(module, function.__globals__)
+            self._entries(Fields(function, ("__defaults__", "__kwdefaults__")), path, lambda name: f"{path}.{name}")
+            self._entries(vars(function), path, lambda name: f"{path}.{name}")
+        for name, cell in zip(body.co_freevars, function.__closure__ or ()):
+            if self._paths.setdefault(id(cell), home := f"{path}.<{name}>") is home:
+                self.objects[f"{home} cell"] = cell
+                self._entries(Fields(cell, ("cell_contents",)), home, lambda _, home=home: home)  # type: ignore[misc]
+        return function
+
+    def _method(self, method: Any, path: str) -> Any:
+        owner = method.__self__
+        self.notes[path] = f"method {method.__qualname__}" if hasattr(method, "__qualname__") else "method"
+        if fsdp.is_state(owner) or isinstance(owner, types.ModuleType):
+            return method
+        if isinstance(method, types.MethodType):
+            self.visit(method.__func__, f"{path}.__func__")
+        new = self.visit(owner, "self" if path == "<step>" and "self" not in self.notes else f"{path}.__self__")
+        return method if new is owner else getattr(new, method.__name__)
+
+    def _class(self, kind: type) -> str:
+        name = class_name(kind)
+        if code.is_library(kind.__module__) and all(code.is_library(base.__module__) for base in kind.__mro__):
+            if issubclass(kind, torch.nn.Module) and id(kind) not in self._paths:  # its `forward` may be patched
+                self._paths[id(kind)] = f"class {name}"
+                self.visit(kind.forward, f"class {name}.forward")
+            return name
+        if id(kind) not in self._paths:
+            path = f"class {name}"
+            while path in self.objects:
+                path += "'"
+            self._paths[id(kind)], self.objects[path] = path, kind
+            self._probe_class(kind, path)
+            self.notes[f"{path} bases"] = ", ".join(map(self._class, kind.__bases__))
+            self.noted(kind, path)
+        return name
+
+    def _probe_class(self, kind: type, path: str) -> None:
+        """A new attribute may override one that the trace read from a base."""
+        names = [name for name, value in vars(kind).items() if not name.startswith("__") or callable(value)]
+        self.notes[path] = f"attributes with hash {digest(sorted(names))}"
+        self.probes.append(vars(kind).__len__)
+
+    def _instance(self, value: Any, path: str) -> Any:
+        kind = type(value)
+        if hasattr(value, "cache_info") and hasattr(kind, "cache_clear"):  # made by functools.lru_cache
+            self.visit(value.__wrapped__, f"{path}.__wrapped__")
+            return self.opaque(value, path)
+        package = kind.__module__.partition(".")[0]
+        if package in sys.stdlib_module_names and package not in ("argparse", "collections", "contextlib"):
+            return self.opaque(value, path)
+        if kind.__module__.startswith(("torch._", "numpy")) or fsdp.is_state(value):
+            self.notes[path] += f" {getattr(value, '__name__', '')}"
+            return self.opaque(value, path)
+        slots = [name for base in kind.__mro__ for name, each in vars(base).items() if _is_slot(name, each)]
+        if slots and not kind.__flags__ & _IMMUTABLE_TYPE:
+            self._entries(Fields(value, tuple(slots)), path, lambda name: f"{path}.{name}")
+        if not kind.__dictoffset__ or kind.__flags__ & _IMMUTABLE_TYPE:
+            return self.opaque(value, path)
+        for name, attribute in list(attributes_of(value).items()):
+            if isinstance(attribute, torch.nn.Module | torch.optim.Optimizer):  # these tell pipeline stages apart
+                self.read(["attribute", path, name])
+        return self.noted(value, path)
+
+    def _subclass_attributes(self, value: Any, path: str) -> Any:
+        if not code.is_library(type(value).__module__) and (table := getattr(value, "__dict__", value)) is not value:
+            self._entries(table, path, lambda name: f"{path}.{name}")
+        return value
+
+    # Tensors, modules and optimizers.
+
+    def _tensor(self, tensor: torch.Tensor, path: str) -> Any:
+        local = inside.local_of(tensor)
+        if type(local) not in inside.PLAIN_TYPES or local.layout != torch.strided or local.is_nested or local.is_conj():
+            raise Refusal(
+                f"`{path}` is a {type(local).__name__} with layout {local.layout}. "
+                "Pass a dense tensor, or a DTensor of one, with any conjugation resolved."
+            )
+        if local.device.type not in ("cpu", "meta"):
+            if self.device not in (None, local.device):
+                raise Refusal(f"`{path}` is on {local.device}, and others on {self.device}. Use one device a rank.")
+            self.device = local.device
+        if (first := self._storages.setdefault(inside.storage_id(local), path)) != path:
+            self.shared[first] = self.shared[path] = first
+            self.notes[f"{path} storage"] = f"shared with {first}"
+        dynamic = self.dynamic.get(path, frozenset())
+        self.infos[path] = info = describe(tensor, self._mesh_label(tensor), dynamic)
+        self.notes[path] = info.text
+        for dim in dynamic:
+            self.numbers[size_path(path, dim)] = tensor.size(dim)
+        new = self.tensor(tensor, info, path)
+        if tensor.is_leaf and tensor.grad is not None:
+            self.gradients[path] = f"{path}.grad"
+            self._carry(tensor, new, "grad", path)
+        for table in inside.HOOK_TABLES:
+            if hooks := getattr(tensor, table):
+                self._hooks(hooks, f"{path}.{table}")
+        for name in inside.user_attributes(tensor):
+            self._carry(tensor, new, name, path)
+        return new
+
+    def _carry(self, tensor: torch.Tensor, new: Any, name: str, path: str) -> None:
+        value = self.visit(getattr(tensor, name), f"{path}.{name}")
+        if new is not tensor:
+            setattr(new, name, value)
+
+    def _mesh_label(self, tensor: torch.Tensor) -> str | None:
+        return self.topology.mesh(tensor.device_mesh) if isinstance(tensor, DTensor) else None
+
+    def _hooks(self, table: dict[int, Any], path: str) -> None:
+        positions = {handle: position for position, handle in enumerate(table)}
+        self._entries(table, path, lambda handle: f"{path}[{positions[handle]}]")
+
+    def _attributes(self, owner: Any, path: str, special: tuple[str, ...]) -> None:
+        """The attributes of a module or an optimizer, but for the `special` ones."""
+        table = vars(owner)
+        self._open(table, path)
+        self.attribute_tables.add(id(table))
+        for name, value in sorted(table.items()):
+            if name in special or modules.is_bookkeeping(name):
+                continue
+            if name in modules.HOOK_TABLES:
+                self._hooks(value, f"{path}.{name}")
+            elif name in modules.HOOK_OPTIONS:
+                if value:
+                    self.notes[f"{path}.{name}"] = str([each in value for each in table[modules.HOOK_OPTIONS[name]]])
+            elif value is not None or not name.startswith("_is_full"):
+                self._entry(table, name, value, f"{path}.{name}")
+
+    def _module(self, module: torch.nn.Module, path: str) -> None:
+        if fsdp.is_replicated_by_hooks(module):
+            raise Refusal(
+                f"`{path}` is a DistributedDataParallel, whose gradient hooks cannot be traced. In its place write "
+                "`fully_shard(model)`, from torch.distributed.fsdp, before you make the optimizer."
+            )
+        if unit := fsdp.unit_of(module):
+            unit.reshard()
+        registries = modules.PARAMETERS, modules.BUFFERS, modules.CHILDREN
+        for registry in registries:
+            self.attribute_tables.add(id(table := vars(module)[registry]))
+            self._entries(table, path, lambda name: f"{path}.{name}")
+        self._attributes(module, path, registries)
+        if unit:
+            self._sharded(unit, path)
+
+    def _sharded(self, unit: fsdp.Unit, path: str) -> None:
+        if option := unit.unsupported_option():
+            raise Refusal(f"`{path}` uses {option}, which a compiled step does not support. Leave it at its default.")
+        self.probes.append(unit.switches)
+        self.sharded(unit)
+        self.notes[f"{path} fully_shard"] = f"{unit.policy}; frees parameters {unit.frees_after_forward(False)}"
+        self.notes[f"{path} fully_shard as root"] = f"frees parameters {unit.frees_after_forward(True)}"
+        options = set()
+        for each in unit.parameters():
+            inner = each.gathered_spec and self.topology.mesh(each.gathered_spec.mesh)
+            dtypes = each.compute_dtype, each.reduce_dtype
+            options.add(f"{self.topology.mesh(each.mesh)} over {inner}, {dtypes}, divided by {each.divide_factor}")
+        self.notes[f"{path} fully_shard parameters"] = "; ".join(sorted(options))
+
+    def _optimizer(self, optimizer: torch.optim.Optimizer, path: str) -> None:
+        wrapped = ("step",) if modules.is_scheduler_wrapper(optimizer.step) else ()
+        self._attributes(optimizer, path, ("state", "param_groups", "defaults", *wrapped))
+        self.varying.add(f"{path}.defaults['lr']")
+        self._settings(optimizer.defaults, f"{path}.defaults")
+        self._open(optimizer.param_groups, f"{path}.param_groups")
+        self._open(optimizer.state, f"{path}.state")
+        states: Items = []
+        for number, group in enumerate(optimizer.param_groups):
+            home, parameters = f"{path}.param_groups[{number}]", list(group["params"])
+            cycled = ("['momentum']", "['betas'][0]") if "max_momentum" in group else ()
+            self.varying.update(home + each for each in (*(f"[{rate!r}]" for rate in _RATES), *cycled))
+            self._settings(group, home)
+            for parameter in parameters:
+                state = self._state(optimizer, group, parameter, f"{path}.state[{self.path_of(parameter)}]")
+                if state is not None:
+                    states.append((self.replacement(parameter), state))
+        if any(self.replacement(key) is not key or key not in optimizer.state for key in (*optimizer.state, *dict(states))):
+            self.replace_all(optimizer.state, states)
+
+    def _settings(self, table: dict[str, Any], path: str) -> None:
+        self._open(table, path)
+        for name, value in sorted(table.items()):
+            if name in _RATES and is_number(value) and not isinstance(value, float):
+                self.notes[f"{path}[{name!r}]"] = "a float"  # a rate of 0 is the same program
+                if (new := self.number(float(value), f"{path}[{name!r}]", value)) is not value:
+                    self.replace(table, name, new)
+            else:
+                self._entry(table, name, value, f"{path}[{name!r}]")
+
+    def _state(self, optimizer: Any, group: dict[str, Any], parameter: Any, path: str) -> dict[str, Any] | None:
+        """Visit one parameter's state. Returns the table that a trace should see."""
+        if state := optimizer.state.get(parameter):
+            self._settings(state, path)
+            return state
+        if state is not None:
+            self._open(state, path)
+        stand_ins = {}
+        for name in sorted(modules.first_state(optimizer, group)) if parameter.requires_grad else ():
+            entry, home = FirstState(optimizer, group, parameter, name), f"{path}[{name!r}]"
+            self.objects[home], self.infos[home] = entry, entry.describe(self._mesh_label(parameter))
+            self.notes[home] = self.infos[home].text
+            if (new := self.tensor(entry, self.infos[home], home)) is not entry:
+                stand_ins[name] = new
+        return stand_ins or state
+
+
+def size_path(path: str, dim: int) -> str:
+    return f"{path}.size({dim})"
+
+
+def attributes_of(owner: Any) -> dict[str, Any]:
+    """`vars(owner)`, without running any of the owner's code."""
+    return object.__getattribute__(owner, "__dict__")
+
+
+def _module_of(function: types.FunctionType) -> str:
+    return code.module_name(function.__globals__.get("__name__"))
+
+
+def _rough_name(value: Any) -> str:
+    return getattr(value, "__qualname__", None) or type(value).__qualname__
+
+
+def _is_slot(name: str, attribute: Any) -> bool:
+    return isinstance(attribute, types.MemberDescriptorType) and not name.startswith("__")
