@@ -1,0 +1,1 @@
+"""Runs a step once on fake tensors, with the rank as a symbol, and records what it does."""

@@ -1,0 +1,162 @@
+"""Every way for a step to learn where its rank stands. Each gives a symbol, or adds to the program's condition."""
+
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from onerank._torch import meshes
+from onerank._torch import symbols as symbolic
+from onerank._torch.overrides import Overrides
+from onerank.artifact.program import Recipe
+from onerank.capture.recorder import Recorder
+from onerank.signature.code import is_user_frame
+from onerank.signature.place import Place
+from onerank.signature.topology import WORLD, Topology, mesh_identity, world_size
+from onerank.spmd.shards import Size
+
+_UNSEEN = "reaches the step by a way that onerank cannot see. Pass it as an argument, or keep it on a module."
+
+
+class Doors:
+    def __init__(self, topology: Topology, recorder: Recorder) -> None:
+        self._topology, self._recorder, self._position = topology, recorder, recorder.position
+        self._slices: dict[Any, Recipe] = {}
+        self.groups: dict[str, Recipe] = {}  # those that collectives use, by their names in the graph
+        self.flattened: list[Recipe] = []
+
+    def install(self, overrides: Overrides) -> None:
+        def take_slice(mesh: DeviceMesh, names: Any) -> DeviceMesh:
+            with meshes.real_tensors():
+                part = stock_slice(mesh, names)
+            self._slices.setdefault(mesh_identity(part), ["slice", self.mesh_recipe(mesh), list(part.mesh_dim_names)])
+            return part
+
+        def ranks_of_mesh(mesh: DeviceMesh) -> torch.Tensor:
+            return self._mesh_tensor(mesh)
+
+        def no_new_groups(*_: Any, **__: Any) -> None:
+            raise self._recorder.refuse("only one rank runs a step's body, so make meshes and groups before the step.")
+
+        stock_slice = overrides.method(DeviceMesh, "__getitem__", take_slice)
+        overrides.method(DeviceMesh, "__init__", no_new_groups)
+        overrides.function(vars(DeviceMesh)["mesh"], "fget", ranks_of_mesh)
+        meshes.override_coordinates(overrides, self.coordinate)
+        meshes.defer_flattening(overrides, self._note_flattened)
+        overrides.method(dist.ProcessGroup, "rank", self.group_rank)
+        overrides.function(dist, "get_group_rank", self._to_group_rank)
+        overrides.function(dist, "get_global_rank", self._to_global_rank)
+        overrides.function(dist, "get_process_group_ranks", self._members)
+        for name in ("new_group", "new_subgroups", "new_subgroups_by_enumeration", "split_group"):
+            overrides.function(dist.distributed_c10d, name, no_new_groups)
+        _let_symbols_pass_for_numbers(overrides)
+
+    def rank(self) -> Size:
+        return self._position.symbol("rank", ["rank"], world_size())
+
+    def coordinate(self, mesh: DeviceMesh, dim: int) -> Size:
+        return self._position.symbol("coordinate", ["coordinate", self._axis(mesh, dim)], mesh.size(dim))
+
+    def group_rank(self, group: dist.ProcessGroup) -> Size:
+        recipe = self._group_recipe(group)
+        if recipe == ["group", WORLD]:
+            return self.rank()
+        return self._position.symbol("group_rank", ["group_rank", recipe], group.size())
+
+    def origin(self, mesh: DeviceMesh, dim: int) -> Size:
+        """The group rank of the member whose coordinate along `dim` is 0."""
+        recipe = ["origin", self._group_recipe(mesh.get_group(dim)), self._axis(mesh, dim)]
+        return self._position.symbol("origin", recipe, mesh.size(dim))
+
+    def group_name(self, group: dist.ProcessGroup) -> str:
+        recipe = self._group_recipe(group)
+        name = recipe[1] if recipe[0] == "group" else f"flat{self.flattened.index(recipe)}"
+        self.groups[name] = recipe
+        return name
+
+    def mesh_recipe(self, mesh: DeviceMesh) -> Recipe:
+        if label := self._topology.mesh_labels.get(mesh_identity(mesh)):
+            return ["mesh", label]
+        if any(mesh_identity(flat) == mesh_identity(mesh) for flat in self._flattened_meshes()):
+            return self._note_flattened(mesh)
+        if recipe := self._slices.get(mesh_identity(mesh)):
+            return recipe
+        raise self._recorder.refuse(f"{mesh} {_UNSEEN}")
+
+    def _flattened_meshes(self) -> list[DeviceMesh]:
+        return [flat for mesh in self._topology.meshes.values() for flat in meshes.flattened_meshes(mesh).values()]
+
+    def _note_flattened(self, mesh: Any) -> Recipe:
+        recipe = ["flat", mesh.mesh_dim_names[0], self._axis(mesh, 0)]
+        if recipe not in self.flattened:
+            self.flattened.append(recipe)
+        return recipe
+
+    def _axis(self, mesh: DeviceMesh, dim: int) -> Recipe:
+        root = self._topology.mesh_labels.get(mesh_identity(meshes.root_of(mesh)))
+        if root is None:
+            raise self._recorder.refuse(f"{mesh} {_UNSEEN}")
+        return [root, *map(list, meshes.layout_of(mesh, dim))]
+
+    def _group_recipe(self, group: dist.ProcessGroup | None) -> Recipe:
+        if label := WORLD if group is None else self._topology.group_labels.get(group.group_name):
+            return ["group", label]
+        for flat in self._flattened_meshes():
+            if group is not None and meshes.group_names(flat) == (group.group_name,):
+                return self._note_flattened(flat)
+        raise self._recorder.refuse(f"a process group {_UNSEEN}")
+
+    def _members(self, group: dist.ProcessGroup | None = None) -> list[int]:
+        recipe = self._group_recipe(group)
+        if recipe != ["group", WORLD]:
+            self._position.pin("members", ["members", recipe])
+        return list(self._position.place.members(recipe))
+
+    def _to_group_rank(self, group: dist.ProcessGroup, global_rank: Size) -> Size:
+        recipe = self._group_recipe(group)
+        if recipe == ["group", WORLD]:
+            return global_rank
+        match self._position.recipe_of(global_rank):
+            case ["rank"]:
+                return self.group_rank(group)
+            case ["member", of, index] if of == recipe:
+                return index
+        members = self._members(group)
+        if int(global_rank) not in members:
+            raise ValueError(f"rank {int(global_rank)} is not in the group of ranks {members}")
+        return members.index(int(global_rank))
+
+    def _to_global_rank(self, group: dist.ProcessGroup, group_rank: Size) -> Size:
+        recipe = self._group_recipe(group)
+        if recipe == ["group", WORLD]:
+            return group_rank
+        if self._position.recipe_of(group_rank) == ["group_rank", recipe]:
+            return self.rank()
+        if int(group_rank) not in range(group.size()):
+            raise ValueError(f"group rank {int(group_rank)} is not in a group of {group.size()}")
+        return self._position.symbol("member", ["member", recipe, int(group_rank)], world_size())
+
+    def _mesh_tensor(self, mesh: DeviceMesh) -> torch.Tensor:
+        axes = [self._axis(mesh, dim) for dim in range(mesh.ndim)]
+        place: Place = self._position.place
+        self._position.pin("mesh_ranks", ["mesh_ranks", axes])
+        with meshes.real_tensors():
+            return self._recorder.allow_literal(meshes.mesh_tensor(mesh, place.rank).clone())
+
+
+def _let_symbols_pass_for_numbers(overrides: Overrides) -> None:
+    """As a dict key or in a string, the user's code must get the value, and the program a condition."""
+
+    def override(kind: type, name: str, plain: type) -> None:
+        def method(number: Any, *args: Any) -> Any:
+            if is_user_frame(sys._getframe(2)):
+                return getattr(plain(number), name)(*args)
+            return original(number, *args)
+
+        original = overrides.method(kind, name, method)
+
+    for kind, plain in zip(symbolic.SYMBOLIC, (int, float, bool)):
+        for name in ("__hash__", "__repr__", "__format__"):
+            override(kind, name, plain)

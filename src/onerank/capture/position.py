@@ -1,0 +1,187 @@
+"""The symbols of one trace: where the rank stands, the lengths that follow from that, and the numbers that vary."""
+
+import collections
+import itertools
+import json
+import math
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+
+from onerank._torch import symbols as symbolic
+from onerank.artifact.program import Recipe
+from onerank.errors import Refusal
+from onerank.graph.ir import Formula
+from onerank.signature.code import user_line
+from onerank.signature.fit import holds
+from onerank.signature.place import Place, evaluate
+from onerank.spmd.shards import Shards, Size
+
+_MOST_CASES = 1 << 16  # combinations of coordinates that are worth trying one by one
+
+
+class Position(Shards):
+    """With `int` or `float` in `concrete`, numbers of that type are plain values, each under a condition."""
+
+    def __init__(self, place: Place, concrete: Collection[type]) -> None:
+        self.place, self._concrete = place, concrete
+        self.symbols = symbolic.Symbols(user_line)
+        self.recipes: dict[str, Recipe] = {}
+        self.values: dict[str, Any] = {}
+        self._names: dict[Any, str] = {}
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._made: dict[Any, Any] = {}
+        self._formulas: dict[Any, Any] = {}
+        self._domains: dict[str, range] = {}  # of the symbols that have few possible values
+        self._derived: dict[str, Formula] = {}
+        self._conditions: dict[str, str] = {}
+
+    def symbol(self, stem: str, recipe: Recipe, count: int) -> Size:
+        """This rank's value for `recipe`, known only to lie in `range(count)`."""
+        if count == 1:
+            return 0
+        if (key := json.dumps(recipe)) not in self._made:
+            self._made[key] = self._new(name := self._name(stem), recipe, self.place.value(recipe), 0, count - 1)
+            self._domains[name] = range(count)
+        return self._made[key]
+
+    def pin(self, stem: str, recipe: Recipe) -> None:
+        """Let only ranks with this rank's value for `recipe` run the program."""
+        if (key := json.dumps(recipe)) not in self._made:
+            self._made[key] = self._fixed(self._name(stem), recipe, self.place.value(recipe))
+
+    def number(self, path: str, value: float, low: int | None = None) -> Any:
+        stem = "size" if low else type(value).__name__
+        if low and value < low:  # PyTorch treats sizes of 0 and 1 apart
+            return self._fixed(self._name(stem), ["number", path], value)
+        if low:
+            self._conditions[f"{stem}{self._counts[stem]} >= {low}"] = ""
+        return self._new(self._name(stem), ["number", path], value, low)
+
+    def recipe_of(self, number: Any) -> Recipe | None:
+        """How a bare symbol was made."""
+        return self.recipes.get(self._names.get(symbolic.expression(number), ""))
+
+    def bind_unbacked(self, number: Any) -> str | None:
+        """Name a value that depends on data, unless it has a name already."""
+        symbols = [each for each in symbolic.expression(number).free_symbols if each not in self._names]
+        if len(symbols) != 1 or not (symbolic.expression(number).is_Symbol or isinstance(number, torch.SymBool)):
+            return None
+        self._names[symbols[0]] = self._name("real" if isinstance(number, torch.SymFloat) else "data")
+        return self._names[symbols[0]]
+
+    def formula(self, number: Any) -> Any:
+        """A `Formula`, or a plain number if no symbol is left in it."""
+        if not isinstance(number, symbolic.SYMBOLIC):
+            return number
+        expr = symbolic.expression(number)
+        if not expr.free_symbols:
+            return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(number)](expr)
+        found = self._formula(expr, isinstance(number, torch.SymFloat))
+        if found is None:
+            raise Refusal(f"The size {expr} depends on data in a way that cannot be compiled. Keep to fixed shapes here.")
+        return found
+
+    def run_time_checks(self) -> list[Formula]:
+        return list(dict.fromkeys(filter(None, map(self._formula, self.symbols.run_time_checks()))))
+
+    def conditions(self) -> list[dict[str, str]]:
+        """What a rank must satisfy to run the program. Tests that every rank passes are left out."""
+        found = dict(self._conditions)
+        for expr, line in self.symbols.guards():
+            if test := self._formula(expr):
+                cases = self._cases(test)
+                if cases is None or not all(holds(test.text, case) for case in cases if case is not None):
+                    found.setdefault(test.text, line)
+        return [{"test": test, "line": line} for test, line in found.items()]
+
+    def is_even(self, size: Size, parts: int) -> bool:
+        table = self._table(size)
+        return bool(size % parts == 0) if table is None else all(each % parts == 0 for each in table if each is not None)
+
+    def settle(self, length: Size) -> Size:
+        """One fresh symbol for each way that a length varies over the ranks, ranged over its true values.
+
+        As a formula of the coordinate it would draw a guard from every op. Lengths 0 and 1 change what ops do,
+        so ranks that have them get programs of their own.
+        """
+        formula, table = self.formula(length), self._table(length)
+        if table is None:
+            return formula if isinstance(formula, int) else length
+        key = tuple(self._roots(formula)), table
+        if key not in self._made:
+            self._made[key] = self._length(formula, {each for each in table if each is not None})
+        return self._made[key]
+
+    def _length(self, formula: Formula, lengths: set[int]) -> Size:
+        own = evaluate(formula.text, self.values)
+        alike = {each for each in lengths if each >= 2} if own >= 2 else {own}
+        if len(lengths) == 1:
+            return own
+        name, recipe = self._name("length"), ["formula", formula.text]
+        self._derived[name] = formula
+        if len(alike) == 1:
+            return self._fixed(name, recipe, own)
+        if alike != lengths:
+            self._conditions[f"{name} >= 2"] = user_line()
+        self._domains[name] = range(min(alike), max(alike) + 1)
+        return self._new(name, recipe, own, min(alike), max(alike))
+
+    def _name(self, stem: str) -> str:
+        self._counts[stem] += 1
+        return stem if stem == "rank" else f"{stem}{self._counts[stem] - 1}"
+
+    def _new(self, name: str, recipe: Recipe, value: Any, low: int | None = None, high: int | None = None) -> Any:
+        if type(value) in self._concrete:
+            return self._fixed(name, recipe, value)
+        self.recipes[name], self.values[name] = recipe, value
+        number = self.symbols.new(name, value, low, high)
+        self._names[symbolic.expression(number)] = name
+        return number
+
+    def _fixed(self, name: str, recipe: Recipe, value: Any) -> Any:
+        self.recipes[name], self.values[name] = recipe, value
+        self._conditions[f"{name} == {value!r}"] = user_line()
+        return value
+
+    def _formula(self, expr: Any, is_float: bool = False) -> Formula | None:
+        if (expr, is_float) not in self._formulas:
+            if not expr.free_symbols <= self._names.keys():
+                return None
+            names = frozenset(self._names[each] for each in expr.free_symbols)
+            self._formulas[expr, is_float] = Formula(symbolic.as_python(expr, self._names), names, is_float)
+        return self._formulas[expr, is_float]
+
+    def _ancestry(self, formula: Formula) -> set[str]:
+        return set(formula.names).union(*(self._ancestry(self._derived[n]) for n in formula.names if n in self._derived))
+
+    def _roots(self, formula: Formula) -> list[str]:
+        return sorted(self._ancestry(formula) - self._derived.keys())
+
+    def _cases(self, formula: Formula) -> Iterator[dict[str, int] | None] | None:
+        """Every combination of the formula's symbols; None for one that another program serves."""
+        ancestry, roots = self._ancestry(formula), self._roots(formula)
+        if not ancestry <= self._domains.keys() or math.prod(len(self._domains[n]) for n in roots) > _MOST_CASES:
+            return None
+
+        def complete(combination: tuple[int, ...]) -> dict[str, int] | None:
+            case = dict(zip(roots, combination))
+            for name, definition in self._derived.items():
+                if name in ancestry:
+                    case[name] = evaluate(definition.text, case)
+                    if case[name] not in self._domains[name]:
+                        return None
+            return case
+
+        return map(complete, itertools.product(*(self._domains[name] for name in roots)))
+
+    def _table(self, length: Size) -> tuple[int | None, ...] | None:
+        """The length in each case, if it is symbolic and the cases are few."""
+        formula = self.formula(length)
+        if not isinstance(formula, Formula):
+            return None
+        if formula not in self._made:
+            cases = self._cases(formula)
+            self._made[formula] = cases and tuple(case and evaluate(formula.text, case) for case in cases)
+        return self._made[formula]

@@ -1,0 +1,194 @@
+"""Turns random ops into draws from a counter-based generator, keyed by the call and indexed by global position."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+
+from onerank._torch import meshes, modules, sharding
+from onerank._torch import tensors as inside
+from onerank._torch.ops import Operator, Traits
+from onerank._torch.overrides import Overrides
+from onerank.artifact.program import SEED
+from onerank.capture.collectives import Collectives
+from onerank.capture.doors import Doors
+from onerank.capture.recorder import Recorder
+from onerank.graph.ir import leaves
+from onerank.signature.topology import mesh_identity
+from onerank.spmd.random import Draw, flat_index
+
+Tensor = torch.Tensor
+Named = dict[str, Any]
+
+# How each family of ops turns a draw and its own arguments into values of a dtype.
+_DISTRIBUTIONS: dict[str, Callable[[Draw, Named, torch.dtype], Tensor]] = {
+    "rand": lambda draw, named, dtype: draw.unit(dtype),
+    "randn": lambda draw, named, dtype: draw.normal(0.0, 1.0, dtype),
+    "randint": lambda draw, named, dtype: draw.integers(named.get("low", 0), named["high"]),
+    "random": lambda draw, named, dtype: draw.integers(named.get("from", 0), named["to"]),
+    "uniform": lambda draw, named, dtype: draw.uniform(named["from"], named["to"], dtype),
+    "normal": lambda draw, named, dtype: draw.normal(named["mean"], named["std"], dtype),
+    "exponential": lambda draw, named, dtype: draw.exponential(named["lambd"], dtype),
+    "bernoulli": lambda draw, named, dtype: draw.below(named["p"]),
+}
+
+
+class Randomness:
+    def __init__(self, recorder: Recorder, doors: Doors, collectives: Collectives) -> None:
+        self._recorder, self._doors, self._collectives = recorder, doors, collectives
+        self._stream = 0
+        self._seeds: dict[Any, Tensor] = {}
+        self._saved: list[tuple[Tensor, int]] = []
+
+    def install(self, overrides: Overrides) -> None:
+        def no_seeding(*_: Any) -> None:
+            raise self._recorder.refuse("a compiled step draws its key before it runs. Seed the generator outside it.")
+
+        self._recorder.rules.append(self._rule)
+        overrides.function(torch.random, "get_rng_state", self._save)
+        overrides.function(torch.random, "set_rng_state", self._restore)
+        overrides.function(torch.random, "manual_seed", no_seeding)
+        overrides.function(torch.random, "seed", no_seeding)
+        sharding.override_random_factories(overrides)
+        modules.override_truncated_normal(overrides, _truncated_normal)
+
+    def _save(self) -> Tensor:
+        """Activation checkpointing replays a mask by saving and restoring the generator, here the stream count."""
+        with meshes.real_tensors():
+            self._saved.append((torch.get_rng_state(), self._stream))
+        return self._saved[-1][0]
+
+    def _restore(self, new_state: Tensor) -> None:
+        streams = [stream for state, stream in self._saved if state is new_state]
+        if not streams:
+            raise self._recorder.refuse("this generator state was not taken in the step. Restore it outside the step.")
+        self._stream = streams[0]
+
+    def _rule(self, op: Operator, traits: Traits, args: Any, kwargs: Any) -> Any:
+        if not traits.is_random:
+            return NotImplemented
+        named = traits.bind(args, kwargs)
+        if named.get("generator") is not None:
+            raise self._recorder.refuse(
+                f"`{traits.family}` was given its own generator, which a compiled step cannot advance. "
+                "Leave `generator` out, or draw outside the step."
+            )
+        if 0 in (named.get("dropout_p"), named.get("dropout")) and traits.family != "native_dropout":
+            return NotImplemented
+        with self._recorder:
+            if (result := self._draw(traits, named)) is not None:
+                return result
+            if any(isinstance(each, DTensor) for each in leaves(named)):
+                raise self._recorder.refuse(
+                    f"the random op `{traits.family}` has no rule for DTensors, so shards might draw equal values. "
+                    "Build it from rand_like or randn_like; for attention dropout, use the MATH back end."
+                )
+            key = self._key(None, torch.device("cpu"))
+        return self._recorder.run(op, args, kwargs, seed=key)
+
+    def _draw(self, traits: Traits, named: Named) -> Any:
+        """None for an op that has no rule."""
+        if traits.family == "native_dropout":
+            return _dropout(named["input"], named["p"], named["train"])
+        family = traits.family.removesuffix("_like").rstrip("_")
+        if family not in _DISTRIBUTIONS or "out" in named or isinstance(named.get("high"), Tensor):
+            return None
+        if family == "random" and named.get("to") is None:
+            return None
+        if traits.name == "aten.bernoulli.default":
+            named["p"] = named["self"]
+        target = self._target(traits, named)
+        if target.is_complex():
+            return None
+        _check_arguments(family, named)
+        mesh = target.device_mesh if isinstance(target, DTensor) else None
+        if isinstance(target, DTensor):  # every element is overwritten, so nothing is left to reduce
+            whole = [Replicate() if each.is_partial() else each for each in target.placements]
+            inside.set_spec(target, inside.make_spec(mesh, whole, target.shape, target.stride(), target.dtype))
+            if target.device_mesh.get_coordinate() is None:
+                self._stream += 1
+                return target
+        named = {name: _local_like(value, target) for name, value in named.items() if name != "self"}
+        local = inside.local_of(target)
+        draw = Draw(self._index(target), self._key(mesh, local.device))
+        local.copy_(_DISTRIBUTIONS[family](draw, named, target.dtype))
+        return target
+
+    @staticmethod
+    def _target(traits: Traits, named: Named) -> Tensor:
+        if traits.written:
+            return named["self"]
+        options = {name: named[name] for name in ("dtype", "device", "memory_format") if named.get(name) is not None}
+        if "size" in named:
+            return torch.empty(named["size"], **options)
+        tensors = [named[name] for name in ("self", "mean", "std") if isinstance(named.get(name), Tensor)]
+        return torch.empty_like(tensors[0] if len(tensors) == 1 else tensors[0] + tensors[1], **options)
+
+    def _index(self, target: Tensor) -> Tensor:
+        local = inside.local_of(target)
+        positions = [torch.arange(size, device=local.device) for size in local.shape]
+        if isinstance(target, DTensor):
+            mesh, shards = target.device_mesh, self._recorder.position
+            where = target.shape, target.placements, mesh.shape, mesh.get_coordinate() or ()
+            if tuple(local.shape) != shards.local_shape(*where):
+                raise self._recorder.refuse(
+                    f"this DTensor's shards are not cut as {target.placements} cuts them, so their global positions "
+                    "are unknown. Draw with sizes that divide evenly."
+                )
+            positions = shards.global_positions(positions, *where)
+        return flat_index(positions, target.shape, local.device)
+
+    def _key(self, mesh: DeviceMesh | None, device: torch.device) -> Tensor:
+        self._stream += 1
+        return torch.ops.onerank.stream_key(self._seed(mesh), self._stream).to(device)
+
+    def _seed(self, mesh: DeviceMesh | None) -> Tensor:
+        """The rank's own seed for this call, or that of the mesh's first rank."""
+        owner = mesh and mesh_identity(mesh)
+        if owner not in self._seeds:
+            if mesh is None:
+                seed = self._recorder.fake((2,), (1,), torch.int32, "cpu")
+                self._recorder.add_input(SEED, seed)
+            else:
+                seed = self._seed(None).to(mesh.device_type)
+                for dim in (dim for dim in range(mesh.ndim) if mesh.size(dim) > 1):
+                    seed = self._collectives("broadcast", seed, mesh.get_group(dim), self._doors.origin(mesh, dim))
+            self._seeds[owner] = seed.cpu()
+        return self._seeds[owner]
+
+
+def _check_arguments(family: str, named: Named) -> None:
+    low, high = named.get("low", named.get("from", 0)), named.get("high", named.get("to"))
+    if family in ("randint", "random") and not low < high:
+        raise RuntimeError(f"{family} needs its lower bound below its upper bound, but got {low} and {high}")
+    if family == "uniform" and not low <= high:
+        raise RuntimeError(f"uniform_ needs from <= to, but got {low} and {high}")
+    for name, top in (("p", 1), ("std", math.inf), ("lambd", math.inf)):
+        if isinstance(named.get(name), float | int) and not 0 <= named[name] <= top:
+            raise RuntimeError(f"{family} needs {name} between 0 and {top}, but got {named[name]}")
+
+
+def _local_like(parameter: Any, target: Tensor) -> Any:
+    """This rank's part of a distribution's tensor parameter."""
+    if not isinstance(parameter, Tensor) or not isinstance(target, DTensor):
+        return parameter
+    if not isinstance(parameter, DTensor):
+        parameter = DTensor.from_local(parameter, target.device_mesh)
+    return inside.local_of(parameter.expand(target.shape).redistribute(placements=target.placements))
+
+
+def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    p = 0.0 if train is False else p
+    mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
+    return x * mask * (0.0 if p == 1 else 1 / (1 - p)), mask
+
+
+def _truncated_normal(tensor: Tensor, mean: float, std: float, a: float, b: float, generator: Any = None) -> Tensor:
+    """By the inverse distribution function, since drawing until a value fits would branch on data."""
+    low, high = (math.erf((edge - mean) / (std * math.sqrt(2))) for edge in (a, b))
+    with torch.no_grad():
+        quantiles = torch.empty_like(tensor, dtype=torch.float64).uniform_(low, high, generator=generator)
+        return tensor.copy_((quantiles.erfinv() * (std * math.sqrt(2)) + mean).clamp(a, b))

@@ -1,0 +1,215 @@
+"""Follows a trace to learn what it reads: globals, attributes, environment variables, and the code itself.
+
+Each thing is walked, and so given its stand-ins, just before the code that reads it runs.
+"""
+
+import builtins
+import os
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from onerank._torch import symbols as symbolic
+from onerank._torch.overrides import Overrides
+from onerank.artifact.program import Recipe
+from onerank.capture.doors import Doors
+from onerank.capture.stand_ins import StandIns
+from onerank.signature import code
+from onerank.signature.holders import ABSENT
+from onerank.signature.topology import own_rank
+from onerank.signature.walk import attributes_of
+
+_SAMPLES = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+_CALLED_BY_TORCH = ("forward", "step")
+_UNREAD_NAMES = frozenset({"__builtins__", "__doc__", "__file__", "__loader__", "__path__", "__spec__", "__cached__"})
+
+
+class Reads:
+    def __init__(self, stand_ins: StandIns, doors: Doors, overrides: Overrides) -> None:
+        self._stand_ins, self._doors, self._overrides = stand_ins, doors, overrides
+        self.found: list[Recipe] = []
+        self.on_line: Callable[[types.FrameType], None] | None = None
+        self.on_noted: Callable[[Any, str], None] = lambda *_: None
+        self.before_attribute: Callable[[Any, str], None] = lambda *_: None
+        self._seen: set[tuple[str, ...]] = set()
+        self._code: dict[types.CodeType, str | None] = {}  # all that ran; the module of that which is the user's
+        self._names: set[str] = set()  # every name that the user's code mentions
+        self._namespaces: list[tuple[Recipe, dict[str, None]]] = []  # classes and modules, with their unread names
+        self._instances: dict[int, str] = {}
+        self._unhooked: list[Any] = []
+        self._hooked: set[type] = set()
+        self._own_rank = own_rank()
+        self._thread: int | None = None  # while the step's own code may be running
+        self._importing: types.FrameType | None = None
+        stand_ins.on_noted = self._note
+
+    def follow(self, call: Callable[[], Any]) -> Any:
+        tracer = sys.gettrace()
+        with Overrides() as overrides:
+            self._watch_environment(overrides)
+            self._read_mentioned()
+            self._thread = threading.get_ident()
+            sys.settrace(self._on_call)
+            try:
+                result = call()
+            finally:
+                sys.settrace(tracer)
+                self._thread = None
+        hashed = {nested for each in self._stand_ins.code for nested in code.nested_code(each)}
+        for module in dict.fromkeys(module for ran, module in self._code.items() if module and ran not in hashed):
+            self._read(["source", module])  # no walk leads to this code, so its file must vouch for it
+        return result
+
+    def _read(self, what: Recipe) -> None:
+        if tuple(what) in self._seen:
+            return
+        self._seen.add(tuple(what))
+        self.found.append(what)
+        thread, self._thread, tracer = self._thread, None, sys.gettrace()
+        sys.settrace(None)
+        try:
+            with self._stand_ins.walking():
+                self._stand_ins.read(what)
+        finally:
+            self._thread = thread
+            sys.settrace(tracer)
+
+    def _active(self) -> bool:
+        return self._thread == threading.get_ident() and self._importing is None
+
+    def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
+        if self._importing is not None:
+            return None
+        if frame.f_code.co_name == "_find_and_load":  # what a module does on import is no part of the step
+            self._importing = frame
+            return self._on_import_line
+        if frame.f_code not in self._code:
+            self._enter(frame)
+        return self._on_line if self.on_line and self._code[frame.f_code] else None
+
+    def _on_import_line(self, frame: types.FrameType, event: str, _: Any) -> Any:
+        if event == "return":
+            self._importing = None
+        return self._on_import_line
+
+    def _on_line(self, frame: types.FrameType, event: str, _: Any) -> Any:
+        assert self.on_line
+        self.on_line(frame)
+        return self._on_line
+
+    def _enter(self, frame: types.FrameType) -> None:
+        body, namespace = frame.f_code, frame.f_globals
+        module = code.module_name(namespace.get("__name__"))
+        self._code[body] = None
+        if code.is_library(module):
+            return
+        self._names.update(body.co_names, [body.co_name], (each for each in body.co_consts if isinstance(each, str)))
+        self._read_mentioned()  # this may be how the walk first meets the function, and so its globals
+        if self._stand_ins.namespace(module) is not namespace:  # generated code, such as a dataclass's
+            return
+        self._code[body] = module
+        for name in code.global_names(body):
+            if name not in _UNREAD_NAMES:
+                self._read(["global", module, name])
+            if name in ("id", "isinstance") and name not in namespace:
+                self._stand_ins.opened(namespace, module)
+                self._stand_ins.replace(namespace, name, getattr(self, f"_{name}"))
+        for name in code.imported_modules(body, namespace.get("__package__")):
+            if not code.is_library(name):
+                self._read(["import", name])
+        self._read_mentioned()
+
+    def _id(self, value: Any) -> int:
+        return self._stand_ins.real_ids.get(id(value), id(value))
+
+    @staticmethod
+    def _isinstance(value: Any, kind: Any) -> bool:
+        """The user's code must take a symbol for the number that it stands for."""
+        return builtins.isinstance(_SAMPLES[type(value)] if type(value) in symbolic.SYMBOLIC else value, kind)
+
+    def _read_mentioned(self) -> None:
+        """Reads of a class or a Python module cannot be intercepted, so take every name that the code mentions."""
+        for where, unread in self._namespaces:  # which grows meanwhile
+            for name in sorted(self._names.intersection(unread)):
+                if unread.pop(name, ABSENT) is not ABSENT:
+                    self._read([*where, name])
+        while self._unhooked:  # only now, so that no hook is taken for the class's own method
+            self._hook(type(instance := self._unhooked.pop()))
+            self.on_noted(instance, self._instances[id(instance)])
+            self._stand_ins.accept_overrides(type(instance))
+
+    def _note(self, value: Any, path: str) -> None:
+        if isinstance(value, types.ModuleType):
+            name = code.module_name(value.__name__)
+            self._namespaces.append((["global", name], dict.fromkeys(vars(value).keys() - _UNREAD_NAMES)))
+            self._stand_ins.opened(vars(value), name)
+        elif isinstance(value, type):
+            names = [name for name, each in vars(value).items() if not name.startswith("__") or callable(each)]
+            self._names.update(name for name in names if name.startswith("__") or name in _CALLED_BY_TORCH)
+            self._namespaces.append((["attribute", path], dict.fromkeys(names)))
+        else:
+            self._instances[id(value)] = path
+            self._stand_ins.opened(attributes_of(value), path)
+            self._unhooked.append(value)
+
+    def _hook(self, kind: type) -> None:
+        """Intercept attribute reads on the instances of one class."""
+        if kind in self._hooked:
+            return
+        self._hooked.add(kind)
+        stock_get: Any = kind.__getattribute__
+        stock_set: Any = kind.__setattr__
+
+        def get(owner: Any, name: str) -> Any:
+            if id(owner) in self._instances and self._active():
+                self._on_attribute(owner, name)
+            return stock_get(owner, name)
+
+        def set_(owner: Any, name: str, value: Any) -> None:
+            if id(owner) in self._instances and self._active() and attributes_of(owner).get(name, ABSENT) is value:
+                self._on_attribute(owner, name)  # a write that changes nothing now would on another call
+            stock_set(owner, name, value)
+
+        self._overrides.attribute(kind, "__getattribute__", get)
+        self._overrides.attribute(kind, "__setattr__", set_)
+
+    def _on_attribute(self, owner: Any, name: str) -> None:
+        path, table = self._instances[id(owner)], attributes_of(owner)
+        self.before_attribute(owner, name)
+        if name == "__dict__":
+            self._read(["attributes", path])
+        elif name.startswith("__") and name not in table:
+            return
+        given = self._stand_ins.watched[id(table)].given
+        for each in list(given) if name == "__dict__" else [name]:
+            if table.get(each, ABSENT) is given.get(each, ABSENT):  # else the step wrote it first
+                self._read(["attribute", path, each])
+        self._names.add(name)
+        self._read_mentioned()
+
+    def _watch_environment(self, overrides: Overrides) -> None:
+        def get(environment: Any, name: str) -> str:
+            if environment is os.environ and self._active() and _asked_by_user():
+                self._read(["environment", name])
+                if name == "RANK" and stock_get(environment, name) == str(self._own_rank):
+                    return str(int(self._doors.rank()))
+            return stock_get(environment, name)
+
+        def set_(environment: Any, name: str, value: str) -> None:
+            if self._active() and _asked_by_user():
+                raise self._stand_ins.recorder.refuse(f"only one rank would set os.environ[{name!r}]. Set it outside.")
+            stock_set(environment, name, value)
+
+        stock_get = overrides.method(type(os.environ), "__getitem__", get)
+        stock_set = overrides.method(type(os.environ), "__setitem__", set_)
+
+
+def _asked_by_user() -> bool:
+    frame: Any = sys._getframe(3)
+    while frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
+        frame = frame.f_back
+    return code.is_user_frame(frame) or frame.f_code.co_name == "get_node_local_rank"

@@ -1,0 +1,283 @@
+"""The dispatch mode that writes down each op on a local tensor, after autograd and DTensor have done their part."""
+
+import contextlib
+import dataclasses
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from onerank._torch import symbols as symbolic
+from onerank._torch.meshes import real_tensors
+from onerank._torch.ops import DispatchMode, Operator, Traits, operator_named, traits_of
+from onerank._torch.tensors import storage_id
+from onerank.capture.position import Position
+from onerank.errors import Refusal
+from onerank.graph.ir import CHECK, Formula, Op, Value, leaves, map_leaves, rewritten
+from onerank.signature.code import user_line
+
+aten = torch.ops.aten
+
+# Given an operator, its traits and its arguments; returns NotImplemented to leave the op to the next rule.
+Rule = Callable[[Operator, Traits, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Recorder(DispatchMode):
+    """A tensor is known by its storage and geometry, so aliases made outside dispatch need no special care."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, position: Position) -> None:
+        super().__init__()
+        self.position = position
+        self.rules: list[Rule] = []
+        self.ops: list[Op] = []
+        self.constants: dict[Value, torch.Tensor] = {}
+        self.inputs: dict[str, Value] = {}
+        self.refusal: Refusal | None = None  # kept, in case the step swallows it
+        self._known: dict[int, dict[Any, Value]] = {}
+        self._literals: set[int] = set()
+        self._kept: list[Any] = []  # storage ids are unique only among live storages
+        self._paused = False
+        self._disguised_op: Operator | None = None
+        self._disguises: dict[float, Any] = {}
+
+    def refuse(self, message: str) -> Refusal:
+        self.refusal = self.refusal or Refusal(f"{user_line(quote=True) or 'The step'}: {message}")
+        return self.refusal
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Record nothing. None of the user's code runs meanwhile, so stop following calls too."""
+        paused, tracer, self._paused = self._paused, sys.gettrace(), True
+        sys.settrace(None)
+        try:
+            yield
+        finally:
+            self._paused = paused
+            sys.settrace(tracer)
+
+    def fake(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: Any) -> torch.Tensor:
+        with self.paused(), self.position.symbols.fake_mode:
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    def add_input(self, path: str, tensor: torch.Tensor) -> None:
+        self.inputs[path] = self._define(tensor)
+
+    def allow_literal(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Let a real tensor, whose values the program's condition fixes, take part in the trace."""
+        self._literals.add(storage_id(tensor))
+        self._kept.append(tensor)
+        return tensor
+
+    def value(self, tensor: torch.Tensor) -> Value:
+        if not symbolic.is_fake(tensor) and storage_id(tensor) in self._literals:
+            tensor = self._lift(tensor)
+        if found := self._find(tensor):
+            return found
+        raise self.refuse(
+            f"a tensor of shape {tuple(tensor.shape)} reaches the step by a way that onerank cannot see, so its values "
+            "would be frozen. Pass it as an argument, or keep it on a module as a buffer."
+        )
+
+    def operands(self, tree: Any) -> Any:
+        return map_leaves(lambda x: self.value(x) if isinstance(x, torch.Tensor) else self.position.formula(x), tree)
+
+    def record(self, op: Op, results: Any) -> None:
+        """Add an op that is not an operator, with the fake tensor or tensors that stand for its results."""
+        op.returns_many = isinstance(results, list)
+        op.results = [self._define(each) for each in leaves(results)]
+        self.ops.append(op)
+
+    def rebind(self, old: torch.Tensor, new: torch.Tensor) -> None:
+        """From now on take `old` and its views from `new`, an equal tensor, so that `old` can be freed."""
+        twins = {self.value(old).base: self.value(new).base}
+        table = self._known[storage_id(old)]
+
+        def twin(value: Any) -> Any:
+            if isinstance(value, Value) and value not in twins and value.view:
+                rewritten(value.view, twin, lambda each: twins.setdefault(each, dataclasses.replace(each)))
+            return twins.get(value, value) if isinstance(value, Value) else value
+
+        table.update({geometry: twin(value) for geometry, value in table.items()})
+
+    def finished_ops(self) -> list[Op]:
+        """The ops, with each assumption about data checked as soon as its symbols are known."""
+        defined_at = {name: at for at, op in enumerate(self.ops) for name in op.writes if isinstance(name, str)}
+        checks: dict[int, list[Op]] = {}
+        for test in self.position.run_time_checks():
+            at = max(defined_at.get(name, 0) for name in test.names)
+            checks.setdefault(at, []).append(Op(CHECK, (test,)))
+        return [each for at, op in enumerate(self.ops) for each in (op, *checks.get(at, ()))]
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        distributed = DTensor in types
+        if self._paused or op is torch.ops.prim.device.default:
+            return NotImplemented if distributed else op(*args, **kwargs)
+        if not isinstance(op, Operator):
+            raise self.refuse(f"the higher-order operator `{op.name()}` is not supported. Use plain tensor operations.")
+        traits = traits_of(op)
+        if traits.namespace == "profiler":
+            return op(*args, **kwargs)
+        if traits.is_composite and (traits.returns_tensors or traits.family in ("item", "is_nonzero")):
+            with self:
+                return op.decompose(*args, **kwargs)
+        for rule in self.rules:
+            if (result := rule(op, traits, args, kwargs)) is not NotImplemented:
+                return result
+        if distributed:
+            return self._distribute(op, args, kwargs) if traits.is_pointwise else NotImplemented
+        if op is self._disguised_op:
+            args, kwargs = map_leaves(self._undisguise, (args, kwargs))
+        return self.run(op, args, kwargs)
+
+    def _distribute(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """DTensor's dispatch would fix a symbolic scalar to its value, so one passes through as a plain token."""
+        operands = list(leaves((args, kwargs)))
+        if not any(isinstance(each, torch.SymInt | torch.SymFloat) for each in operands):
+            return NotImplemented
+        taken = {each for each in operands if isinstance(each, int | float)}
+        tokens = (token for token in itertools.count(2) if taken.isdisjoint((token, token + 0.5)))
+
+        def disguise(operand: Any) -> Any:
+            if not isinstance(operand, torch.SymInt | torch.SymFloat):
+                return operand
+            token = next(tokens) + (0.5 if isinstance(operand, torch.SymFloat) else 0)
+            self._disguises[token] = operand
+            return token
+
+        self._disguised_op = op
+        try:
+            args, kwargs = map_leaves(disguise, (args, kwargs))
+            with self:
+                return op(*args, **kwargs)
+        finally:
+            self._disguised_op, self._disguises = None, {}
+
+    def _undisguise(self, operand: Any) -> Any:
+        return self._disguises.get(operand, operand) if type(operand) in (int, float) else operand
+
+    def run(self, op: Operator, args: Any, kwargs: dict[str, Any], seed: torch.Tensor | None = None) -> Any:
+        """Run an op on fake tensors, and record it."""
+        traits = traits_of(op)
+        tracer = sys.gettrace()
+        sys.settrace(None)
+        try:
+            if traits.family in ("lift_fresh", "lift_fresh_copy") and not symbolic.is_fake(args[0]):
+                return self._lift(args[0])
+            tensors = [each for each in leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+            if not all(map(symbolic.is_fake, tensors)):
+                if all(storage_id(each) in self._literals for each in tensors) and not traits.written:
+                    return self._fold(op, args, kwargs)
+                args, kwargs = map_leaves(self._fake_operand, (args, kwargs))
+            return self._run(op, traits, args, kwargs, tensors, seed)
+        finally:
+            sys.settrace(tracer)
+
+    def _run(self, op: Operator, traits: Traits, args: Any, kwargs: Any, tensors: list[Any], seed: Any) -> Any:
+        node = Op(op, *self.operands((args, kwargs)), seed=self.operands(seed))
+        if traits.written:
+            node.written = self._written(traits, node)
+        if traits.family == "as_strided" and len(args) > 3 and node.args[0].base in self.inputs.values():
+            self.ops.append(Op(torch.ops.onerank.require_no_offset.default, (node.args[0].base,)))
+        if traits.is_pointwise and not any(map(symbolic.has_known_value, tensors)):
+            # A float never changes the result's shape, and PyTorch's shape rules would only put guards on it.
+            args, kwargs = map_leaves(lambda x: 1.5 if isinstance(x, torch.SymFloat) else x, (args, kwargs))
+        result = op(*args, **kwargs)
+        self.position.symbols.forget_new_unbacked()
+        if result is None or traits.returns_tensors or traits.family == "_local_scalar_dense":
+            return self._add(node, traits, result)
+        return result
+
+    def _written(self, traits: Traits, node: Op) -> tuple[Value, ...]:
+        if traits.changes_view:  # the tensor becomes another view of its storage, and the storage is untouched
+            if traits.family.startswith(("resize", "set_")):
+                raise self.refuse(f"`{traits.family}` changes a tensor's storage. Make a new tensor instead.")
+            node.target = operator_named(traits.name.replace("_.", "."))
+            return ()
+        named = traits.bind(node.args, node.kwargs)
+        return tuple(each for each in leaves([named.get(name) for name in traits.written]) if isinstance(each, Value))
+
+    def _add(self, node: Op, traits: Traits, result: Any) -> Any:
+        node.returns_many = isinstance(result, list | tuple)
+        is_view = traits.is_view or traits.changes_view
+        if not is_view and not traits.written:
+            result = map_leaves(self._unshared, result)
+        sizes = []
+        for each in result if node.returns_many else [result]:
+            entry: Value | str | None = None
+            if isinstance(each, torch.Tensor) and self._find(each) is None:
+                if not is_view and storage_id(each) in self._known:
+                    raise self.refuse(f"`{traits.name}` resizes its `out` tensor. Assign its result instead.")
+                new = self._name_sizes(each)
+                entry = self._define(each, node if is_view else None)
+                sizes += [(name, entry, accessor) for name, accessor in new]
+            elif isinstance(each, symbolic.SYMBOLIC):
+                entry = self.position.bind_unbacked(each)
+            elif isinstance(each, list):
+                raise self.refuse(f"`{traits.name}` returns nested lists, which a graph cannot hold.")
+            node.results.append(entry)
+        node.sizes = tuple(sizes)
+        if node.sizes or not is_view:
+            self.ops.append(node)
+        return result
+
+    def _unshared(self, result: Any) -> Any:
+        """A shape rule may hand back its input where the real kernel makes a new tensor."""
+        if isinstance(result, torch.Tensor) and storage_id(result) in self._known:
+            return self.fake(result.shape, result.stride(), result.dtype, result.device)
+        return result
+
+    def _name_sizes(self, tensor: torch.Tensor) -> list[tuple[str, str]]:
+        found = [(size, f"size({dim})") for dim, size in enumerate(tensor.shape)]
+        found.append((tensor.storage_offset(), "storage_offset()"))
+        named = [(self.position.bind_unbacked(size), how) for size, how in found if isinstance(size, torch.SymInt)]
+        return [(name, how) for name, how in named if name]
+
+    def _find(self, tensor: torch.Tensor) -> Value | None:
+        table = self._known.get(storage_id(tensor))
+        return table.get(_geometry(tensor)) if table else None
+
+    def _define(self, tensor: torch.Tensor, view: Op | None = None) -> Value:
+        shape: tuple[int | Formula, ...] = tuple(map(self.position.formula, tensor.shape))
+        strides = tuple(map(self.position.formula, tensor.stride()))
+        value = Value(shape, strides, tensor.dtype, symbolic.device_of(tensor).type, view)
+        if view is None:
+            self._kept.append(tensor.untyped_storage())
+        self._known.setdefault(storage_id(tensor), {})[_geometry(tensor)] = value
+        return value
+
+    def _fake_operand(self, operand: Any) -> Any:
+        if not isinstance(operand, torch.Tensor) or symbolic.is_fake(operand):
+            return operand
+        if storage_id(operand) not in self._literals:
+            self.value(operand)  # refuses
+        return self._lift(operand)
+
+    def _fold(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        if any(isinstance(each, symbolic.SYMBOLIC) for each in leaves((args, kwargs))):
+            args, kwargs = map_leaves(self._fake_operand, (args, kwargs))
+            return self.run(op, args, kwargs)
+        with real_tensors():
+            result = op(*args, **kwargs)
+        return map_leaves(lambda x: self.allow_literal(x) if isinstance(x, torch.Tensor) else x, result)
+
+    def _lift(self, real: torch.Tensor) -> torch.Tensor:
+        """Each run starts from a copy of a literal, since the step may write to it."""
+        with real_tensors():
+            data, seen = (real.detach().clone(memory_format=torch.contiguous_format) for _ in range(2))
+        with self.paused():
+            fake = aten.lift_fresh.default(seen)
+        constant = Value(tuple(data.shape), data.stride(), data.dtype, data.device.type)
+        self.constants[constant] = data
+        self.record(Op(aten.clone.default, (constant,)), fake)
+        return fake
+
+
+def _geometry(tensor: torch.Tensor) -> Any:
+    sizes = map(symbolic.identity, (*tensor.shape, *tensor.stride(), tensor.storage_offset()))
+    return *sizes, tensor.dtype, tensor.is_conj(), tensor.is_neg()

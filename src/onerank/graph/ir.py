@@ -1,0 +1,153 @@
+"""A step as a list of ops on local tensors.
+
+Ops keep eager's meaning: they may write in place, and views share their base's storage. A view is not an op in the
+list. It remembers how it was taken, and is taken again wherever it is needed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+
+from onerank._torch.ops import Operator, Traits, traits_of
+
+CHECK = "check"  # the target of an op that tests a formula at run time
+EXCHANGE = "exchange"  # point-to-point sends and receives
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """A number computed from symbols, as Python text."""
+
+    text: str
+    names: frozenset[str]
+    is_float: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    shape: tuple[int | Formula, ...]
+    strides: tuple[int | Formula, ...]
+    dtype: torch.dtype
+    device: str
+    view: Op | None = None  # takes this value from its first argument
+    alias: str | None = None  # shared by inputs that may overlap in memory
+
+    @functools.cached_property
+    def base(self) -> Value:
+        return self.view.args[0].base if self.view else self
+
+    @property
+    def storage(self) -> Hashable:
+        return self.base.alias or self.base
+
+    @functools.cached_property
+    def needs(self) -> frozenset[Hashable]:
+        """The storage and symbols that must be ready before this value can be used."""
+        return self.view.reads if self.view else frozenset([self.storage])
+
+    @property
+    def nbytes(self) -> int | None:
+        """None unless the size is the same on every rank and call."""
+        total = self.dtype.itemsize
+        for size in self.shape:
+            if isinstance(size, Formula):
+                return None
+            total *= size
+        return total
+
+
+@dataclasses.dataclass(eq=False)
+class Op:
+    target: Any  # an operator, the name of a collective, CHECK, or a lowered region
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    results: list[Value | str | None] = dataclasses.field(default_factory=list)  # a str is a symbol
+    returns_many: bool = False
+    written: tuple[Value, ...] = ()
+    sizes: tuple[tuple[str, Value, str], ...] = ()  # symbols read off results: name, result, and such as "size(0)"
+    group: str | None = None
+    seed: Value | None = None  # for a stock random op, which runs from this key
+    line: str = ""
+
+    @property
+    def traits(self) -> Traits | None:
+        return traits_of(self.target) if isinstance(self.target, Operator) else None
+
+    @functools.cached_property
+    def operands(self) -> list[Value | Formula]:
+        return [each for each in leaves((self.args, self.kwargs, self.seed)) if isinstance(each, Value | Formula)]
+
+    @functools.cached_property
+    def reads(self) -> frozenset[Hashable]:
+        return frozenset().union(*map(needs, self.operands))
+
+    @property
+    def values(self) -> list[Value]:
+        return [each for each in self.results if isinstance(each, Value)]
+
+    @functools.cached_property
+    def writes(self) -> frozenset[Hashable]:
+        """The storage that it changes or creates, and the symbols that it defines."""
+        created = [each for each in self.results if each is not None and getattr(each, "view", None) is None]
+        return frozenset([*(value.storage for value in self.written), *created, *(name for name, _, _ in self.sizes)])
+
+
+@dataclasses.dataclass
+class Graph:
+    inputs: dict[str, Value]  # by a name to print
+    symbols: list[str]
+    groups: list[str]
+    constants: dict[Value, torch.Tensor]
+    ops: list[Op]
+    outputs: list[Value | Formula]
+
+
+class Footprint:
+    """What a set of ops touches, to tell whether another op may move past them."""
+
+    def __init__(self) -> None:
+        self.reads: set[Hashable] = set()
+        self.writes: set[Hashable] = set()
+
+    def add(self, other: Op | Footprint) -> None:
+        self.reads |= other.reads
+        self.writes |= other.writes
+
+    def conflicts(self, op: Op) -> bool:
+        return not (self.writes.isdisjoint(op.reads) and self.reads.isdisjoint(op.writes))
+
+
+def needs(operand: Value | Formula) -> frozenset[Hashable]:
+    return operand.needs if isinstance(operand, Value) else operand.names
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, list | tuple | dict):
+        for child in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(child)
+    else:
+        yield tree
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, list | tuple):
+        mapped = [map_leaves(function, child) for child in tree]
+        return tuple(mapped) if isinstance(tree, tuple) else mapped
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, child) for key, child in tree.items()}
+    return function(tree)
+
+
+def rewritten(op: Op, swap: Callable[[Any], Any], make: Callable[[Value], Value]) -> Op:
+    """A copy of `op` whose operands are swapped, and whose results are made anew."""
+    args, kwargs, written, seed = map_leaves(swap, (op.args, op.kwargs, op.written, op.seed))
+    copy = dataclasses.replace(op, args=args, kwargs=kwargs, written=written, seed=seed, sizes=())
+    copy.results = [make(each) if isinstance(each, Value) else each for each in op.results]
+    for old, new in zip(op.values, copy.values):
+        new.view = copy if old.view else None
+    return copy
