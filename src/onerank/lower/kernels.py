@@ -1,0 +1,147 @@
+"""Hands one region to Inductor, and prints the function that the program calls for it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from onerank._torch import inductor
+from onerank._torch import symbols as symbolic
+from onerank.artifact.toolchain import InstructionSet
+from onerank.graph.ir import Formula, Op, Value, map_leaves
+from onerank.graph.printer import as_python
+from onerank.lower.regions import Region
+from onerank.lower.wrapper import Wrappers
+from onerank.report import log
+from onerank.spmd.threefry import threefry
+
+_TYPICAL_COUNT = 64  # steers Inductor's choices for a size that depends on data
+_SYMBOLIC_BUILTINS = {
+    "__builtins__": {"abs": abs, "round": round},
+    "float": torch.sym_float,
+    "math": math,
+    "max": lambda *terms: functools.reduce(torch.sym_max, terms),
+    "min": lambda *terms: functools.reduce(torch.sym_min, terms),
+}
+
+# The operators that may be given a float that varies, in terms of tensors: kernels take such a float as one.
+_WITH_FLOATS: dict[str, Any] = {
+    "add": lambda x, other, alpha=1: x + other * alpha,
+    "sub": lambda x, other, alpha=1: x - other * alpha,
+    "rsub": lambda x, other, alpha=1: other - x * alpha,
+    "mul": lambda x, other: x * other,
+    "div": lambda x, other: x / other,
+    "addcmul": lambda x, first, second, value=1: x + value * first * second,
+    "addcdiv": lambda x, first, second, value=1: x + value * first / second,
+    "lerp": torch.lerp,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Compiled:
+    function: str  # the name of Inductor's wrapper
+    guards: list[str]
+    misplaced: list[int]  # outputs that Inductor lays out otherwise than the trace, or shares with something else
+
+
+def region_source(region: Region, values: Mapping[str, Any], isa: InstructionSet, wrappers: Wrappers) -> str:
+    """Whatever Inductor assumes about sizes is tested on each call, so that it never costs the job a program."""
+    try:
+        compiled = _compile(region, values, isa, wrappers)
+    except Exception as error:
+        names = sorted({op.traits.family for op in region.graph.ops if op.traits})
+        log.warning("Inductor cannot fuse %s (%s), so these ops run one by one.", names, str(error).partition("\n")[0])
+        log.debug("The region:\n%s", as_python(region.graph, region.name), exc_info=True)
+        return as_python(region.graph, region.name, to_run=True)
+    graph = region.graph
+    parameters = [*graph.inputs, *graph.symbols]
+    arguments = [f"scalar({name})" if name.startswith("f") else name for name in parameters]
+    lines = [f"def {region.name}({', '.join(parameters)}):"]
+    if compiled.guards:
+        lines += [f"    if not ({' and '.join(compiled.guards)}):"]
+        lines += [f"        return {region.name}_unfused({', '.join(parameters)})"]
+    lines += [f"    out = list({compiled.function}([{', '.join(arguments)}]))"]
+    for position in compiled.misplaced:
+        strides = [getattr(each, "text", each) for each in graph.outputs[position].strides]  # type: ignore[union-attr]
+        lines += [f"    out[{position}] = restrided(out[{position}], [{', '.join(map(str, strides))}])"]
+    source = "\n".join([*lines, "    return out\n"])
+    return source + "\n\n" + as_python(graph, f"{region.name}_unfused", to_run=True) if compiled.guards else source
+
+
+def _compile(region: Region, values: Mapping[str, Any], isa: InstructionSet, wrappers: Wrappers) -> _Compiled:
+    graph, symbols = region.graph, symbolic.Symbols()
+    ints = {name: symbols.new(name, values.get(origin, _TYPICAL_COUNT)) for name, origin in region.symbols.items()}
+    names = {symbolic.expression(number): name for name, number in ints.items()}
+
+    def sizes(formulas: Any) -> Any:
+        return map_leaves(lambda x: _evaluate(x, ints) if isinstance(x, Formula) else x, formulas)
+
+    # PyTorch treats sizes of 0 and 1 apart, without always leaving a guard.
+    tensors = [*graph.inputs.values(), *(value for op in graph.ops for value in op.values)]
+    for size in dict.fromkeys(size for value in tensors for size in value.shape if isinstance(size, Formula)):
+        if not sizes(size) >= 2:
+            raise ValueError(f"the size {size.text} is below 2")
+    with symbols.faking():
+        inputs = [inductor.example(sizes(v.shape), sizes(v.strides), v.dtype, v.device) for v in graph.inputs.values()]
+        floats = [torch.empty((), dtype=torch.float64, device="cpu") for name in graph.symbols if name not in ints]
+    written = {value.base for op in graph.ops for value in op.written}
+    source, misplaced = inductor.generate(
+        functools.partial(_replay, region),
+        [*inputs, *ints.values(), *floats],
+        [position for position, value in enumerate(graph.inputs.values()) if value in written],
+        [sizes(value.strides) for value in graph.outputs if isinstance(value, Value)],
+        symbols,
+        isa.name,
+        threefry,
+    )
+    guards = [f"({symbolic.as_python(test, names)})" for test, _ in symbols.guards()]
+    return _Compiled(wrappers.add(source), guards, misplaced)
+
+
+def _evaluate(formula: Formula, numbers: Mapping[str, Any]) -> Any:
+    return eval(formula.text, _SYMBOLIC_BUILTINS, numbers)
+
+
+def _replay(region: Region, *arguments: Any) -> list[torch.Tensor]:
+    graph = region.graph
+    tensors = dict(zip(graph.inputs.values(), arguments))
+    numbers = dict(zip(graph.symbols, arguments[len(tensors) :]))
+
+    def operand(thing: Any) -> Any:
+        if isinstance(thing, Value) and thing not in tensors and thing.view:
+            run(thing.view)
+        return tensors[thing] if isinstance(thing, Value) else _evaluate(thing, numbers) if isinstance(thing, Formula) else thing
+
+    def run(op: Op) -> None:
+        args, kwargs = map_leaves(operand, (op.args, op.kwargs))
+        has_floats = any(isinstance(each, Formula) and each.is_float for each in op.operands)
+        result = _run_with_floats(op, args, kwargs) if has_floats else op.target(*args, **kwargs)
+        for value, tensor in zip(op.results, result if op.returns_many else [result]):
+            if isinstance(value, Value):
+                tensors[value] = tensor if value.view else _with_traced_strides(tensor, value, operand)
+
+    viewed = {each.base for op in graph.ops for each in op.operands if isinstance(each, Value) and each.view}
+
+    def _with_traced_strides(tensor: torch.Tensor, value: Value, operand: Any) -> torch.Tensor:
+        """A decomposition may lay its result out otherwise, and a later `view` would then fail."""
+        strides = map_leaves(operand, value.strides)
+        if value not in viewed or str(tensor.stride()) == str(strides):
+            return tensor
+        return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+    for op in graph.ops:
+        run(op)
+    return [operand(value) for value in graph.outputs]
+
+
+def _run_with_floats(op: Op, args: Any, kwargs: Any) -> torch.Tensor:
+    """Compute as PyTorch's kernels do: in float32 at least, whatever the dtype of the result."""
+    assert op.traits
+    dtype = (op.written or op.values)[0].dtype
+    wide = torch.promote_types(dtype, torch.float32)
+    operands, options = map_leaves(lambda x: x.to(wide) if isinstance(x, torch.Tensor) else x, (args, kwargs))
+    result = _WITH_FLOATS[op.traits.family.removesuffix("_")](*operands, **options)
+    return args[0].copy_(result) if op.written else result.to(dtype)

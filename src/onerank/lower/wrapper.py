@@ -1,0 +1,127 @@
+"""Takes Inductor's generated modules apart, keeping only what runs, so that a rank can load them without Inductor."""
+
+import ast
+import builtins
+import dataclasses
+import re
+from typing import Any
+
+_DEVICE_SETTERS = ("_DeviceGuard", "set_device", "get_raw_stream")
+
+
+@dataclasses.dataclass(frozen=True)
+class CppKernel:
+    name: str
+    argument_types: tuple[str, ...]
+    source: str
+
+
+class Wrappers:
+    """The Python around the kernels of all of a program's regions. Equal kernels are kept once."""
+
+    def __init__(self) -> None:
+        self.cpp_kernels: dict[str, CppKernel] = {}  # by source
+        self._triton_kernels: dict[str, str] = {}
+        self._preamble: dict[str, None] = {}
+        self._functions: list[str] = []
+
+    @property
+    def uses_gpu(self) -> bool:
+        return bool(self._triton_kernels)
+
+    def source(self) -> str:
+        return "\n".join(self._preamble) + "".join(f"\n\n\n{each}" for each in self._functions) + "\n"
+
+    def add(self, module: str) -> str:
+        """Take in one module, and return the name of the function that stands for its `call`."""
+        statements = ast.parse(module).body
+        call = next(each for each in statements if isinstance(each, ast.FunctionDef) and each.name == "call")
+        definitions = {name: each for each in statements if each is not call for name in _defined_by(each)}
+        preamble: dict[str, None] = {}
+        kernels: dict[str, ast.Call] = {}
+
+        def require(node: ast.AST) -> None:
+            for name in _free_names(node):
+                statement = definitions[name]
+                text = ast.unparse(statement)
+                if isinstance(statement, ast.Assign) and text.startswith(f"{name} = async_compile."):
+                    kernels[name] = statement.value  # type: ignore[assignment]
+                elif re.search(r"_inductor\b|ops\.inductor|ops\.prims|= None$", text):
+                    raise ValueError(f"its code needs `{name}`, which a loaded program does not have")
+                elif isinstance(statement, ast.Assign):
+                    require(statement.value)
+                    preamble[text] = None
+                elif name != "device":
+                    preamble[_import_of(statement, name)] = None
+
+        require(call)
+        if re.search(r"ops\.(inductor|prims)|_inductor\b", ast.unparse(call)):
+            raise ValueError("its code calls an operator that only Inductor defines")
+        self._preamble.update(preamble)
+        call.name = f"fused{len(self._functions)}"
+        rewritten = _Rewriter({name: self._kernel(node) for name, node in kernels.items()}).visit(call)
+        self._functions.append(ast.unparse(ast.fix_missing_locations(rewritten)))
+        return call.name
+
+    def _kernel(self, definition: Any) -> CppKernel | str:
+        first, source = map(ast.literal_eval, definition.args[:2])
+        if definition.func.attr == "triton":
+            source = re.sub(r"(type='cuda', index=)\d+", r"\1DEVICE_INDEX", source)
+            name = self._triton_kernels.setdefault(source, f"triton{len(self._triton_kernels)}")
+            self._preamble[f"{name} = triton_kernel({first!r}, {source!r}, device)"] = None
+            return name
+        kernel = self.cpp_kernels.setdefault(source, CppKernel(f"kernel{len(self.cpp_kernels)}", tuple(first), source))
+        kinds = "".join("p" if "*" in each else "f" if each in ("float", "double") else "i" for each in first)
+        self._preamble[f"{kernel.name} = cpp_kernel({kernel.name!r}, {kinds!r})"] = None
+        return kernel
+
+
+class _Rewriter(ast.NodeTransformer):
+    """Calls the shared kernels, and takes the device's index from the rank that runs the code."""
+
+    def __init__(self, kernels: dict[str, CppKernel | str]) -> None:
+        self._kernels = kernels
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        name = node.func.id if isinstance(node.func, ast.Name) else getattr(node.func, "attr", "")
+        if name == "device":
+            return _expression("'cpu'" if "'cpu'" in ast.unparse(node) else "device")
+        if name in _DEVICE_SETTERS:
+            node.args = [_expression("device.index")]
+        if isinstance(kernel := self._kernels.get(name), CppKernel):
+            node.args = [
+                _expression(f"({ast.unparse(each)}).data_ptr()") if "*" in kind else each
+                for kind, each in zip(kernel.argument_types, node.args)
+            ]
+        return self.generic_visit(node)
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        kernel = self._kernels.get(node.id, re.sub(r"^(raw_)?stream\d+$", "stream", node.id))
+        return ast.Name(kernel if isinstance(kernel, str) else kernel.name, node.ctx)
+
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        return _expression("device") if re.fullmatch(r"cuda:\d+", str(node.value)) else node
+
+
+def _expression(text: str) -> ast.expr:
+    return ast.parse(text, mode="eval").body
+
+
+def _defined_by(statement: ast.stmt) -> list[str]:
+    if isinstance(statement, ast.Import | ast.ImportFrom):
+        return [(each.asname or each.name).partition(".")[0] for each in statement.names]
+    if isinstance(statement, ast.Assign):
+        return [each.id for each in statement.targets if isinstance(each, ast.Name)]
+    return []
+
+
+def _import_of(statement: Any, name: str) -> str:
+    """The statement cut down to the one name."""
+    names = [each for each in statement.names if (each.asname or each.name).partition(".")[0] == name]
+    return ast.unparse(ast.ImportFrom(statement.module, names, 0) if hasattr(statement, "module") else ast.Import(names))
+
+
+def _free_names(node: ast.AST) -> list[str]:
+    names = [each for each in ast.walk(node) if isinstance(each, ast.Name)]
+    local = {each.id for each in names if not isinstance(each.ctx, ast.Load)} | {"args"}
+    return [name for name in dict.fromkeys(each.id for each in names) if name not in local and not hasattr(builtins, name)]
