@@ -1,0 +1,114 @@
+"""The collectives that a program calls, on one of this rank's process groups. Each starts now and is awaited later."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+Tensor = torch.Tensor
+
+# Gloo's rings take one round a member, and its reduce-scatter is a whole all-reduce. Its all-to-all takes one round.
+_GLOO_DIRECT_MEMBERS = 8
+_GLOO_DIRECT_BYTES = 2**16
+
+
+class Pending:
+    def __init__(self, works: Sequence[Any], finish: Callable[[], Any]) -> None:
+        self._works, self._finish = works, finish
+
+    def wait(self) -> Any:
+        for work in self._works:
+            work.wait()
+        return self._finish()
+
+    def then(self, function: Callable[[Any], Any]) -> "Pending":
+        return Pending(self._works, lambda: function(self._finish()))
+
+
+class Group:
+    def __init__(self, group: dist.ProcessGroup, may_bucket: bool) -> None:
+        self._group, self._size, self._may_bucket = group, group.size(), may_bucket
+        self._gloo_on_cpu = "cpu:gloo" in dist.get_backend_config(group)
+        self._options: dict[str, Any] = {"group": group, "async_op": True}
+
+    def all_reduce(self, tensor: Tensor, reduction: str) -> Pending:
+        return self._all_reduce_in_place(tensor.clone(memory_format=torch.contiguous_format), reduction)
+
+    def all_gather_into_tensor(self, tensor: Tensor) -> Pending:
+        out = tensor.new_empty((self._size * (len(tensor) if tensor.ndim else 1), *tensor.shape[1:]))
+        return Pending([dist.all_gather_single(out.view(-1), tensor.reshape(-1).contiguous(), **self._options)], lambda: out)
+
+    def reduce_scatter_tensor(self, tensor: Tensor, reduction: str) -> Pending:
+        shape = (len(tensor) // self._size, *tensor.shape[1:])
+        if reduction == "sum" and self._goes_direct(tensor):
+            return self.all_to_all_single(tensor).then(lambda parts: parts.view(self._size, *shape).sum(0))
+        out = tensor.new_empty(shape)
+        work = dist.reduce_scatter_single(out, tensor.contiguous(), _operation(reduction), **self._options)
+        return Pending([work], lambda: out)
+
+    def all_to_all_single(self, tensor: Tensor, incoming: Any = None, outgoing: Any = None) -> Pending:
+        out = tensor.new_empty(tensor.shape if incoming is None else (sum(incoming), *tensor.shape[1:]))
+        return Pending([dist.all_to_all_single(out, tensor.contiguous(), incoming, outgoing, **self._options)], lambda: out)
+
+    def broadcast(self, tensor: Tensor, source: int) -> Pending:
+        out = tensor.clone(memory_format=torch.contiguous_format)
+        return Pending([dist.broadcast(out, group_src=source, **self._options)], lambda: out)
+
+    def barrier(self) -> Pending:
+        dist.barrier(self._group)
+        return Pending([], list)
+
+    def exchange(self, messages: list[tuple[str, Tensor, int, int]]) -> Pending:
+        """Sends and receives. A receive's tensor only gives the shape of what arrives."""
+        buffers = [tensor.contiguous() if kind == "send" else tensor.new_empty(tensor.shape) for kind, tensor, *_ in messages]
+        ops = [
+            dist.P2POp(dist.isend if kind == "send" else dist.irecv, buffer, None, self._group, tag, peer)
+            for (kind, _, peer, tag), buffer in zip(messages, buffers)
+        ]
+        works = dist.batch_isend_irecv(ops) if len(ops) > 1 else [op.op(op.tensor, op.peer, op.group, op.tag) for op in ops]
+        return Pending(works, lambda: [buffer for (kind, *_), buffer in zip(messages, buffers) if kind == "recv"])
+
+    def all_reduce_bucket(self, tensors: list[Tensor], reduction: str) -> Pending:
+        if not self._may_bucket:
+            return _together([self.all_reduce(each, reduction) for each in tensors])
+        joined = self._all_reduce_in_place(torch.cat([each.reshape(-1) for each in tensors]), reduction)
+        return joined.then(lambda flat: _split(flat[None], [each.shape for each in tensors]))
+
+    def all_gather_into_tensor_bucket(self, tensors: list[Tensor]) -> Pending:
+        if not self._may_bucket:
+            return _together([self.all_gather_into_tensor(each) for each in tensors])
+        shapes = [(self._size * (len(each) if each.ndim else 1), *each.shape[1:]) for each in tensors]
+        joined = self.all_gather_into_tensor(torch.cat([each.reshape(1, -1) for each in tensors], 1))
+        return joined.then(lambda rows: _split(rows, shapes))
+
+    def reduce_scatter_tensor_bucket(self, tensors: list[Tensor], reduction: str) -> Pending:
+        if not self._may_bucket:
+            return _together([self.reduce_scatter_tensor(each, reduction) for each in tensors])
+        shapes = [(len(each) // self._size, *each.shape[1:]) for each in tensors]
+        joined = self.reduce_scatter_tensor(torch.cat([each.reshape(self._size, -1) for each in tensors], 1), reduction)
+        return joined.then(lambda row: _split(row, shapes))
+
+    def _all_reduce_in_place(self, tensor: Tensor, reduction: str) -> Pending:
+        return Pending([dist.all_reduce(tensor, _operation(reduction), **self._options)], lambda: tensor)
+
+    def _goes_direct(self, tensor: Tensor) -> bool:
+        """Depends only on what all members agree on."""
+        few = self._gloo_on_cpu and tensor.is_cpu and self._size <= _GLOO_DIRECT_MEMBERS
+        return few and tensor.is_floating_point() and tensor.nbytes >= _GLOO_DIRECT_BYTES
+
+
+def _operation(reduction: str) -> Any:
+    return getattr(dist.ReduceOp, reduction.upper())
+
+
+def _together(parts: list[Pending]) -> Pending:
+    return Pending([], lambda: [each.wait() for each in parts])
+
+
+def _split(rows: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Copy out of each row one stretch for each result."""
+    results = [rows.new_empty(shape) for shape in shapes]
+    views = [each.view(len(rows), -1) for each in results]
+    torch.split_with_sizes_copy(rows, [each.size(1) for each in views], 1, out=views)
+    return results

@@ -1,0 +1,107 @@
+"""Turns a checked artifact into a Python function. This is the only place where an artifact's code runs."""
+
+import ctypes
+import functools
+import math
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+import onerank.spmd.operators  # noqa: F401
+from onerank._torch.triton import triton_kernel
+from onerank.artifact.format import CODE, CONSTANTS, KERNELS, Artifact
+from onerank.errors import ArtifactError, Error, error_like
+
+_C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
+
+
+def load(artifact: Artifact, device: torch.device | None) -> Callable[..., list[Any]]:
+    library = _open_library(artifact.members[KERNELS]) if KERNELS in artifact.members else None
+    namespace: dict[str, Any] = {
+        "torch": torch,
+        "math": math,
+        "aten": torch.ops.aten,
+        "ops": torch.ops,
+        "device": device,
+        "check": _check,
+        "conform": _conform,
+        "restrided": _restrided,
+        "scalar": functools.partial(torch.scalar_tensor, dtype=torch.float64, device="cpu"),
+        "seeded": _seeded,
+        "cpp_kernel": functools.partial(_cpp_kernel, library),
+        "triton_kernel": triton_kernel,
+    }
+    data, start = artifact.members.get(CONSTANTS, b""), 0
+    for number, entry in enumerate(artifact.program.constants):
+        constant = torch.empty([int(size) for size in entry["shape"]], dtype=getattr(torch, entry["dtype"]), device="cpu")
+        constant.view(-1).view(torch.uint8).numpy().data[:] = data[start : start + constant.nbytes]
+        start += constant.nbytes
+        namespace[f"constant{number}"] = constant if entry["device"] == "cpu" else constant.to(device or entry["device"])
+    exec(compile(artifact.members[CODE], f"<onerank program {artifact.program.name}>", "exec"), namespace)
+    return namespace["step"]
+
+
+@functools.cache
+def _open_library(image: bytes) -> ctypes.CDLL:
+    """From memory where the system allows, so that no folder need be writable or executable."""
+    try:
+        if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
+            descriptor = os.memfd_create("onerank-kernels")  # stays open: the loader knows a library by its path
+            with open(descriptor, "wb", closefd=False) as file:
+                file.write(image)
+            return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+        with tempfile.NamedTemporaryFile(suffix=".so") as copy:
+            copy.write(image)
+            copy.flush()
+            return ctypes.CDLL(copy.name)
+    except OSError as error:
+        raise ArtifactError(
+            f"The program's kernels cannot be loaded here ({error}). Compile on a system with this one's C++ runtime."
+        ) from None
+
+
+def _cpp_kernel(library: ctypes.CDLL, name: str, kinds: str) -> Any:
+    kernel = library[name]
+    kernel.argtypes, kernel.restype = [_C_TYPES[kind] for kind in kinds], ctypes.c_char_p
+    kernel.errcheck = _raise_failure  # type: ignore[assignment]
+    return kernel
+
+
+def _raise_failure(failure: bytes | None, *_: Any) -> None:
+    if failure:
+        message = failure.decode(errors="replace")
+        if "index out of bounds" in message:
+            raise error_like("builtins:IndexError", f"An index is out of range in a compiled kernel ({message}).")
+        raise Error(f"A compiled kernel failed: {message}")
+
+
+def _check(holds: bool, test: str) -> None:
+    if not holds:
+        raise Error(f"The step's data breaks an assumption that its ops make about sizes or values: {test}.")
+
+
+def _restrided(tensor: torch.Tensor, strides: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+    return tensor.new_empty_strided(tensor.shape, strides, dtype=dtype).copy_(tensor)
+
+
+def _conform(tensor: Any, strides: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """A real kernel may lay its result out otherwise than its shape rule said, and later code relies on the rule."""
+    if tensor is None or (tensor.stride() == strides and tensor.dtype == dtype):
+        return tensor
+    if tensor.ndim != len(strides) or not tensor.numel():  # a placeholder that only the op's own backward reads
+        return tensor
+    same = all(size == 1 or ours == theirs for size, ours, theirs in zip(tensor.shape, tensor.stride(), strides))
+    return tensor if same and tensor.dtype == dtype else _restrided(tensor, strides, dtype)
+
+
+def _seeded(key: torch.Tensor, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run a stock random op from a key, leaving the generators as they were."""
+    low, high = (word & 0xFFFFFFFF for word in key.tolist())
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)):
+            generator.manual_seed(high << 32 | low)
+        return op(*args, **kwargs)

@@ -1,0 +1,69 @@
+"""The ranks that miss on the same call of the same step, and so wait for one another before they run."""
+
+import contextlib
+import time
+
+import torch.distributed as dist
+
+from onerank.errors import error_like, kind_of
+from onerank.runtime.job import Job
+
+# A rank need not call a step at all, so nobody waits long for one that is not known to be needed.
+_GRACE = 5.0
+_GRACE_WHEN_ALL_ARE_BUSY = 0.5
+
+
+class Meeting:
+    def __init__(self, job: Job, step: str, key: str) -> None:
+        self.job, self._key = job, key
+        self.board = job.board / "calls" / step / Job.calls[step]
+        self._arrived_at: float | None = None
+        self._is_busy = False
+        self._times_all_busy = 0
+
+    def arrive(self) -> None:
+        if self._arrived_at is not None:
+            return
+        self._arrived_at, self._is_busy = time.monotonic(), True
+        self.board.append("ranks", [self.job.rank, self._key[:8]])
+        self.board.count("arrived", 1)
+        self._times_all_busy = self.job.board.count("all busy")
+        if self.job.board.count("busy", 1) == self.job.world_size:
+            self.job.board.count("all busy", 1)
+
+    def leave(self) -> None:
+        if self._is_busy:
+            self._is_busy = False
+            self.job.board.count("busy", -1)
+
+    def is_full(self, expected: int = 0) -> bool:
+        """Whether everyone who is likely to come is here. For `expected` ranks it is worth waiting longer."""
+        assert self._arrived_at is not None
+        arrived, waited = self.board.count("arrived"), time.monotonic() - self._arrived_at
+        if arrived >= self.job.world_size or waited > (self.job.patience if arrived < expected else _GRACE):
+            return True
+        # Pipeline stages call different steps. Once every rank has been seen in some meeting, none is on its way.
+        return waited > _GRACE_WHEN_ALL_ARE_BUSY and self.job.board.count("all busy") != self._times_all_busy
+
+    def keys(self) -> dict[int, str]:
+        """The start of each attending rank's key."""
+        return dict(self.board.entries("ranks"))
+
+    def announce(self, error: BaseException) -> None:
+        """Let the ranks that wait for this one raise its error."""
+        with contextlib.suppress(dist.DistError):
+            self.board.post_first("failure", failure_note(self.job.rank, error))
+            self.leave()
+
+    def raise_any_failure(self) -> None:
+        if failure := self.board.peek("failure"):
+            raise_failure(failure)
+
+
+def failure_note(rank: int, error: BaseException) -> dict[str, str]:
+    message = str(error) if isinstance(error, Exception) else f"it was interrupted ({type(error).__name__})"
+    return {"kind": kind_of(error), "message": f"{message[:20_000]} [raised on rank {rank}]"}
+
+
+def raise_failure(note: dict[str, str]) -> None:
+    raise error_like(note["kind"], note["message"])

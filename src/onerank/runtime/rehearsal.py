@@ -1,0 +1,37 @@
+"""Running a script only to compile its steps, as `onerank precompile` does. No program runs, and results are zeros."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from onerank.artifact.program import Program
+from onerank.signature.place import evaluate
+from onerank.signature.walk import Signature
+
+# While it is set, this is a rehearsal. It is told of each call's program, and whether that call's signature is new.
+listener: Callable[[Program, Signature, bool], None] | None = None
+
+
+def stand_in_for(program: Program) -> Callable[..., list[Any]]:
+    def step(*arguments: Any) -> list[Any]:
+        values = collections.defaultdict(int, zip(program.symbols, arguments[len(program.inputs) :]))
+        return [made_up(output, values) for output in program.outputs]
+
+    def made_up(output: dict[str, Any], values: dict[str, Any]) -> Any:
+        formulas = output.get("shape") or [output.get("number", "0")]
+        for name in (name for formula in formulas for name in compile(formula, "", "eval").co_names):
+            if name.startswith(("data", "real")):
+                values[name] = 1.0 if name.startswith("real") else 1
+        if "number" in output:
+            return evaluate(output["number"], dict(values))
+        shape, strides = ([evaluate(each, dict(values)) for each in output[part]] for part in ("shape", "strides"))
+        storage = torch.zeros(
+            1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides)),
+            dtype=getattr(torch, output["dtype"]),
+            device=output["device"],
+        )
+        return storage.as_strided(shape, strides)
+
+    return step
