@@ -12,7 +12,11 @@ class Refusal(Error):
 
 
 class ArtifactError(Error):
-    """An artifact cannot be read: it is damaged, too large or of a newer format."""
+    """An artifact cannot be read: it is damaged or too large."""
+
+
+class NewerFormatError(ArtifactError):
+    """An artifact is of a format version that this release does not know."""
 
 
 def error_like(kind: str, message: str) -> Error:

@@ -102,10 +102,11 @@ class Step(Wrapper, Generic[Params, Result]):
         for repeat in self._repeats:
             if run := repeat.prepare(arguments):
                 return run
-        binding, fit, is_known = self._resolver.resolve(arguments)
+        with rehearsal.in_step():
+            binding, fit, is_known = self._resolver.resolve(arguments)
         self._repeats = [each for each in self._repeats if not each.shortcut.stale][: _MOST_REPEATS - 1]
         if rehearsal.listener:
-            rehearsal.listener(binding.program, fit.signature, not is_known)
+            rehearsal.listener.called(self._resolver.cache().folder, binding.program, fit.signature, not is_known)
         elif is_known and not any(isinstance(fit.signature.objects.get(path), FirstState) for path in binding.program.inputs):
             self._repeats.insert(0, Repeat(binding, fit, arguments))
         return functools.partial(binding.run_fit, fit)

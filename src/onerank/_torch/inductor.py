@@ -112,6 +112,24 @@ def _misplaced(graph: GraphLowering, wanted: list[Any]) -> list[int]:
     return found
 
 
+def _binary(name: str) -> Callable[..., "_Word"]:
+    return lambda left, right: _Word(getattr(ops, name)(left.value, right.value))
+
+
+class _Word:
+    """An int32 within a kernel, with Python's operators."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    __add__ = _binary("add")
+    __and__ = _binary("bitwise_and")
+    __or__ = _binary("bitwise_or")
+    __xor__ = _binary("bitwise_xor")
+    __lshift__ = _binary("bitwise_left_shift")
+    __rshift__ = _binary("bitwise_right_shift")
+
+
 def _random_words(cipher: Callable[..., Any], index: Any, *key: Any) -> list[Any]:
     """As single pointwise nodes, which fuse into whatever uses them."""
     load_index, load_key = index.make_loader(), [word.make_loader() for word in key]
@@ -120,7 +138,8 @@ def _random_words(cipher: Callable[..., Any], index: Any, *key: Any) -> list[Any
         counter = load_index(position)
         high = ops.bitwise_right_shift(counter, ops.constant(32, torch.int64))
         halves = [ops.to_dtype(half, torch.int32, src_dtype=torch.int64) for half in (counter, high)]
-        return cipher([load([]) for load in load_key], halves, lambda value: ops.constant(value, torch.int32))[which]
+        words = [_Word(load([])) for load in load_key], list(map(_Word, halves))
+        return cipher(*words, lambda value: _Word(ops.constant(value, torch.int32)))[which].value
 
     layout = {"device": index.get_device(), "dtype": torch.int32, "ranges": list(index.get_size())}
     return [Pointwise.create(inner_fn=functools.partial(word, which), **layout) for which in range(2)]

@@ -23,7 +23,7 @@ def reading(path: Path) -> Iterator[Reader]:
         with path.open("rb") as file:
             yield Reader(file, str(path))
     except OSError as error:
-        raise ArtifactError(f"{path} cannot be read ({error.strerror}). Check the path and its permissions.") from None
+        raise ArtifactError(f"{path} cannot be read ({error.strerror}). Check the path and its permissions.") from error
 
 
 def last_use(path: Path) -> float:

@@ -9,7 +9,7 @@ import typing
 from typing import Any, BinaryIO
 
 from onerank.artifact.program import Program
-from onerank.errors import ArtifactError
+from onerank.errors import ArtifactError, NewerFormatError
 
 VERSION = 1
 MANIFEST_LIMIT = 64 * 2**20
@@ -76,7 +76,7 @@ class Reader:
             raise self._damaged("it is truncated within its header")
         _, version, length, checksum = _HEADER.unpack(header)
         if version != VERSION:
-            raise ArtifactError(
+            raise NewerFormatError(
                 f"{self._name} has format version {version}, and this onerank reads version {VERSION}. "
                 "Upgrade onerank, or delete the file and compile again."
             )

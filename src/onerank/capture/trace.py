@@ -70,11 +70,7 @@ def trace(request: Request) -> Trace:
         except Error:
             raise
         except symbolic.NEEDS_DATA as error:
-            raise Refusal(
-                f"{user_line_of(error) or _definition(request.fn)}: the step needs a tensor's value in Python here, "
-                "to branch on it or convert it, and a compiled step has no values until it runs. Choose with "
-                "`torch.where`, or return the tensor and decide outside the step."
-            ) from error
+            raise Refusal(f"{user_line_of(error) or _definition(request.fn)}: {_needs_data(error)}") from error
         except Exception as error:
             kind = float if "SymFloat" in str(error) and float not in concrete else int
             if kind in concrete or not re.search(r"Sym(Int|Float|Bool)|symbolic", str(error)):
@@ -82,6 +78,19 @@ def trace(request: Request) -> Trace:
                 where = user_line_of(error) or _definition(request.fn)
                 raise error_like(kind_of(error), f"{where}: {type(error).__name__}: {message}") from error
             concrete.append(kind)
+
+
+def _needs_data(error: BaseException) -> str:
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if isinstance(owner := frame.f_locals.get("self"), torch.optim.Optimizer):
+            return (
+                f"{type(owner).__name__} branches on its tensors' values, so it cannot be compiled. Step it outside "
+                "the compiled function, or use Adam, AdamW or SGD."
+            )
+    return (
+        "the step needs a tensor's value in Python here, to branch on it or convert it, and a compiled step has no "
+        "values until it runs. Choose with `torch.where`, or return the tensor and decide outside the step."
+    )
 
 
 def _definition(fn: Callable[..., Any]) -> str:

@@ -1,1 +1,68 @@
-"""cli"""
+"""The `onerank` command. Each subcommand imports its module only when it runs."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from onerank import __version__
+from onerank._torch import explaining_moved_names
+from onerank.errors import Error
+
+
+def _at_least(low: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not text.isdecimal() or int(text) < low:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {low} or more")
+        return int(text)
+
+    return count
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="onerank", description="Compile a step once and run it on every rank.")
+    parser.add_argument("--version", action="version", version=f"onerank {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    in_cache = "default: ONERANK_CACHE_DIR, or else the user's cache folder"
+
+    demo = commands.add_parser("demo", help="train a small tensor-parallel transformer on 4 local ranks")
+    demo.add_argument("--backend", choices=["inductor", "eager"], default="inductor")
+    demo.add_argument("--steps", type=_at_least(2), default=40)
+    demo.add_argument("--cache-dir", type=Path, help="default: a temporary folder, so that every run compiles")
+
+    precompile = commands.add_parser("precompile", help="compile a torchrun script's steps with no cluster")
+    precompile.add_argument("--world-size", type=_at_least(1), required=True, metavar="N")
+    precompile.add_argument("--nproc-per-node", type=_at_least(1), metavar="N", help="sets LOCAL_RANK (default: 8)")
+    precompile.add_argument("--cache-dir", type=Path, metavar="DIR", help=in_cache)
+    precompile.add_argument("--calls", type=_at_least(1), metavar="K", help="stop at the K-th call of a compiled step")
+    precompile.add_argument("--isa", help="avx512, avx2, neon or generic (default: this processor's best)")
+    precompile.add_argument("--probe", type=_at_least(0), action="append", default=[], metavar="RANK", help="run it too")
+    precompile.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARG...], in place of a script")
+    precompile.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARG...]")
+
+    inspect = commands.add_parser("inspect", help="describe an artifact or a cache, running none of its code")
+    inspect.add_argument("path", type=Path, nargs="?", metavar="PATH", help=in_cache)
+    inspect.add_argument("--against", type=Path, metavar="PATH", help="show how another artifact differs")
+    inspect.add_argument("--graph", action="store_true", help="also print each graph as Python")
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+
+    prune = commands.add_parser("prune", help="delete damaged, old or surplus artifacts")
+    prune.add_argument("path", type=Path, nargs="?", metavar="DIR", help=in_cache)
+    prune.add_argument("--older-than", type=_at_least(0), metavar="DAYS", help="those not used for this long")
+    prune.add_argument("--max-size", type=_at_least(0), metavar="MB", help="the least recently used, beyond this size")
+    prune.add_argument("--all", action="store_true", help="every artifact")
+    prune.add_argument("--dry-run", action="store_true", help="only list them")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        with explaining_moved_names():
+            return importlib.import_module(f"onerank.cli.{options.command}").main(options)
+    except Error as error:
+        print(f"onerank {options.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

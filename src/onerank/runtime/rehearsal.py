@@ -1,8 +1,10 @@
 """Running a script only to compile its steps, as `onerank precompile` does. No program runs, and results are zeros."""
 
 import collections
-from collections.abc import Callable
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 
@@ -10,8 +12,28 @@ from onerank.artifact.program import Program
 from onerank.signature.place import evaluate
 from onerank.signature.walk import Signature
 
-# While it is set, this is a rehearsal. It is told of each call's program, and whether that call's signature is new.
-listener: Callable[[Program, Signature, bool], None] | None = None
+
+class Listener(Protocol):
+    in_step: bool  # true while onerank, and not the script, is at work
+
+    def compiled(self, folder: Path, program: Program) -> None: ...
+
+    def called(self, folder: Path, program: Program, signature: Signature, is_new: bool) -> None: ...
+
+
+listener: Listener | None = None  # set for a rehearsal
+
+
+@contextlib.contextmanager
+def in_step() -> Iterator[None]:
+    if listener is None:
+        yield
+        return
+    listener.in_step = True
+    try:
+        yield
+    finally:
+        listener.in_step = False
 
 
 def stand_in_for(program: Program) -> Callable[..., list[Any]]:

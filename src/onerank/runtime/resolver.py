@@ -62,6 +62,9 @@ class Resolver:
         self._loose: set[str] = set()  # numbers that have been seen to differ
         self._recompiles = misses.Recompiles()
 
+    def cache(self) -> Cache:
+        return Cache(self._folder or settings.cache_dir())
+
     def describe(self, arguments: Arguments) -> Call:
         dynamic = {}
         for path, leaf in arguments.leaves.items():
@@ -122,7 +125,7 @@ class Resolver:
         return None, None
 
     def _obtain(self, call: Call, meeting: Meeting | None) -> Artifact:
-        cache, may_compile = Cache(self._folder or settings.cache_dir()), settings.may_compile()
+        cache, may_compile = self.cache(), settings.may_compile()
         changed = misses.nearest([each.program for each in reversed(self._loaded)], call.facts, call.signature)
         self._recompiles.count(self._name, changed)
         problems: list[ArtifactError] = []
@@ -186,6 +189,8 @@ class Resolver:
             cache.save(file_name(artifact.program), data := artifact.to_bytes())
         log.info("Rank %d compiled `%s` in %.1f s.", own_rank(), self._name, progress.elapsed)
         self.stats.compiled += 1
+        if rehearsal.listener:
+            rehearsal.listener.compiled(cache.folder, artifact.program)
         return artifact, data
 
     def _load(self, artifact: Artifact, call: Call) -> tuple[_Loaded, Fit]:

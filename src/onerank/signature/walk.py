@@ -336,7 +336,8 @@ class Signature:
         if code.is_library(kind.__module__) and all(code.is_library(base.__module__) for base in kind.__mro__):
             if issubclass(kind, torch.nn.Module) and id(kind) not in self._paths:  # its `forward` may be patched
                 self._paths[id(kind)] = f"class {name}"
-                self.visit(kind.forward, f"class {name}.forward")
+                owner = next(base for base in kind.__mro__ if "forward" in vars(base))
+                self._look_up(Fields(owner, ("forward",)), "forward", f"class {name}.forward")
             return name
         if id(kind) not in self._paths:
             path = f"class {name}"

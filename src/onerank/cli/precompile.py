@@ -1,0 +1,173 @@
+"""`onerank precompile`: runs a torchrun script as a few well-chosen ranks, so that every rank has its program."""
+
+import argparse
+import contextlib
+import importlib
+import itertools
+import multiprocessing
+import os
+import sys
+from pathlib import Path
+
+from onerank import settings
+from onerank.artifact import toolchain
+from onerank.artifact.program import Program
+from onerank.cli.probe import Outcome, Probe, Script
+from onerank.errors import Error
+from onerank.report import name_ranks
+
+_MOST_FRUITLESS_PROBES = 3
+
+
+def main(options: argparse.Namespace) -> int:
+    script = _script(options)
+    os.environ["ONERANK_COMPILE"] = "auto"
+    os.environ["ONERANK_CACHE_DIR"] = str((options.cache_dir or settings.cache_dir()).absolute())
+    os.environ.update({"ONERANK_ISA": options.isa} if options.isa else {})
+    toolchain.target(must_run_here=False)
+    importlib.import_module("onerank.lower.build")  # once, for all the probes that fork from this process
+
+    search = _Search(script)
+    search.cover(options.probe)
+    programs = search.programs_in_use()
+    if not programs:
+        raise Error(
+            f"{script.target} never called a compiled step. Wrap its step with onerank.compile, and pass the "
+            "arguments that the job will pass."
+        )
+    if missing := [path for path in programs if not path.is_file()]:
+        raise Error(f"{missing[0]} could not be written. Make room, or name another folder with --cache-dir.")
+    print(f"{len(programs)} program{'s' * (len(programs) > 1)} for {script.world_size} ranks:")
+    for path, program in programs.items():
+        print(f"  {program.name}: {search.served_by(path, program)}\n    {path}")
+    print(f"Probed {name_ranks(search.outcomes, most=64)}.")
+    return 0
+
+
+def _script(options: argparse.Namespace) -> Script:
+    words = [*(options.module or ()), *options.script]
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        raise Error("Name the script to run, or a module with -m.")
+    if options.module is None and not Path(words[0]).is_file():
+        raise Error(f"The script {words[0]} does not exist. Give its path, or a module's name with -m.")
+    if outside := [rank for rank in options.probe if rank >= options.world_size]:
+        raise Error(f"--probe {outside[0]} is outside the job. Ranks run from 0 to {options.world_size - 1}.")
+    per_node = options.nproc_per_node or min(8, options.world_size)
+    return Script(words[0], words[1:], options.module is not None, options.world_size, per_node, options.calls)
+
+
+class _Search:
+    def __init__(self, script: Script) -> None:
+        self._script = script
+        self.outcomes: dict[int, Outcome] = {}
+        self._programs: dict[Path, Program] = {}
+        self._compiled: set[Path] = set()
+
+    def cover(self, chosen: list[int]) -> None:
+        everyone = list(range(self._script.world_size))
+        for rank in (0, *chosen):
+            self._probe(rank)
+        first = self.outcomes[0]
+        if first.reads_position or not first.programs or self._reads_environment():
+            for line in (*first.lines, everyone):
+                self._search_line(line)
+        done: set[int] = set()
+        while fresh := sorted(self.outcomes.keys() - done):  # a probe may turn up tests and conditions of its own
+            done.update(fresh)
+            for rank in fresh:
+                for side in self.outcomes[rank].sides:
+                    self._probe(side)
+            self._cover_conditions()
+
+    def programs_in_use(self) -> dict[Path, Program]:
+        """Drops each program of this run that a later one, with more of its numbers as inputs, has superseded."""
+        for rank, outcome in list(self.outcomes.items()):
+            if any(self._is_superseded(program) for program in outcome.programs.values()):
+                self.outcomes[rank] = self._run(rank)
+        used = {path: program for outcome in self.outcomes.values() for path, program in outcome.programs.items()}
+        for path in self._compiled - used.keys():
+            path.unlink(missing_ok=True)
+        return used
+
+    def served_by(self, path: Path, program: Program) -> str:
+        """A condition gives the ranks exactly. Where stored values decide, only the probed ones are known."""
+        allowed = set(program.ranks)
+        users = {rank for rank, outcome in self.outcomes.items() if path in outcome.programs}
+        if allowed & self.outcomes.keys() <= users:
+            return program.summary()
+        return f"ranks whose modules and stored values are like those of {name_ranks(users)}"
+
+    def _is_superseded(self, program: Program) -> bool:
+        return any(each.key == program.key and {*program.varying} < {*each.varying} for each in self._programs.values())
+
+    def _reads_environment(self) -> bool:
+        reads = [read for program in self._programs.values() for read in program.reads]
+        return any(read[0] == "environment" and read[1].endswith("RANK") for read in reads)
+
+    def _kind(self, rank: int) -> frozenset[str]:
+        """Equal for ranks that need the same programs, whichever numbers those take as inputs."""
+        return frozenset(f"{each.key} {each.read_facts} {each.rank_spans}" for each in self._probe(rank).programs.values())
+
+    def _search_line(self, line: list[int]) -> None:
+        """Try the first ranks while they are new, and the last; then halve each stretch whose ends differ."""
+        kinds, position = {self._kind(line[0])}, 0
+        while position + 1 < len(line):
+            position += 1
+            if self._kind(line[position]) in kinds:
+                break
+            kinds.add(self._kind(line[position]))
+        kinds.add(self._kind(line[-1]))
+        stretches, patience = [(position, len(line) - 1)], len(line).bit_length()
+        fruitless = 0
+        while stretches and fruitless <= len(kinds) * patience:
+            low, high = stretches.pop(0)
+            if high - low > 1 and self._kind(line[low]) != self._kind(line[high]):
+                middle = (low + high) // 2
+                fruitless = fruitless + 1 if self._kind(line[middle]) in kinds else 0
+                kinds.add(self._kind(line[middle]))
+                stretches += [(low, middle), (middle, high)]
+
+    def _cover_conditions(self) -> None:
+        """Run as each rank that the conditions of some step's programs all leave out."""
+        fruitless = 0
+        while fruitless < _MOST_FRUITLESS_PROBES:
+            ordered = sorted(self._programs.values(), key=lambda program: program.key)
+            left: set[int] = set()
+            for _, programs in itertools.groupby(ordered, key=lambda program: program.key):
+                served = {rank for program in programs for rank in program.ranks}
+                left |= set(range(self._script.world_size)) - served
+            left -= self.outcomes.keys() | self._explained(left)
+            if not left:
+                return
+            known = len(self._programs)
+            self._probe(min(left))
+            fruitless = fruitless + 1 if len(self._programs) == known else 0
+
+    def _explained(self, ranks: set[int]) -> set[int]:
+        """Those that every program of some probed rank serves."""
+        alike = {frozenset(outcome.programs) for outcome in self.outcomes.values() if outcome.programs}
+        return {rank for paths in alike for rank in ranks.intersection(*(self._programs[path].ranks for path in paths))}
+
+    def _probe(self, rank: int) -> Outcome:
+        if rank not in self.outcomes:
+            self.outcomes[rank] = self._run(rank)
+        return self.outcomes[rank]
+
+    def _run(self, rank: int) -> Outcome:
+        context = multiprocessing.get_context("fork")
+        receiver, sender = context.Pipe(duplex=False)
+        sys.stdout.flush()
+        process = context.Process(target=lambda: Probe(self._script, rank, sender).run())
+        process.start()
+        sender.close()
+        outcome = None
+        with contextlib.suppress(EOFError):
+            outcome = receiver.recv()
+        process.join()
+        if outcome is None or outcome.error:
+            problem = outcome.error if outcome else f"The script died with exit code {process.exitcode}."
+            raise Error(f"As rank {rank}: {problem}")
+        self._programs |= outcome.programs
+        self._compiled |= outcome.compiled
+        return outcome

@@ -1,0 +1,190 @@
+"""Runs the user's script as one rank of a job that does not exist, as far as its compiled steps."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import runpy
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from onerank._torch import meshes
+from onerank._torch.overrides import Overrides
+from onerank.artifact.cache import file_name
+from onerank.artifact.program import Program
+from onerank.cli.rank_tracking import RankTracker
+from onerank.errors import Error
+from onerank.runtime import rehearsal
+from onerank.signature.code import is_user_frame, user_line
+from onerank.signature.walk import Signature
+
+
+@dataclasses.dataclass(frozen=True)
+class Script:
+    target: str
+    arguments: list[str]
+    is_module: bool
+    world_size: int
+    ranks_per_node: int
+    calls: int | None
+
+
+@dataclasses.dataclass
+class Outcome:
+    """What one rank's run came to."""
+
+    programs: dict[Path, Program] = dataclasses.field(default_factory=dict)
+    compiled: set[Path] = dataclasses.field(default_factory=set)
+    reads_position: bool = False  # outside its steps, so that what it stores may differ by rank
+    sides: list[int] = dataclasses.field(default_factory=list)  # a rank for each way that its tests of the rank go
+    lines: list[list[int]] = dataclasses.field(default_factory=list)  # the ranks beside it along each mesh axis
+    error: str = ""
+
+
+class Probe:
+    def __init__(self, script: Script, rank: int, pipe: Connection) -> None:
+        self._script, self._rank, self._pipe = script, rank, pipe
+        self._outcome, self._calls = Outcome(), 0
+        self._tracker = RankTracker(script.world_size, rank)
+        self.in_step = False
+
+    def run(self) -> NoReturn:
+        script, per_node = self._script, self._script.ranks_per_node
+        os.environ.update(_torchrun_environment(self._rank, script.world_size, per_node))
+        sys.argv = [script.target, *script.arguments]
+        sys.path.insert(0, os.getcwd() if script.is_module else str(Path(script.target).resolve().parent))
+        rehearsal.listener = self
+        sys.addaudithook(self._on_audit)
+        try:
+            with Overrides() as overrides:
+                self._install(overrides)
+                if script.is_module:
+                    runpy.run_module(script.target, run_name="__main__", alter_sys=True)
+                else:
+                    _run_as_main(script.target)
+        except SystemExit as exit_:
+            self._stop(f"The script exited with {exit_.code!r}." if exit_.code else "")
+        except Error as error:
+            self._stop(str(error))
+        except Exception as error:
+            traceback.print_exc()
+            self._stop(f"The script raised {type(error).__name__}: {error}")
+        self._stop()
+
+    def compiled(self, folder: Path, program: Program) -> None:
+        self._outcome.compiled.add(folder / file_name(program))
+
+    def called(self, folder: Path, program: Program, signature: Signature, is_new: bool) -> None:
+        """Told of each call of a compiled step, before any made-up result is returned."""
+        self._calls += 1
+        self._outcome.programs[folder / file_name(program)] = program
+        for root, layout in signature.topology.axes.values():
+            self._tracker.note_axis(signature.topology.meshes[root], layout)
+        if self._calls == self._script.calls or (self._script.calls is None and not is_new):
+            self._stop()
+
+    def _stop(self, error: str = "") -> NoReturn:
+        """At once: no `finally` block or exit handler of the script's may save anything."""
+        tracker = self._tracker
+        self._pipe.send(
+            dataclasses.replace(
+                self._outcome, error=error, reads_position=tracker.was_read, sides=tracker.sides(), lines=tracker.lines
+            )
+        )
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(0)
+
+    def _before_write(self, path: Any) -> None:
+        if self._calls and not self.in_step:
+            print(f"Stopped at {user_line()}, before the script could save made-up results to {path}.", file=sys.stderr)
+            self._stop()
+
+    def _on_audit(self, event: str, details: tuple[Any, ...]) -> None:
+        if event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR) and not details[2] & os.O_APPEND:
+            name = str(details[0])
+            if not isinstance(details[0], int) and "__pycache__" not in name and not name.startswith("/dev/"):
+                self._before_write(name)
+
+    def _install(self, overrides: Overrides) -> None:
+        def initialise(*_: Any, **__: Any) -> None:
+            stock_initialise("fake", store=meshes.fake_store(), rank=self._rank, world_size=self._script.world_size)
+
+        def new_group(ranks: Any = None, timeout: Any = None, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
+            return stock_new_group(ranks, timeout, None, *args, **kwargs)
+
+        def save(value: Any, file: Any, *args: Any, **kwargs: Any) -> None:
+            if isinstance(file, str | os.PathLike):
+                self._before_write(file)
+            stock_save(value, file, *args, **kwargs)
+
+        stock_initialise = overrides.function(dist, "init_process_group", initialise)
+        stock_new_group = overrides.function(dist, "new_group", new_group)
+        stock_save = overrides.function(torch, "save", save)
+        self._track_position(overrides)
+
+    def _track_position(self, overrides: Overrides) -> None:
+        tracker = self._tracker
+
+        def track(owner: Any, name: str, values: Any, everywhere: bool = False) -> None:
+            def tracked(*args: Any, **kwargs: Any) -> Any:
+                value = original(*args, **kwargs)
+                by_user = not self.in_step and _called_by_user()
+                return values(value, *args, **kwargs) if by_user else value
+
+            original = (overrides.function if everywhere else overrides.method)(owner, name, tracked)
+
+        def environment(value: str, _: Any, name: str) -> str:
+            tracker.was_read |= name.endswith("RANK")
+            return value
+
+        track(dist, "get_rank", tracker.group_rank, everywhere=True)
+        track(dist, "get_node_local_rank", tracker.untracked, everywhere=True)
+        track(dist, "get_process_group_ranks", tracker.untracked, everywhere=True)
+        track(dist.ProcessGroup, "rank", tracker.group_rank)
+        track(DeviceMesh, "get_rank", lambda value, _: tracker.group_rank(value))
+        track(DeviceMesh, "get_local_rank", tracker.local_rank)
+        track(DeviceMesh, "get_coordinate", tracker.coordinate)
+        track(type(os.environ), "__getitem__", environment)
+
+
+def _called_by_user() -> bool:
+    frame: Any = sys._getframe(2)
+    while frame.f_globals.get("__name__") in ("os", "collections.abc", __name__) or frame.f_code.co_name in (
+        "switch",
+        "_forward",
+    ):
+        frame = frame.f_back
+    return is_user_frame(frame)
+
+
+def _run_as_main(path: str) -> None:
+    """Unlike `runpy.run_path`, this keeps the script as `__main__` for as long as the process lives."""
+    module = sys.modules["__main__"] = type(sys)("__main__")
+    module.__file__ = path
+    exec(compile(Path(path).read_bytes(), os.path.abspath(path), "exec", dont_inherit=True), vars(module))
+
+
+def _torchrun_environment(rank: int, world_size: int, per_node: int) -> dict[str, str]:
+    numbers = {
+        "RANK": rank,
+        "ROLE_RANK": rank,
+        "LOCAL_RANK": rank % per_node,
+        "GROUP_RANK": rank // per_node,
+        "WORLD_SIZE": world_size,
+        "ROLE_WORLD_SIZE": world_size,
+        "LOCAL_WORLD_SIZE": per_node,
+        "GROUP_WORLD_SIZE": math.ceil(world_size / per_node),
+        "MASTER_PORT": 0,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+    }
+    names = {"MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_RUN_ID": "none"}
+    return {**{name: str(number) for name, number in numbers.items()}, **names}

@@ -1,0 +1,25 @@
+import logging
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """Every test starts from an empty cache and the same seed."""
+    folder = tmp_path / "cache"
+    monkeypatch.setenv("ONERANK_CACHE_DIR", str(folder))
+    torch.manual_seed(0)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def every_region_fuses(caplog):
+    yield
+    warnings = [each.getMessage() for each in caplog.get_records("call") if each.levelno >= logging.WARNING]
+    assert not [message for message in warnings if "cannot fuse" in message]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

@@ -1,0 +1,110 @@
+"""Small models and comparisons that many tests use. Eager PyTorch is the reference unless a test says otherwise."""
+
+import contextlib
+import functools
+import logging
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils._pytree import tree_leaves
+
+import onerank
+
+both_backends = pytest.mark.parametrize("backend", ["eager", "inductor"])
+
+
+def replayed(fn, **options):
+    return onerank.compile(fn, backend="eager", **options)
+
+
+@functools.cache
+def line():
+    return init_device_mesh("cpu", (dist.get_world_size(),), mesh_dim_names=("tp",))
+
+
+@functools.cache
+def grid():
+    return init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("dp", "tp"))
+
+
+def place(tensor, mesh, *placements):
+    return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+
+
+def mlp(width=8, hidden=16):
+    return nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
+
+
+def train_step(model, optimizer, x):
+    loss = model(x).square().mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.detach()
+
+
+def from_all_ranks(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def programs_compiled(*steps):
+    count = sum(step.stats.compiled for step in steps)
+    return sum(from_all_ranks(count)) if dist.is_initialized() else count
+
+
+def assert_same(got, want, tolerance=1e-5):
+    got, want = tree_leaves(got), tree_leaves(want)
+    assert want and len(got) == len(want)
+    for ours, theirs in zip(got, want):
+        assert isinstance(ours, DTensor) == isinstance(theirs, DTensor)
+        if isinstance(theirs, DTensor):
+            assert (ours.shape, ours.placements) == (theirs.shape, theirs.placements)
+            assert ours.device_mesh == theirs.device_mesh
+            ours, theirs = ours.to_local(), theirs.to_local()
+        if isinstance(theirs, torch.Tensor | float):
+            torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+        else:
+            assert ours == theirs
+
+
+def assert_matches_eager(scenario, backend="eager", programs=1, tolerance=1e-5):
+    """Run `scenario(compile)` plainly and compiled, from one seed. Returns the compiled steps."""
+    steps = []
+
+    def compile(fn):
+        steps.append(onerank.compile(fn, backend=backend))
+        return steps[-1]
+
+    torch.manual_seed(0)
+    want = scenario(lambda fn: fn)
+    torch.manual_seed(0)
+    with logged() as lines:
+        got = scenario(compile)
+    assert_same(got, want, tolerance)
+    assert not [each for each in lines if "cannot fuse" in each], lines
+    compiled = programs_compiled(*steps)
+    assert programs is None or compiled == programs, f"{compiled} programs"
+    return steps
+
+
+def collectives_in(program):
+    return re.findall(r"= \w+\.(all_\w+|reduce_scatter\w*|broadcast)\(", str(program))
+
+
+@contextlib.contextmanager
+def logged():
+    lines = []
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("onerank").addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logging.getLogger("onerank").removeHandler(handler)

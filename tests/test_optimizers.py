@@ -1,0 +1,121 @@
+import copy
+import warnings
+
+import pytest
+import torch
+from support import assert_matches_eager, assert_same, mlp, replayed, train_step
+from torch import optim
+from torch.optim import lr_scheduler
+
+import onerank
+
+OPTIMIZERS = {
+    "adamw": (1, lambda p: optim.AdamW(p, 0.01, weight_decay=0.1)),
+    "adamw foreach": (1, lambda p: optim.AdamW(p, 0.01, foreach=True)),
+    "adamw fused": (1, lambda p: optim.AdamW(p, 0.01, fused=True)),
+    "adam amsgrad": (1, lambda p: optim.Adam(p, 0.01, weight_decay=0.1, amsgrad=True, maximize=True)),
+    "adam groups": (1, lambda p: optim.Adam([{"params": p[:2], "lr": 0.1}, {"params": p[2:], "eps": 1e-3}])),
+    "sgd": (1, lambda p: optim.SGD(p, 0.1, fused=True)),
+    "sgd momentum": (2, lambda p: optim.SGD(p, 0.1, momentum=0.9, nesterov=True, foreach=True)),
+    "rmsprop": (2, lambda p: optim.RMSprop(p, momentum=0.5)),
+    "adagrad": (1, optim.Adagrad),
+    "adamax": (2, optim.Adamax),
+    "nadam": (2, optim.NAdam),
+}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_optimizers_match_eager(name):
+    programs, make = OPTIMIZERS[name]
+
+    def scenario(compile):
+        model = mlp()
+        model[0].bias.requires_grad_(False)
+        model.unused = torch.nn.Parameter(torch.ones(2))
+        optimizer, step = make(list(model.parameters())), compile(train_step)
+        schedule = lr_scheduler.StepLR(optimizer, 1, 0.5)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*lr_scheduler.step")
+            for _ in range(5):
+                step(model, optimizer, torch.randn(4, 8))
+                schedule.step()
+        return model.state_dict(), optimizer.state_dict()
+
+    assert_matches_eager(scenario, programs=programs)
+
+
+SCHEDULES = {
+    "lambda": lambda o: lr_scheduler.LambdaLR(o, lambda n: n / 4),
+    "one cycle": lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=10),
+    "sequence": lambda o: lr_scheduler.SequentialLR(o, [lr_scheduler.LinearLR(o), lr_scheduler.ExponentialLR(o, 0.5)], [2]),
+}
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_schedulers_need_one_program(name, inside):
+    def step(model, optimizer, schedule, x):
+        train_step(model, optimizer, x)
+        if inside:
+            schedule.step()
+
+    def scenario(compile):
+        model, compiled = mlp(), compile(step)
+        optimizer = optim.AdamW(model.parameters(), 0.05)
+        schedule = SCHEDULES[name](optimizer)
+        for _ in range(6):
+            compiled(model, optimizer, schedule, torch.randn(4, 8))
+            if not inside:
+                schedule.step()
+        return model.state_dict(), schedule.get_last_lr(), schedule.last_epoch
+
+    assert_matches_eager(scenario)
+
+
+def test_using_the_rate_after_the_scheduler_is_refused():
+    model = mlp()
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    schedule = lr_scheduler.StepLR(optimizer, 1)
+
+    def step(x):
+        schedule.step()
+        train_step(model, optimizer, x)
+
+    with pytest.raises(onerank.Error, match="Call the scheduler last"):
+        replayed(step)(torch.randn(2, 8))
+    assert optimizer.param_groups[0]["lr"] == 0.1 and schedule.last_epoch == 0
+
+
+class Counting(optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter]["count"] = self.state[parameter].get("count", 0) + 1
+
+
+@pytest.mark.parametrize("kind", [optim.RAdam, optim.Adafactor, Counting])
+def test_optimizers_that_cannot_be_compiled_are_refused_by_name(kind):
+    model = mlp()
+    optimizer = kind(model.parameters())
+    train_step(model, optimizer, torch.randn(2, 8))
+    before = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+    with pytest.raises(onerank.Error, match=kind.__name__):
+        replayed(train_step)(model, optimizer, torch.randn(2, 8))
+    assert_same([model.state_dict(), optimizer.state_dict()], before, 0)
+
+
+def test_a_restored_optimizer_runs_the_same_program():
+    def scenario(compile):
+        model, step = mlp(), compile(train_step)
+        optimizer = optim.AdamW(model.parameters())
+        for _ in range(3):
+            for _ in range(3):
+                step(model, optimizer, torch.randn(4, 8))
+            saved, optimizer = optimizer.state_dict(), optim.AdamW(model.parameters())
+            optimizer.load_state_dict(saved)
+        return model.state_dict()
+
+    assert_matches_eager(scenario)
