@@ -8,18 +8,22 @@ from typing import Any
 
 import sympy
 import torch
+from sympy.printing.precedence import PRECEDENCE
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges
 
+FakeTensor = fake_tensor.FakeTensor
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NEEDS_DATA = (
     GuardOnDataDependentSymNode,
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
 )
+symbolic_shape_rules = enable_python_dispatcher  # some native shape rules take plain ints only
 
 
 def expression(number: Any) -> sympy.Basic:
@@ -58,6 +62,14 @@ class _Printer(PythonPrinter):
 
     def _print_Float(self, number: sympy.Float) -> str:
         return repr(float(number))
+
+    def _print_Add(self, total: Any, order: Any = None) -> str:
+        text = ""
+        for term in total.args:
+            is_negative = bool(text) and term.as_coeff_Mul()[0].is_negative
+            operand = self.parenthesize(-term if is_negative else term, PRECEDENCE["Add"])
+            text += (" - " if is_negative else " + " * bool(text)) + operand
+        return text
 
     def _print_ToFloat(self, call: Any) -> str:
         return f"float({self._print(call.args[0])})"

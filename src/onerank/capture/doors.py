@@ -1,6 +1,5 @@
 """Every way for a step to learn where its rank stands. Each gives a symbol, or adds to the program's condition."""
 
-import sys
 from typing import Any
 
 import torch
@@ -8,11 +7,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from onerank._torch import meshes
-from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides
 from onerank.artifact.program import Recipe
 from onerank.capture.recorder import Recorder
-from onerank.signature.code import is_user_frame
 from onerank.signature.place import Place
 from onerank.signature.topology import WORLD, Topology, mesh_identity, world_size
 from onerank.spmd.shards import Size
@@ -51,7 +48,6 @@ class Doors:
         overrides.function(dist, "get_process_group_ranks", self._members)
         for name in ("new_group", "new_subgroups", "new_subgroups_by_enumeration", "split_group"):
             overrides.function(dist.distributed_c10d, name, no_new_groups)
-        _let_symbols_pass_for_numbers(overrides)
 
     def rank(self) -> Size:
         return self._position.symbol("rank", ["rank"], world_size())
@@ -144,19 +140,3 @@ class Doors:
         self._position.pin("mesh_ranks", ["mesh_ranks", axes])
         with meshes.real_tensors():
             return self._recorder.allow_literal(meshes.mesh_tensor(mesh, place.rank).clone())
-
-
-def _let_symbols_pass_for_numbers(overrides: Overrides) -> None:
-    """As a dict key or in a string, the user's code must get the value, and the program a condition."""
-
-    def override(kind: type, name: str, plain: type) -> None:
-        def method(number: Any, *args: Any) -> Any:
-            if is_user_frame(sys._getframe(2)):
-                return getattr(plain(number), name)(*args)
-            return original(number, *args)
-
-        original = overrides.method(kind, name, method)
-
-    for kind, plain in zip(symbolic.SYMBOLIC, (int, float, bool)):
-        for name in ("__hash__", "__repr__", "__format__"):
-            override(kind, name, plain)

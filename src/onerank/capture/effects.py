@@ -172,8 +172,11 @@ def _is_namespace(owner: Any) -> bool:
 
 
 def _is_harmless(watched: Watched, key: Any, value: Any, owner: Any) -> bool:
-    """Bookkeeping of Python's and PyTorch's own."""
+    """Bookkeeping that no later call depends on."""
     if key == "__warningregistry__" or type(value).__name__ == "module":
+        return True
+    # transformers adds these hooks on first use. They only collect outputs, and its next eager call adds them again.
+    if key == "_output_capturing_hooks_installed" or getattr(value, "__name__", "") == "output_capturing_hook":
         return True
     if isinstance(owner, torch.optim.Optimizer | torch.nn.Module):
         return isinstance(key, str) and modules.is_bookkeeping(key)

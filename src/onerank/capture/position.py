@@ -87,13 +87,16 @@ class Position(Shards):
         return list(dict.fromkeys(filter(None, map(self._formula, self.symbols.run_time_checks()))))
 
     def conditions(self) -> list[dict[str, str]]:
-        """What a rank must satisfy to run the program. Tests that every rank passes are left out."""
-        found = dict(self._conditions)
+        """What a rank must satisfy to run the program. Tests that exclude no further rank are left out."""
+        found, kept = dict(self._conditions), []  # type: ignore[var-annotated]
         for expr, line in self.symbols.guards():
             if test := self._formula(expr):
                 cases = self._cases(test)
-                if cases is None or not all(holds(test.text, case) for case in cases if case is not None):
+                earlier = [each.text for each in kept if each.names <= test.names]
+                open_cases = (case for case in cases or () if case and all(holds(each, case) for each in earlier))
+                if cases is None or not all(holds(test.text, case) for case in open_cases):
                     found.setdefault(test.text, line)
+                    kept.append(test)
         return [{"test": test, "line": line} for test, line in found.items()]
 
     def is_even(self, size: Size, parts: int) -> bool:

@@ -3,7 +3,6 @@
 Each thing is walked, and so given its stand-ins, just before the code that reads it runs.
 """
 
-import builtins
 import os
 import sys
 import threading
@@ -11,11 +10,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides
 from onerank.artifact.program import Recipe
+from onerank.capture import numbers
 from onerank.capture.doors import Doors
 from onerank.capture.stand_ins import StandIns
 from onerank.signature import code
@@ -23,7 +20,6 @@ from onerank.signature.holders import ABSENT
 from onerank.signature.topology import own_rank
 from onerank.signature.walk import attributes_of
 
-_SAMPLES = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 _CALLED_BY_TORCH = ("forward", "step")
 _UNREAD_NAMES = frozenset({"__builtins__", "__doc__", "__file__", "__loader__", "__path__", "__spec__", "__cached__"})
 
@@ -43,9 +39,11 @@ class Reads:
         self._unhooked: list[Any] = []
         self._hooked: set[type] = set()
         self._own_rank = own_rank()
+        self._builtins = {**numbers.BUILTINS, "id": lambda value: stand_ins.real_ids.get(id(value), id(value))}
+        self._used_as_values: set[tuple[str, str]] = set()
         self._thread: int | None = None  # while the step's own code may be running
         self._importing: types.FrameType | None = None
-        stand_ins.on_noted = self._note
+        stand_ins.on_noted, stand_ins.on_memoised_call = self._note, self._call_memoised
 
     def follow(self, call: Callable[[], Any]) -> Any:
         tracer = sys.gettrace()
@@ -112,24 +110,33 @@ class Reads:
         if self._stand_ins.namespace(module) is not namespace:  # generated code, such as a dataclass's
             return
         self._code[body] = module
-        for name in code.global_names(body):
+        for name, is_only_called in code.global_names(body).items():
             if name not in _UNREAD_NAMES:
                 self._read(["global", module, name])
-            if name in ("id", "isinstance") and name not in namespace:
-                self._stand_ins.opened(namespace, module)
-                self._stand_ins.replace(namespace, name, getattr(self, f"_{name}"))
+            if name in self._builtins:
+                self._offer_builtin(module, namespace, name, is_only_called)
         for name in code.imported_modules(body, namespace.get("__package__")):
             if not code.is_library(name):
                 self._read(["import", name])
         self._read_mentioned()
 
-    def _id(self, value: Any) -> int:
-        return self._stand_ins.real_ids.get(id(value), id(value))
+    def _call_memoised(self, function: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What a cache already holds is state like any other. Otherwise bypass it, so that it keeps no fake."""
+        if kwargs or not function.cache_info().currsize or any(type(each) not in (int, str) for each in args):
+            return function.__wrapped__(*args, **kwargs)
+        self._read(["call", path, *args])
+        self._read_mentioned()
+        return self._stand_ins.results[path, *args]
 
-    @staticmethod
-    def _isinstance(value: Any, kind: Any) -> bool:
-        """The user's code must take a symbol for the number that it stands for."""
-        return builtins.isinstance(_SAMPLES[type(value)] if type(value) in symbolic.SYMBOLIC else value, kind)
+    def _offer_builtin(self, module: str, namespace: dict[str, Any], name: str, is_only_called: bool) -> None:
+        """Shadow a builtin with one that knows stand-ins, until code turns up that uses it as a value."""
+        if name in namespace and namespace[name] is not self._builtins[name]:
+            return
+        if not is_only_called:
+            self._used_as_values.add((module, name))
+        shadow = ABSENT if (module, name) in self._used_as_values else self._builtins[name]
+        if namespace.get(name, ABSENT) is not shadow:
+            self._stand_ins.replace(namespace, name, shadow)
 
     def _read_mentioned(self) -> None:
         """Reads of a class or a Python module cannot be intercepted, so take every name that the code mentions."""

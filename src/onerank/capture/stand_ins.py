@@ -3,6 +3,7 @@
 import collections.abc
 import contextlib
 import dataclasses
+import functools
 import io
 import math
 import random
@@ -80,6 +81,7 @@ class StandIns(Signature):
 
     recorder: Recorder
     on_noted: Callable[[Any, str], None]
+    on_memoised_call: Callable[..., Any]
 
     def __init__(self, dynamic: Mapping[str, frozenset[int]], symbolic: Collection[str], overrides: Overrides) -> None:
         super().__init__(dynamic)
@@ -184,8 +186,8 @@ class StandIns(Signature):
         return value
 
     def opaque(self, value: Any, path: str) -> Any:
-        if hasattr(type(value), "cache_clear"):  # a cached result would hide what it was computed from
-            return self.replacement(value.__wrapped__)
+        if hasattr(type(value), "cache_clear"):
+            return functools.wraps(value)(lambda *args, **kwargs: self.on_memoised_call(value, path, args, kwargs))
         stateful = collections.abc.Iterator, random.Random, np.random.Generator, np.random.RandomState
         if isinstance(value, stateful) and not isinstance(value, io.IOBase):
             problem = f"the step draws from `{path}`, but its body runs only once. Pass the drawn value as an argument."

@@ -16,6 +16,7 @@ from onerank._torch import ambient, explaining_moved_names, modules, ops, shardi
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides
 from onerank.artifact.program import Recipe
+from onerank.capture import numbers
 from onerank.capture.collectives import Collectives
 from onerank.capture.doors import Doors
 from onerank.capture.effects import Effects, StateChange
@@ -155,6 +156,7 @@ class _Session:
     def _install(self) -> None:
         overrides, product = self._overrides, functools.partial(grouped_mm, self._position)
         overrides.method(Wrapper, "is_traced", lambda _: True)
+        numbers.install(overrides)
         self._doors.install(overrides)
         self._collectives.install(overrides)
         self._sharded.install(overrides)

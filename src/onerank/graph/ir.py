@@ -87,6 +87,12 @@ class Op:
         return frozenset().union(*map(needs, self.operands))
 
     @property
+    def is_symbolic(self) -> bool:
+        """Whether an int that varies is among its arguments, or among their sizes."""
+        sizes = (size for each in self.operands for size in (each.shape if isinstance(each, Value) else [each]))
+        return any(isinstance(size, Formula) and not size.is_float for size in sizes)
+
+    @property
     def values(self) -> list[Value]:
         return [each for each in self.results if isinstance(each, Value)]
 

@@ -107,6 +107,8 @@ def _named(graph: Graph) -> Graph:
 
 def _explain(recipe: list[Any]) -> str:
     match recipe:
+        case ["rank"]:
+            return "the global rank"
         case ["formula", text]:
             return text
         case ["number", path]:

@@ -68,9 +68,14 @@ def source_hash(module: str) -> str:
         return "no source"
 
 
-def global_names(code: types.CodeType) -> list[str]:
-    uses = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")
-    return list(dict.fromkeys(each.argval for each in dis.get_instructions(code) if each.opname in uses))
+def global_names(code: types.CodeType) -> dict[str, bool]:
+    """The globals that the code names, and whether all that it does with each is to call it."""
+    names: dict[str, bool] = {}
+    for each in dis.get_instructions(code):
+        if each.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME"):
+            is_called = each.opname == "LOAD_GLOBAL" and bool((each.arg or 0) & 1)
+            names[each.argval] = names.get(each.argval, True) and is_called
+    return names
 
 
 def imported_modules(code: types.CodeType, package: str | None) -> list[str]:

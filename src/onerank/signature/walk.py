@@ -65,6 +65,7 @@ class Signature:
         self.shared: dict[str, str] = {}  # a tensor's path to the first path with the same storage
         self.revisited: set[str] = set()
         self.namespaces: dict[str, dict[str, Any]] = {}
+        self.results: dict[tuple[Any, ...], Any] = {}  # of the memoised calls that were read
         self.device: torch.device | None = None
         # What to look at again to learn that nothing has changed.
         self.holders: list[Any] = []
@@ -117,6 +118,9 @@ class Signature:
                 self._probe(f"{path}.__dict__", lambda table=attributes_of(self.objects[path]): str(list(table)))
             case ["import", module] if (namespace := self.namespace(module)) is not None:
                 self.visit(sys.modules.get(module), f"import {module}")
+            case ["call", path, *args] if path in self.objects:  # of a memoised function
+                self.probes.append(lambda call=self.objects[path]: id(call(*args)))
+                self.results[path, *args] = self.visit(self.objects[path](*args), f"{path}{tuple(args)}")
             case ["environment", name]:
                 self.probes.append(getter := functools.partial(os.environ.get, name))
                 self.notes[f"os.environ[{name!r}]"] = "unset" if getter() is None else f"hash {digest(getter())}"
