@@ -86,8 +86,9 @@ class Position(Shards):
     def run_time_checks(self) -> list[Formula]:
         return list(dict.fromkeys(filter(None, map(self._formula, self.symbols.run_time_checks()))))
 
-    def conditions(self) -> list[dict[str, str]]:
+    def finish(self) -> list[dict[str, str]]:
         """What a rank must satisfy to run the program. Tests that exclude no further rank are left out."""
+        used = {name for formula in self._formulas.values() for name in formula.names}
         found, kept = dict(self._conditions), []  # type: ignore[var-annotated]
         for expr, line in self.symbols.guards():
             if test := self._formula(expr):
@@ -97,6 +98,9 @@ class Position(Shards):
                 if cases is None or not all(holds(test.text, case) for case in open_cases):
                     found.setdefault(test.text, line)
                     kept.append(test)
+        used.update(name for test in found for name in compile(test, "", "eval").co_names)
+        for name in self._domains.keys() - self._derived.keys() - used:  # read only by PyTorch's logging, say
+            del self.recipes[name], self.values[name]
         return [{"test": test, "line": line} for test, line in found.items()]
 
     def is_even(self, size: Size, parts: int) -> bool:

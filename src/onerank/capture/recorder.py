@@ -187,8 +187,14 @@ class Recorder(DispatchMode):
         if traits.is_pointwise and not any(map(symbolic.has_known_value, tensors)):
             # A float never changes the result's shape, and PyTorch's shape rules would only put guards on it.
             args, kwargs = map_leaves(lambda x: 1.5 if isinstance(x, torch.SymFloat) else x, (args, kwargs))
-        with symbolic.symbolic_shape_rules() if node.is_symbolic else contextlib.nullcontext():
+        if not node.is_symbolic:
             result = op(*args, **kwargs)
+        elif op is aten.copy_.default and not symbolic.has_known_value(args[0]):
+            result = args[0]  # the stock rule asks whether the target is dense, which a padded shard is on some ranks
+            args[1].expand((1,) * (args[1].ndim - result.ndim) + result.shape)
+        else:
+            with symbolic.symbolic_shape_rules():
+                result = op(*args, **kwargs)
         self.position.symbols.forget_new_unbacked()
         if result is None or traits.returns_tensors or traits.family == "_local_scalar_dense":
             return self._add(node, traits, result)

@@ -184,15 +184,8 @@ class _Session:
         recorder, position, doors = self._recorder, self._position, self._doors
         for path, first in self._stand_ins.shared.items():
             recorder.inputs[path].alias = f"storage of {first}"
-        graph = Graph(
-            recorder.inputs,
-            list(position.recipes),
-            list(doors.groups),
-            recorder.constants,
-            recorder.finished_ops(),
-            results.outputs,
-        )
-        conditions = position.conditions()
+        ops, conditions = recorder.finished_ops(), position.finish()
+        graph = Graph(recorder.inputs, list(position.recipes), list(doors.groups), recorder.constants, ops, results.outputs)
         return Trace(
             graph,
             self.reads.found,

@@ -1,0 +1,109 @@
+"""`onerank precompile`, and jobs that start from its cache with compiling forbidden."""
+
+import json
+
+import pytest
+from cluster import python, torchrun
+
+HEADER = """
+import os, sys, torch, torch.distributed as dist, onerank
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+dist.init_process_group("gloo")
+size = dist.get_world_size()
+compile = onerank.compile(backend=os.environ.get("BACKEND", "eager"))
+"""
+TRAINING = """
+mesh = init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=("dp", "tp"))
+model = nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, 4))
+parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(use_local_output=False), "2": RowwiseParallel()})
+model.offset = 10 * mesh.get_local_rank("tp")
+optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+@compile
+def step(model, optimizer, x):
+    loss = (model(x) + model.offset).square().mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    dist.all_reduce(loss := loss.detach(), group=mesh.get_group("dp"))
+    return loss
+for _ in range(5):
+    step(model, optimizer, torch.randn(3, 4)).item()
+torch.save(model.offset, sys.argv[1])
+dist.destroy_process_group()
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(body):
+        (tmp_path / "job.py").write_text(HEADER + body)
+        return tmp_path / "job.py"
+
+    return write
+
+
+def precompile(world_size, *arguments, **options):
+    return python("-m", "onerank", "precompile", "--world-size", world_size, *arguments, **options)
+
+
+def probed(done):
+    spans = [each.split("-") for each in done.stdout.rpartition("Probed rank")[2].strip("s .\n").split(", ")]
+    return sum(int(span[-1]) - int(span[0]) + 1 for span in spans)
+
+
+@pytest.mark.core
+def test_a_job_starts_from_a_copied_cache_with_no_compiler(script, tmp_path):
+    job, saved = script(TRAINING), tmp_path / "saved.pt"
+    done = precompile(4, "--cache-dir", tmp_path / "made", job, saved, BACKEND="inductor")
+    assert "2 programs" in done.stdout and done.stdout.count("step: ranks 0-3") == 2  # momentum's first step is apart
+    assert not saved.exists() and len(list((tmp_path / "made").iterdir())) == 2
+    copied = (tmp_path / "made").rename(tmp_path / "copied")
+    torchrun(4, job, saved, ONERANK_CACHE_DIR=copied, ONERANK_COMPILE="never", BACKEND="inductor", PATH="")
+    assert saved.exists()
+
+
+def test_thousands_of_ranks_take_a_few_probes(script, tmp_path):
+    script(TRAINING)
+    done = precompile(4096, "-m", "job", "saved.pt", cwd=tmp_path)
+    assert done.stdout.count("step: ranks 0-4095") == 2 and probed(done) <= 6
+
+
+def test_conditions_stages_and_stored_flags_are_all_covered(script, cache):
+    job = script("""
+stage = [nn.Tanh(), nn.ReLU(), nn.GELU(), nn.SiLU()][int(os.environ["RANK"]) * 4 // size]
+is_special = dist.get_rank() == 5
+step = compile(lambda x: stage(x) * is_special + (1 if dist.get_rank() == size - 2 else 0))
+for _ in range(3):
+    step(torch.ones(2))
+""")
+    done = precompile(256, job)
+    assert "6 programs" in done.stdout and probed(done) < 40, done.stdout
+    before = sorted(cache.iterdir())
+    precompile(256, *(f"--probe={rank}" for rank in (5, 77, 130, 200, 254)), job)
+    assert sorted(cache.iterdir()) == before
+
+
+def test_calls_reaches_later_steps_and_nothing_is_saved(script, cache, tmp_path):
+    job = script("""
+train, evaluate = compile(lambda x: x + 1), compile(lambda x: x * 2)
+for _ in range(3):
+    train(torch.ones(1))
+result = evaluate(torch.ones(1))
+with open(sys.argv[1], "w") as file:
+    file.write(str(result))
+""")
+    assert "1 program " in precompile(2, job, tmp_path / "out").stdout
+    done = precompile(2, "--calls", 9, job, tmp_path / "out")
+    assert "2 programs" in done.stdout and "made-up results" in done.stderr and not (tmp_path / "out").exists()
+    report = json.loads(python("-m", "onerank", "inspect", cache, "--json").stdout)
+    assert [each["ranks"] for each in report["programs"]] == [[0, 1], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("body", "said"), [("", "never called a compiled step"), ("1 / 0", "ZeroDivisionError"), (None, "does not exist")]
+)
+def test_a_script_that_reaches_no_step_gets_a_clear_error(body, said, script):
+    done = precompile(2, "missing.py" if body is None else script(body), check=False)
+    assert done.returncode == 1 and said in done.stderr.splitlines()[-1]

@@ -1,0 +1,38 @@
+"""Rules about the source itself."""
+
+import ast
+import re
+
+from cluster import ROOT
+
+SOURCE = ROOT / "src" / "onerank"
+STAGES = "errors settings report _torch artifact spmd signature graph capture lower runtime step cli".split()
+
+
+def modules():
+    return [(path.relative_to(SOURCE), ast.parse(path.read_text())) for path in SOURCE.rglob("*.py")]
+
+
+def imports(nodes):
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield from (f"{getattr(node, 'module', '')}.{each.name}".lstrip(".") for each in node.names)
+
+
+def test_imports_run_one_way():
+    for path, tree in modules():
+        stage = path.parts[0].removesuffix(".py")
+        for name in imports(tree.body) if stage in STAGES else ():
+            if (used := name.removeprefix("onerank.").partition(".")[0]) in STAGES and name.startswith("onerank."):
+                assert STAGES.index(used) <= STAGES.index(stage), f"{path} imports {name}"
+                assert not (stage in ("runtime", "step") and used in ("capture", "lower", "graph")), f"{path}: {name}"
+
+
+def test_private_pytorch_names_live_in_one_package():
+    for path, tree in modules():
+        if path.parts[0] == "_torch":
+            continue
+        assert not [name for name in imports(ast.walk(tree)) if re.match(r"torch(\.\w+)*\._", name)], path
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and re.match(r"_[a-zA-Z]", node.attr):
+                assert not re.match(r"(torch|dist)\b", ast.unparse(node.value)), f"{path}:{node.lineno}"
