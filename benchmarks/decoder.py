@@ -72,11 +72,13 @@ def parallelize(model: Decoder, mesh: DeviceMesh) -> nn.Module:
     plan = {
         "tokens": tp.RowwiseParallel(input_layouts=whole, output_layouts=by_position),
         "layers.*.norms.*": tp.SequenceParallel(),
-        "layers.*.attention": tp.PrepareModuleInput(input_layouts=(by_position, None), desired_input_layouts=(whole, None)),
+        "layers.*.attention": tp.PrepareModuleInput(
+            input_layouts=(by_position, None), desired_input_layouts=(whole, None)
+        ),
         "layers.*.unit": tp.PrepareModuleInput(input_layouts=by_position, desired_input_layouts=whole),
         **{f"layers.*.attention.{name}": tp.ColwiseParallel() for name in ("query", "key", "value")},
         **{f"layers.*.unit.{name}": tp.ColwiseParallel(use_local_output=False) for name in ("gate", "signal")},
-        "layers.*.*.merge": tp.RowwiseParallel(output_layouts=by_position),
+        **{f"layers.*.{name}.merge": tp.RowwiseParallel(output_layouts=by_position) for name in ("attention", "unit")},
         "last_norm": tp.SequenceParallel(),
         "scores": tp.ColwiseParallel(input_layouts=by_position, output_layouts=Shard(-1), use_local_output=False),
     }

@@ -109,7 +109,10 @@ def memory(options: argparse.Namespace) -> Figures:
             fully_shard(module, mesh=mesh)
     else:
         model, step, rows = decoder.parallelize(decoder.Decoder(4), mesh), decoder.train_step, decoder.BATCH
-    optimizer, text = torch.optim.AdamW(model.parameters()), torch.randint(decoder.VOCABULARY, (rows, decoder.LENGTH + 1))
+    optimizer, text = (
+        torch.optim.AdamW(model.parameters()),
+        torch.randint(decoder.VOCABULARY, (rows, decoder.LENGTH + 1)),
+    )
     step = onerank.compile(step) if options.way == "onerank" else step
     for _ in range(3):
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
@@ -131,7 +134,10 @@ def dropout(options: argparse.Namespace) -> Figures:
     shard = torch.randn(2048, 2048)
     x = DTensor.from_local(shard, init_device_mesh("cpu", (dist.get_world_size(),)), [Shard(0)])
     step = onerank.compile(functools.partial(F.dropout, p=0.1))
-    return {"onerank_s": median_seconds(lambda: step(x), 30), "eager_s": median_seconds(lambda: F.dropout(shard, 0.1), 30)}
+    return {
+        "onerank_s": median_seconds(lambda: step(x), 30),
+        "eager_s": median_seconds(lambda: F.dropout(shard, 0.1), 30),
+    }
 
 
 def experts(options: argparse.Namespace) -> Figures:

@@ -49,7 +49,9 @@ def precompile(world_size: int) -> Results:
     command = [sys.executable, "-m", "onerank", "precompile", f"--world-size={world_size}", HERE / "job.py", "training"]
     with tempfile.TemporaryDirectory() as cache:
         started = time.perf_counter()
-        process = subprocess.Popen(command, env=environment(cache), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        process = subprocess.Popen(
+            command, env=environment(cache), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"`{' '.join(map(str, command))}` failed")
@@ -117,17 +119,25 @@ def report(results: Results) -> str:
             continue
         starts = [f"{run['first_s']:.1f} ({run['first_cpu_s']:.1f})" for run in (cold, warm)]
         rows.append((WAYS[way], *starts, f"{warm['step_s']:.2f} ({warm['step_cpu_s']:.2f})", f"{warm['loss']:.4f}"))
-    verdicts = [(what, f"{got:.3f}", f"{most:.3g}", "met" if got <= most else "MISSED") for what, got, most in targets(results)]
+    verdicts = [
+        (what, f"{got:.3f}", f"{most:.3g}", "met" if got <= most else "MISSED") for what, got, most in targets(results)
+    ]
     setting = f"torch {results['torch']}; 4 gloo ranks on {results['machine']}."
     caveat = "Where ranks share cores, wall time flatters any scheme that compiles once: see the processor time."
-    return "\n\n".join([f"{setting}\n{caveat}", table(rows), *notes, table([("onerank", "figure", "at most", ""), *verdicts])])
+    return "\n\n".join(
+        [f"{setting}\n{caveat}", table(rows), *notes, table([("onerank", "figure", "at most", ""), *verdicts])]
+    )
 
 
 def plot(results: Results, path: Path) -> None:
     import matplotlib.pyplot as plt
 
     runs = {way: each for way, each in reversed(results["training"].items()) if "error" not in each["warm"]}
-    panels = [("First step, cold", "cold", "first_s"), ("First step, warm", "warm", "first_s"), ("A step", "warm", "step_s")]
+    panels = [
+        ("First step, cold", "cold", "first_s"),
+        ("First step, warm", "warm", "first_s"),
+        ("A step", "warm", "step_s"),
+    ]
     figure, axes = plt.subplots(1, 3, figsize=(10, 2.3), sharey=True, layout="constrained")
     for panel, (title, start, name) in zip(axes, panels):
         colours = ["#1f6feb" if way == "onerank" else "#adb5bd" for way in runs]

@@ -58,7 +58,9 @@ class Block(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         query, key, value = self.attend(F.rms_norm(x, [WIDTH])).unflatten(-1, (HEADS, 3, -1)).transpose(1, 2).unbind(3)
-        x = x + self.project(F.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2).flatten(2))
+        x = x + self.project(
+            F.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2).flatten(2)
+        )
         tokens = F.rms_norm(x, [WIDTH]).flatten(0, 1)
         scores, choice = self.router(tokens).topk(TOP)
         outputs = self.experts(tokens.repeat_interleave(TOP, 0), choice.flatten()).unflatten(0, (-1, TOP))

@@ -1,7 +1,7 @@
 """Initialises a model that no rank ever holds whole. The weights are the same at any world size.
 
-    torchrun --nproc-per-node 1 examples/sharded_init.py
-    torchrun --nproc-per-node 3 examples/sharded_init.py
+torchrun --nproc-per-node 1 examples/sharded_init.py
+torchrun --nproc-per-node 3 examples/sharded_init.py
 """
 
 import hashlib

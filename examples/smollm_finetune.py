@@ -1,6 +1,6 @@
 """Fine-tunes the pretrained SmolLM2 with FSDP2 on Python's help topics, compiled and then in eager.
 
-    torchrun --nproc-per-node 2 examples/smollm_finetune.py
+torchrun --nproc-per-node 2 examples/smollm_finetune.py
 """
 
 import argparse
@@ -28,7 +28,9 @@ def train_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, tokens:
     return loss.detach()
 
 
-def finetune(step: Callable[..., torch.Tensor], mesh: DeviceMesh, batches: torch.Tensor, layers: int | None) -> list[float]:
+def finetune(
+    step: Callable[..., torch.Tensor], mesh: DeviceMesh, batches: torch.Tensor, layers: int | None
+) -> list[float]:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
     model.model.layers = model.model.layers[:layers]
     for module in (*model.model.layers, model):

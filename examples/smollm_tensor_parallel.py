@@ -1,6 +1,6 @@
 """The pretrained SmolLM2, unmodified, tensor parallel from one program.
 
-    torchrun --nproc-per-node 3 examples/smollm_tensor_parallel.py
+torchrun --nproc-per-node 3 examples/smollm_tensor_parallel.py
 """
 
 import argparse

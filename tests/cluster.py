@@ -22,14 +22,18 @@ LOOPBACK = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 ROOT = Path(__file__).parent.parent
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["onerank.step", "onerank.lower.kernels", "onerank.lower.build", "torch.distributed.fsdp"])
+_context.set_forkserver_preload(
+    ["onerank.step", "onerank.lower.kernels", "onerank.lower.build", "torch.distributed.fsdp"]
+)
 
 
 def _serve(rank, size, port, timeout, pipe):
     os.environ.update(LOOPBACK, RANK=str(rank), LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
     store = dist.TCPStore("127.0.0.1", port)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=datetime.timedelta(seconds=timeout))
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=size, timeout=datetime.timedelta(seconds=timeout)
+    )
     logging.getLogger("torch").setLevel(logging.ERROR)
     while True:
         module, name, kwargs, cache = pipe.recv()

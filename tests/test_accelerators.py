@@ -16,9 +16,10 @@ from onerank.signature.arguments import Arguments, parameters_of
 
 def moves_and_creates(x, where):
     ramp = torch.arange(4, device=x.device) + torch.ones(4).to(where)
-    return F.dropout(x @ x.T, 0.5) + ramp + torch.rand_like(x[0]), x.sum().cpu()
+    return F.dropout(x @ x.T, 0.5) + ramp + torch.rand_like(x), x.sum().cpu()
 
 
+@pytest.mark.core
 def test_neither_graph_nor_key_holds_a_device_index():
     step, seen = replayed(moves_and_creates), set()
     for index in (0, 3):

@@ -40,7 +40,13 @@ def with_manifest(data, change, version=artifacts.VERSION):
     manifest = json.loads(data[52 : 52 + length])
     change(manifest)
     text = json.dumps(manifest).encode()
-    return b"ONERANK\n" + struct.pack("<IQ", version, len(text)) + hashlib.sha256(text).digest() + text + data[52 + length :]
+    return (
+        b"ONERANK\n"
+        + struct.pack("<IQ", version, len(text))
+        + hashlib.sha256(text).digest()
+        + text
+        + data[52 + length :]
+    )
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +62,13 @@ def test_an_artifact_holds_no_weights_paths_or_pickle(native):
     data = only_file(native).read_bytes()
     members = artifacts.from_bytes(data, "it").members
     assert set(members) == {"graph.py", "program.py", "kernels.so", "constants.bin"}
-    for absent in (WEIGHT[:2].numpy().tobytes(), b"123.456", bytes(ROOT), os.fsencode(Path(torch.__file__).parent), b"pickle"):
+    for absent in (
+        WEIGHT[:2].numpy().tobytes(),
+        b"123.456",
+        bytes(ROOT),
+        os.fsencode(Path(torch.__file__).parent),
+        b"pickle",
+    ):
         assert absent not in data
     assert b"_inductor" not in members["program.py"]
 
@@ -84,10 +96,16 @@ print(compiled.stats.compiled, compiled.stats.loaded, any(name.startswith(heavy)
 def test_a_moved_artifact_loads_with_no_compiler_tracer_or_inductor(tmp_path):
     (first := tmp_path / "first").mkdir()
     (first / "job.py").write_text(SCRIPT)
-    assert python(first / "job.py", ONERANK_CACHE_DIR="", XDG_CACHE_HOME="", HOME=first).stdout.split() == ["1", "0", "True"]
+    assert python(first / "job.py", ONERANK_CACHE_DIR="", XDG_CACHE_HOME="", HOME=first).stdout.split() == [
+        "1",
+        "0",
+        "True",
+    ]
     assert stat.S_IMODE((first / ".cache/onerank").stat().st_mode) == 0o700
     second = first.rename(tmp_path / "second")
-    done = python(second / "job.py", ONERANK_CACHE_DIR="", XDG_CACHE_HOME="", HOME=second, PATH="", ONERANK_COMPILE="never")
+    done = python(
+        second / "job.py", ONERANK_CACHE_DIR="", XDG_CACHE_HOME="", HOME=second, PATH="", ONERANK_COMPILE="never"
+    )
     assert done.stdout.split() == ["0", "1", "False"]
 
 
@@ -109,7 +127,9 @@ def test_a_forbidden_miss_names_the_nearest_artifact_and_each_difference(cache, 
     monkeypatch.setenv("ONERANK_COMPILE", "never")
     with pytest.raises(onerank.Error) as caught:
         replayed(add)(torch.ones(2).int(), torch.ones(2), "slow")
-    assert all(part in str(caught.value) for part in (near, "a: dtype float32 -> dtype int32", "mode: 'fast' -> 'slow'"))
+    assert all(
+        part in str(caught.value) for part in (near, "a: dtype float32 -> dtype int32", "mode: 'fast' -> 'slow'")
+    )
 
 
 DAMAGE = {
@@ -160,7 +180,9 @@ def test_another_toolchain_is_a_message_before_any_code_loads(field, native, cac
     shutil.copytree(native, cache)
     artifact = artifacts.from_bytes(only_file(cache).read_bytes(), "it")
     program = dataclasses.replace(artifact.program, toolchain={**artifact.program.toolchain, field: "other"})
-    only_file(cache).write_bytes(artifacts.Artifact(program, {**artifact.members, "program.py": b"raise SystemExit"}).to_bytes())
+    only_file(cache).write_bytes(
+        artifacts.Artifact(program, {**artifact.members, "program.py": b"raise SystemExit"}).to_bytes()
+    )
     monkeypatch.setenv("ONERANK_COMPILE", "never")
     with pytest.raises(onerank.Error, match=f"{field}: other -> "):
         onerank.compile(fn)(torch.ones(40))
@@ -203,7 +225,9 @@ def test_format_version_1_still_opens_and_runs(backend):
     assert (artifact.program.name, artifact.program.inputs) == ("step", ["x", "weight"])
     assert b"aten.mm" in artifact.members["graph.py"]
     differences = toolchain.mismatches(artifact.program.toolchain)
-    done = python(FIXTURES / "version1.py", backend, check=False, ONERANK_CACHE_DIR=path.parent, ONERANK_COMPILE="never")
+    done = python(
+        FIXTURES / "version1.py", backend, check=False, ONERANK_CACHE_DIR=path.parent, ONERANK_COMPILE="never"
+    )
     assert done.returncode == bool(differences), done.stderr
     assert all(f"{each.field}: {each.before} -> " in done.stderr for each in differences)
     if backend == "eager":  # no native code, so it runs on any toolchain

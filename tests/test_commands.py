@@ -37,7 +37,16 @@ def test_inspect_describes_a_cache_and_runs_none_of_it(filled, cache, capsys):
     filled[0].write_bytes(artifacts.Artifact(artifact.program, {**artifact.members, "program.py": b"1 / 0"}).to_bytes())
     assert main(["inspect", str(cache), "--graph"]) == 0
     text = capsys.readouterr().out
-    for part in ("rank 0 of 4", "ranks 1-3 of 4", "rank != 0", "shape (2, 3)", "all_reduce", "24 B", "def step(", "torch "):
+    for part in (
+        "rank 0 of 4",
+        "ranks 1-3 of 4",
+        "rank != 0",
+        "shape (2, 3)",
+        "all_reduce",
+        "24 B",
+        "def step(",
+        "torch ",
+    ):
         assert part in text
     assert main(["inspect", str(cache), "--json"]) == 0
     programs = json.loads(capsys.readouterr().out)["programs"]
@@ -73,7 +82,9 @@ def test_prune_takes_only_what_it_is_asked_for(cache, capsys):
 
 def test_a_terminal_gets_a_live_line():
     ours, theirs = pty.openpty()
-    program = "import time, torch, onerank; onerank.compile(lambda x: time.sleep(1) or x, backend='eager')(torch.ones(1))"
+    program = (
+        "import time, torch, onerank; onerank.compile(lambda x: time.sleep(1) or x, backend='eager')(torch.ones(1))"
+    )
     subprocess.run([sys.executable, "-c", program], stderr=theirs, check=True)
     shown = os.read(ours, 1 << 16).decode()
     assert len(set(re.findall(r"\r\x1b\[K[^\r\n]*tracing \(([\d.]+) s\)", shown))) > 2

@@ -15,7 +15,12 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 import onerank
 
 # The operands' shapes for 6 groups, where 19 is the length that the offsets divide.
-FORMS = {"2x3": ((19, 7), (6, 7, 10)), "3x3": ((6, 11, 7), (6, 7, 10)), "3x2": ((6, 11, 7), (7, 19)), "2x2": ((11, 19), (19, 10))}
+FORMS = {
+    "2x3": ((19, 7), (6, 7, 10)),
+    "3x3": ((6, 11, 7), (6, 7, 10)),
+    "3x2": ((6, 11, 7), (7, 19)),
+    "2x2": ((11, 19), (19, 10)),
+}
 ROUTINGS = [[3, 6, 9, 12, 15, 19], [0, 0, 5, 5, 11, 16], [0] * 6]
 
 
@@ -93,11 +98,16 @@ def test_weights_never_travel(layouts):
         return torch.autograd.grad(out.sum(), (up, down))
 
     x = place(torch.randn(12, 6), line(), Replicate())
-    weights = [place(torch.randn(shape), line(), Shard(dim)).requires_grad_() for shape, dim in zip(((8, 6, 14), (8, 14, 6)), layouts)]
+    weights = [
+        place(torch.randn(shape), line(), Shard(dim)).requires_grad_()
+        for shape, dim in zip(((8, 6, 14), (8, 14, 6)), layouts)
+    ]
     (program,) = replayed(step).capture(x, *weights, offsets(range(1, 9))).programs
     found = collectives_in(program)
     assert found == ["all_reduce"] if layouts == (2, 1) else set(found) == {"all_reduce"} and len(found) == 3
-    assert [each.placements for each in replayed(step)(x, *weights, offsets(range(1, 9)))] == [w.placements for w in weights]
+    assert [each.placements for each in replayed(step)(x, *weights, offsets(range(1, 9)))] == [
+        w.placements for w in weights
+    ]
 
 
 @pytest.mark.parametrize(
@@ -134,5 +144,7 @@ def test_an_all_to_all_sized_by_the_routing(backend):
     lone = torch.tensor([1 if dist.get_rank() == 0 else 3, 3, 3, 3, 3, 3])  # one token for rank 1, none for 0 and 2
     for choice in (torch.arange(6) % 4, lone):
         want = F.silu(torch.einsum("ti,tio->to", x, weights[choice])) * 2
-        assert_same(compiled(x, choice, weights[dist.get_rank()]), (want, *torch.autograd.grad(want.square().sum(), x)), 1e-4)
+        assert_same(
+            compiled(x, choice, weights[dist.get_rank()]), (want, *torch.autograd.grad(want.square().sum(), x)), 1e-4
+        )
     assert programs_compiled(compiled) == 1

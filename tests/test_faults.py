@@ -200,6 +200,8 @@ def test_two_nodes_with_separate_caches(tmp_path):
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
         nodes = list(pool.map(node, range(2)))
-    assert sorted(json.loads(line) for each in nodes for line in each.stdout.splitlines()) == [[10.0, 0]] * 3 + [[10.0, 1]]
+    assert sorted(json.loads(line) for each in nodes for line in each.stdout.splitlines()) == [[10.0, 0]] * 3 + [
+        [10.0, 1]
+    ]
     assert sum(each.stderr.count("from the Store") for each in nodes) == 1
     assert [len(list((tmp_path / f"node{number}").iterdir())) for number in range(2)] == [1, 1]

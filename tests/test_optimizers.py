@@ -48,7 +48,9 @@ def test_optimizers_match_eager(name):
 SCHEDULES = {
     "lambda": lambda o: lr_scheduler.LambdaLR(o, lambda n: n / 4),
     "one cycle": lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=10),
-    "sequence": lambda o: lr_scheduler.SequentialLR(o, [lr_scheduler.LinearLR(o), lr_scheduler.ExponentialLR(o, 0.5)], [2]),
+    "sequence": lambda o: lr_scheduler.SequentialLR(
+        o, [lr_scheduler.LinearLR(o), lr_scheduler.ExponentialLR(o, 0.5)], [2]
+    ),
 }
 
 

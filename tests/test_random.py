@@ -28,7 +28,9 @@ KNOWN_ANSWERS = [
 @pytest.mark.core
 @both_backends
 def test_known_answers(backend):
-    words = onerank.compile(lambda index, key: torch.ops.onerank.random_words(index + 0, key[0], key[1]), backend=backend)
+    words = onerank.compile(
+        lambda index, key: torch.ops.onerank.random_words(index + 0, key[0], key[1]), backend=backend
+    )
     for counter, key, answer in KNOWN_ANSWERS:
         index = torch.tensor([counter[0] | counter[1] << 32] * 37, dtype=torch.uint64).view(torch.int64)
         result = words(index, torch.tensor(key, dtype=torch.uint32).view(torch.int32))
@@ -115,7 +117,9 @@ def test_a_shard_of_a_huge_tensor_costs_only_its_own_size():
 @on_ranks()
 def test_replicas_follow_the_first_rank_and_plain_tensors_their_own():
     mesh = DeviceMesh("cpu", [2, 0, 3, 1])
-    step = replayed(lambda x: (torch.rand_like(x).to_local().tolist(), torch.rand(2).tolist(), torch.randperm(9).tolist()))
+    step = replayed(
+        lambda x: (torch.rand_like(x).to_local().tolist(), torch.rand(2).tolist(), torch.randperm(9).tolist())
+    )
     torch.manual_seed(dist.get_rank())
     shared, own, stock = zip(*from_all_ranks(step(DTensor.from_local(torch.ones(2), mesh))))
     torch.manual_seed(2)

@@ -8,7 +8,17 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from cluster import on_ranks
-from support import assert_matches_eager, assert_same, both_backends, from_all_ranks, grid, line, logged, place, replayed
+from support import (
+    assert_matches_eager,
+    assert_same,
+    both_backends,
+    from_all_ranks,
+    grid,
+    line,
+    logged,
+    place,
+    replayed,
+)
 from torch import nn
 from torch.distributed import get_process_group_ranks, get_rank
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh

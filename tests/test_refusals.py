@@ -101,7 +101,11 @@ def test_refusals_name_the_line_and_leave_everything_untouched(offence):
         return offence(model, loss)
 
     model = mlp()
-    optimizer, before, weight = torch.optim.AdamW(model.parameters()), copy.deepcopy(model.state_dict()), model[0].weight
+    optimizer, before, weight = (
+        torch.optim.AdamW(model.parameters()),
+        copy.deepcopy(model.state_dict()),
+        model[0].weight,
+    )
     with pytest.raises(onerank.Error, match=rf"test_refusals.py:\d+, `.*# here`.*{MENDS[offence]}"):
         replayed(step)(model, optimizer, torch.randn(2, 8))
     assert_same(model.state_dict(), before, 0)

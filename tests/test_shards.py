@@ -47,7 +47,9 @@ def random_redistributions(seed, cases):
     for case in range(cases):
         mesh_shape = draw.choice(MESH_SHAPES[world])
         permuted = case % 3 == 2
-        mesh = DeviceMesh("cpu", torch.tensor(draw.sample(range(world), world) if permuted else range(world)).view(mesh_shape))
+        mesh = DeviceMesh(
+            "cpu", torch.tensor(draw.sample(range(world), world) if permuted else range(world)).view(mesh_shape)
+        )
         strided = not permuted and case % 4 == 1
         # Eager itself is no reference for uneven shards on a permuted mesh, nor for uneven nested strided ones.
         even = permuted or (strided and len(mesh_shape) > 1)
@@ -85,7 +87,9 @@ def test_nine_rows_on_eight_ranks():
         return rows.detach(), torch.autograd.grad(rows.full_tensor().square().sum(), x)
 
     # 2, 2, 2, 2, 1, 0, 0 and 0 rows
-    assert_matches_eager(lambda compile: compile(step)(place(torch.randn(9, 3), line(), Replicate()).requires_grad_()), programs=3)
+    assert_matches_eager(
+        lambda compile: compile(step)(place(torch.randn(9, 3), line(), Replicate()).requires_grad_()), programs=3
+    )
 
 
 @pytest.mark.core
@@ -98,7 +102,9 @@ def test_uneven_nested_and_strided_shards_share_one_program(backend):
         return moved, moved.full_tensor(), strided, strided.full_tensor()
 
     def scenario(compile):
-        return compile(step)(place(torch.randn(11, 7), grid(), Replicate(), Shard(1)), place(torch.randn(29, 2), line(), Replicate()))
+        return compile(step)(
+            place(torch.randn(11, 7), grid(), Replicate(), Shard(1)), place(torch.randn(29, 2), line(), Replicate())
+        )
 
     assert_matches_eager(scenario, backend)
 
@@ -131,7 +137,14 @@ def test_sizes_offsets_and_other_dtensor_helpers():
     def step(x, whole):
         (rows, _), (first, _) = compute_local_shape_and_global_offset(x.shape, x.device_mesh, x.placements)
         scattered = distribute_tensor(whole + dist.get_rank(), x.device_mesh, [Shard(0)])
-        return torch.arange(first, first + rows), x.argmax(0), x.to_local().shape[0], scattered, x.mean(), x * dist.get_rank()
+        return (
+            torch.arange(first, first + rows),
+            x.argmax(0),
+            x.to_local().shape[0],
+            scattered,
+            x.mean(),
+            x * dist.get_rank(),
+        )
 
     assert_matches_eager(lambda compile: compile(step)(place(torch.randn(14, 3), line(), Shard(0)), torch.randn(14)))
 
@@ -170,7 +183,9 @@ def graph_lengths():
 
     def step(x, partial):
         moved = x.redistribute(placements=[Shard(0)])
-        strided = partial.redistribute(placements=[Shard(1)]).redistribute(placements=[_StridedShard(0, split_factor=2)])
+        strided = partial.redistribute(placements=[Shard(1)]).redistribute(
+            placements=[_StridedShard(0, split_factor=2)]
+        )
         return moved.full_tensor(), strided.full_tensor()
 
     dist.destroy_process_group()
@@ -178,7 +193,9 @@ def graph_lengths():
     for world in (4, 512):
         dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=world)
         mesh, size = DeviceMesh("cpu", range(world)), 8 * world - 1
-        x = DTensor.from_local(torch.empty(size, math.ceil(size / world)), mesh, [Shard(1)], shape=(size, size), stride=(size, 1))
+        x = DTensor.from_local(
+            torch.empty(size, math.ceil(size / world)), mesh, [Shard(1)], shape=(size, size), stride=(size, 1)
+        )
         (program,) = replayed(step).capture(x, DTensor.from_local(torch.empty(size, size), mesh, [Partial()])).programs
         lengths.append(len(str(program).splitlines()))
         dist.destroy_process_group()

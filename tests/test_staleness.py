@@ -105,10 +105,14 @@ def test_ambient_state_is_part_of_the_signature():
 def test_edited_source_is_never_served_from_the_cache(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    (tmp_path / "edited_main.py").write_text("def step(x):\n    import edited_helper\n    return edited_helper.act(x)\n")
+    (tmp_path / "edited_main.py").write_text(
+        "def step(x):\n    import edited_helper\n    return edited_helper.act(x)\n"
+    )
     counts = []
     for text, factor in [("x * 2", 2), ("x * 2  # a comment", 2), ("x * 3", 3)]:
-        (tmp_path / "edited_helper.py").write_text(f"def inner(x):\n    return {text}\ndef act(x):\n    return inner(x)\n")
+        (tmp_path / "edited_helper.py").write_text(
+            f"def inner(x):\n    return {text}\ndef act(x):\n    return inner(x)\n"
+        )
         for name in ("edited_main", "edited_helper"):
             sys.modules.pop(name, None)
         importlib.invalidate_caches()
@@ -139,7 +143,15 @@ def test_an_int_that_changes_becomes_an_input():
 def test_a_branch_on_a_float_is_a_condition():
     step = replayed(lambda x, rate: x * rate if rate > 0.5 else -x)
     rates = (0.9, 0.7, 0.8, 0.1, 0.2, 0.6, float("inf"))
-    assert [step(torch.ones((), dtype=torch.float64), rate).item() for rate in rates] == [0.9, 0.7, 0.8, -1, -1, 0.6, rates[-1]]
+    assert [step(torch.ones((), dtype=torch.float64), rate).item() for rate in rates] == [
+        0.9,
+        0.7,
+        0.8,
+        -1,
+        -1,
+        0.6,
+        rates[-1],
+    ]
     assert step.stats.compiled == 3
 
 

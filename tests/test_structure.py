@@ -6,7 +6,21 @@ import re
 from cluster import ROOT
 
 SOURCE = ROOT / "src" / "onerank"
-STAGES = "errors settings report _torch artifact spmd signature graph capture lower runtime step cli".split()
+STAGES = [
+    "errors",
+    "settings",
+    "report",
+    "_torch",
+    "artifact",
+    "spmd",
+    "signature",
+    "graph",
+    "capture",
+    "lower",
+    "runtime",
+    "step",
+    "cli",
+]
 
 
 def modules():

@@ -45,7 +45,9 @@ def sharded(model, mesh=None, **options):
 
 def over_tensor_parallel(hidden):
     model = stack(hidden)
-    parallelize_module(model, grid()["tp"], {"[01].0": ColwiseParallel(use_local_output=False), "[01].2": RowwiseParallel()})
+    parallelize_module(
+        model, grid()["tp"], {"[01].0": ColwiseParallel(use_local_output=False), "[01].2": RowwiseParallel()}
+    )
     parallelize_module(model[2], grid()["tp"], ColwiseParallel(output_layouts=torch.distributed.tensor.Replicate()))
     return sharded(model, grid()["dp"])
 

@@ -61,7 +61,9 @@ class Step(Wrapper, Generic[Params, Result]):
         self.fn = fn
         body = inspect.unwrap(getattr(fn, "func", fn))
         name = getattr(body, "__name__", type(body).__name__)
-        self._label = f"{getattr(body, '__qualname__', name)}:{getattr(getattr(body, '__code__', 0), 'co_firstlineno', 0)}"
+        self._label = (
+            f"{getattr(body, '__qualname__', name)}:{getattr(getattr(body, '__code__', 0), 'co_firstlineno', 0)}"
+        )
         self._parameters = parameters_of(fn)
         folder = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
         self._resolver = Resolver(fn, name, self._label, backend, folder)
@@ -107,7 +109,9 @@ class Step(Wrapper, Generic[Params, Result]):
         self._repeats = [each for each in self._repeats if not each.shortcut.stale][: _MOST_REPEATS - 1]
         if rehearsal.listener:
             rehearsal.listener.called(self._resolver.cache().folder, binding.program, fit.signature, not is_known)
-        elif is_known and not any(isinstance(fit.signature.objects.get(path), FirstState) for path in binding.program.inputs):
+        elif is_known and not any(
+            isinstance(fit.signature.objects.get(path), FirstState) for path in binding.program.inputs
+        ):
             self._repeats.insert(0, Repeat(binding, fit, arguments))
         return functools.partial(binding.run_fit, fit)
 

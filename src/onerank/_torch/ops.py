@@ -16,7 +16,12 @@ Operator = OpOverload
 DispatchMode = TorchDispatchMode
 
 # These update their running statistics, although their schemas do not say so.
-_BATCH_NORMS = ("aten.native_batch_norm.", "aten.cudnn_batch_norm.", "aten.miopen_batch_norm.", "aten.batch_norm_update")
+_BATCH_NORMS = (
+    "aten.native_batch_norm.",
+    "aten.cudnn_batch_norm.",
+    "aten.miopen_batch_norm.",
+    "aten.batch_norm_update",
+)
 
 
 @dataclasses.dataclass(frozen=True)

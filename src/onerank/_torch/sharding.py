@@ -85,7 +85,9 @@ def override_shard_rules(overrides: Overrides, rules: Any) -> None:
     overrides.function(_collective_utils, "mesh_broadcast", broadcast)
     overrides.function(functional, "_maybe_view_chunk_cat", rules.unstack)
     overrides.function(
-        functional, "_chunk_or_narrow_cat", lambda tensor, parts, narrow_dim, **_: rules.stack(tensor, parts, narrow_dim)
+        functional,
+        "_chunk_or_narrow_cat",
+        lambda tensor, parts, narrow_dim, **_: rules.stack(tensor, parts, narrow_dim),
     )
     _keep_global_strides(overrides, rules.shards.dense_strides)
 

@@ -18,7 +18,10 @@ from onerank.spmd.shards import Size, strides_in_order
 
 Tensor = torch.Tensor
 
-_REDUCTIONS = {getattr(dist.ReduceOp, name.upper()): name for name in "sum avg product min max band bor bxor".split()}
+_REDUCTIONS = {
+    getattr(dist.ReduceOp, name.upper()): name
+    for name in ["sum", "avg", "product", "min", "max", "band", "bor", "bxor"]
+}
 _WITH_PYTHON_OBJECTS = (
     "all_gather_object",
     "broadcast_object_list",
@@ -143,7 +146,9 @@ class Collectives:
             case "all_to_all_single":
                 options = _splits(named["output_split_sizes"], named["input_split_sizes"])
             case _:
-                raise self._recorder.refuse(f"`{traits.name}` is not supported. Use the functions of torch.distributed.")
+                raise self._recorder.refuse(
+                    f"`{traits.name}` is not supported. Use the functions of torch.distributed."
+                )
         group = named["group_name"]
         group = group_named(group) if isinstance(group, str) else group
         if isinstance(args[0], list):

@@ -68,7 +68,9 @@ class Effects:
         effects = [*self._tensor_effects(results), *self._container_effects(results)]
         effects += [["stepped", self._path(optimizer)] for optimizer in dict.fromkeys(self._stepped)]
         for scheduler, args, kwargs in self._scheduled:
-            effects.append(["schedule", self._path(scheduler), results.recipe((args, kwargs), "a scheduler's argument")])
+            effects.append(
+                ["schedule", self._path(scheduler), results.recipe((args, kwargs), "a scheduler's argument")]
+            )
         return effects
 
     def _path(self, owner: Any) -> str:
@@ -195,7 +197,7 @@ def _swaps_tensors(watched: Watched, key: Any, value: Any, owner: Any) -> bool:
 
 
 def _name(watched: Watched, key: Any, owner_path: str | None) -> str:
-    if isinstance(watched.holder, Fields) and key == "cell_contents" or not isinstance(key, str):
+    if (isinstance(watched.holder, Fields) and key == "cell_contents") or not isinstance(key, str):
         return watched.path
     is_attribute = owner_path or isinstance(watched.holder, Fields) or "__name__" in watched.holder
     return f"{watched.path}.{key}" if is_attribute else f"{watched.path}[{key!r}]"

@@ -81,7 +81,11 @@ def _build_from_symbols(overrides: Overrides, name: str) -> None:
         options["dtype"] = options.get("dtype") or (torch.get_default_dtype() if has_floats else torch.int64)
 
         def nest(part: Any) -> torch.Tensor:
-            return torch.stack(list(map(nest, part))) if isinstance(part, list | tuple) else torch.full((), part, **options)
+            return (
+                torch.stack(list(map(nest, part)))
+                if isinstance(part, list | tuple)
+                else torch.full((), part, **options)
+            )
 
         return nest(data).requires_grad_(requires_grad)
 

@@ -80,7 +80,9 @@ class Position(Shards):
             return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(number)](expr)
         found = self._formula(expr, isinstance(number, torch.SymFloat))
         if found is None:
-            raise Refusal(f"The size {expr} depends on data in a way that cannot be compiled. Keep to fixed shapes here.")
+            raise Refusal(
+                f"The size {expr} depends on data in a way that cannot be compiled. Keep to fixed shapes here."
+            )
         return found
 
     def run_time_checks(self) -> list[Formula]:
@@ -105,7 +107,9 @@ class Position(Shards):
 
     def is_even(self, size: Size, parts: int) -> bool:
         table = self._table(size)
-        return bool(size % parts == 0) if table is None else all(each % parts == 0 for each in table if each is not None)
+        return (
+            bool(size % parts == 0) if table is None else all(each % parts == 0 for each in table if each is not None)
+        )
 
     def settle(self, length: Size) -> Size:
         """One fresh symbol for each way that a length varies over the ranks, ranged over its true values.
@@ -161,7 +165,9 @@ class Position(Shards):
         return self._formulas[expr, is_float]
 
     def _ancestry(self, formula: Formula) -> set[str]:
-        return set(formula.names).union(*(self._ancestry(self._derived[n]) for n in formula.names if n in self._derived))
+        return set(formula.names).union(
+            *(self._ancestry(self._derived[n]) for n in formula.names if n in self._derived)
+        )
 
     def _roots(self, formula: Formula) -> list[str]:
         return sorted(self._ancestry(formula) - self._derived.keys())

@@ -110,10 +110,14 @@ class Results:
         for name in kind.__qualname__.split("."):
             found = getattr(found, name, None)
         if found is not kind:
-            raise Refusal(f"{where} is of the class {kind.__qualname__}, which other ranks cannot find. Define it outside.")
+            raise Refusal(
+                f"{where} is of the class {kind.__qualname__}, which other ranks cannot find. Define it outside."
+            )
         return ["class", module_name(kind.__module__), kind.__qualname__]
 
 
 def _is_python_class(kind: type) -> bool:
     native = kind.__flags__ & _IMMUTABLE_TYPE or not kind.__flags__ & _HEAP_TYPE
-    return (not native and kind is not Forbidden and "pybind11" not in type(kind).__name__) or kind.__name__ == "Generic"
+    return (
+        not native and kind is not Forbidden and "pybind11" not in type(kind).__name__
+    ) or kind.__name__ == "Generic"

@@ -185,7 +185,9 @@ class _Session:
         for path, first in self._stand_ins.shared.items():
             recorder.inputs[path].alias = f"storage of {first}"
         ops, conditions = recorder.finished_ops(), position.finish()
-        graph = Graph(recorder.inputs, list(position.recipes), list(doors.groups), recorder.constants, ops, results.outputs)
+        graph = Graph(
+            recorder.inputs, list(position.recipes), list(doors.groups), recorder.constants, ops, results.outputs
+        )
         return Trace(
             graph,
             self.reads.found,

@@ -37,7 +37,9 @@ def _parser() -> argparse.ArgumentParser:
     precompile.add_argument("--cache-dir", type=Path, metavar="DIR", help=in_cache)
     precompile.add_argument("--calls", type=_at_least(1), metavar="K", help="stop at the K-th call of a compiled step")
     precompile.add_argument("--isa", help="avx512, avx2, neon or generic (default: this processor's best)")
-    precompile.add_argument("--probe", type=_at_least(0), action="append", default=[], metavar="RANK", help="run it too")
+    precompile.add_argument(
+        "--probe", type=_at_least(0), action="append", default=[], metavar="RANK", help="run it too"
+    )
     precompile.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARG...], in place of a script")
     precompile.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARG...]")
 

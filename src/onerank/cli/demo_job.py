@@ -28,7 +28,9 @@ class Block(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         query, key, value = self.attend(F.rms_norm(x, [WIDTH])).unflatten(-1, (-1, 3, HEAD)).transpose(1, 2).unbind(3)
-        x = x + self.project(F.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2).flatten(2))
+        x = x + self.project(
+            F.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2).flatten(2)
+        )
         return x + self.contract(F.gelu(self.expand(F.rms_norm(x, [WIDTH]))))
 
 
@@ -68,7 +70,9 @@ def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, text: torch.T
     return loss.detach().to_local()
 
 
-def train(step: Callable[..., torch.Tensor], mesh: DeviceMesh, batches: torch.Tensor) -> tuple[list[float], list[float]]:
+def train(
+    step: Callable[..., torch.Tensor], mesh: DeviceMesh, batches: torch.Tensor
+) -> tuple[list[float], list[float]]:
     """Each step's loss and duration."""
     model = sharded_transformer(mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)

@@ -107,7 +107,9 @@ class _Search:
 
     def _kind(self, rank: int) -> frozenset[str]:
         """Equal for ranks that need the same programs, whichever numbers those take as inputs."""
-        return frozenset(f"{each.key} {each.read_facts} {each.rank_spans}" for each in self._probe(rank).programs.values())
+        return frozenset(
+            f"{each.key} {each.read_facts} {each.rank_spans}" for each in self._probe(rank).programs.values()
+        )
 
     def _search_line(self, line: list[int]) -> None:
         """Try the first ranks while they are new, and the last; then halve each stretch whose ends differ."""

@@ -147,4 +147,6 @@ def literal(thing: Any) -> str:
             return repr(thing.type) if thing.type in ("cpu", "meta") else "device"
         case None | int() | str() | torch.dtype() | torch.layout() | torch.memory_format():
             return repr(thing)
-    raise Refusal(f"An operator was given a {type(thing).__name__}, which a graph cannot hold. Call it outside the step.")
+    raise Refusal(
+        f"An operator was given a {type(thing).__name__}, which a graph cannot hold. Call it outside the step."
+    )

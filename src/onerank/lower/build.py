@@ -56,7 +56,9 @@ class Draft:
             flattened=trace.flattened,
             collectives=[_collective(op, buckets.get(op)) for op in self._graph.ops if op.group],
             constants=[_tensor(value) for value in self._graph.constants],
-            outputs=[_tensor(each) if isinstance(each, Value) else {"number": each.text} for each in self._graph.outputs],
+            outputs=[
+                _tensor(each) if isinstance(each, Value) else {"number": each.text} for each in self._graph.outputs
+            ],
             result=trace.result,
             effects=trace.effects,
         )
@@ -66,7 +68,11 @@ class Draft:
         program = self.program
         notes = [f"{name} = {_explain(recipe)}" for name, recipe in program.symbols.items()]
         notes += [f"only where {condition['test']}" for condition in program.conditions]
-        notes += [f"constant{n} = {data.tolist()}" for n, data in enumerate(self._graph.constants.values()) if data.numel() <= 16]
+        notes += [
+            f"constant{n} = {data.tolist()}"
+            for n, data in enumerate(self._graph.constants.values())
+            if data.numel() <= 16
+        ]
         return "".join(f"# {note}\n" for note in notes) + as_python(_named(self._graph), "step")
 
     def lower(self, isa: toolchain.InstructionSet, stage: Callable[[str], None]) -> Artifact:

@@ -113,7 +113,13 @@ def _replay(region: Region, *arguments: Any) -> list[torch.Tensor]:
     def operand(thing: Any) -> Any:
         if isinstance(thing, Value) and thing not in tensors and thing.view:
             run(thing.view)
-        return tensors[thing] if isinstance(thing, Value) else _evaluate(thing, numbers) if isinstance(thing, Formula) else thing
+        return (
+            tensors[thing]
+            if isinstance(thing, Value)
+            else _evaluate(thing, numbers)
+            if isinstance(thing, Formula)
+            else thing
+        )
 
     def run(op: Op) -> None:
         args, kwargs = map_leaves(operand, (op.args, op.kwargs))

@@ -18,14 +18,67 @@ from onerank.graph.printer import as_python
 # Beside the operators that are tagged pointwise. Gathers and scatters stay out: Inductor wraps a negative index
 # where PyTorch's own kernels reject it.
 _FUSIBLE = frozenset(
-    """
-    _fused_rms_norm _fused_rms_norm_backward _log_softmax _log_softmax_backward_data _safe_softmax _softmax
-    _softmax_backward_data _to_copy all amax amin any arange cat clone constant_pad_nd copy empty empty_like
-    empty_strided fill flip floor_divide full full_like gelu gelu_backward index linalg_vector_norm masked_fill mean
-    mse_loss mse_loss_backward native_dropout_backward native_layer_norm native_layer_norm_backward new_empty
-    new_empty_strided new_full new_ones new_zeros ones ones_like random_words repeat select_backward silu
-    silu_backward slice_backward stack sum threshold_backward tril triu var_mean where zero zeros zeros_like
-    """.split()
+    [
+        "_fused_rms_norm",
+        "_fused_rms_norm_backward",
+        "_log_softmax",
+        "_log_softmax_backward_data",
+        "_safe_softmax",
+        "_softmax",
+        "_softmax_backward_data",
+        "_to_copy",
+        "all",
+        "amax",
+        "amin",
+        "any",
+        "arange",
+        "cat",
+        "clone",
+        "constant_pad_nd",
+        "copy",
+        "empty",
+        "empty_like",
+        "empty_strided",
+        "fill",
+        "flip",
+        "floor_divide",
+        "full",
+        "full_like",
+        "gelu",
+        "gelu_backward",
+        "index",
+        "linalg_vector_norm",
+        "masked_fill",
+        "mean",
+        "mse_loss",
+        "mse_loss_backward",
+        "native_dropout_backward",
+        "native_layer_norm",
+        "native_layer_norm_backward",
+        "new_empty",
+        "new_empty_strided",
+        "new_full",
+        "new_ones",
+        "new_zeros",
+        "ones",
+        "ones_like",
+        "random_words",
+        "repeat",
+        "select_backward",
+        "silu",
+        "silu_backward",
+        "slice_backward",
+        "stack",
+        "sum",
+        "threshold_backward",
+        "tril",
+        "triu",
+        "var_mean",
+        "where",
+        "zero",
+        "zeros",
+        "zeros_like",
+    ]
 )
 TAKE_FLOATS = frozenset({"add", "addcdiv", "addcmul", "div", "lerp", "mul", "rsub", "sub"})
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool)

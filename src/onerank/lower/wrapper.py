@@ -118,10 +118,14 @@ def _defined_by(statement: ast.stmt) -> list[str]:
 def _import_of(statement: Any, name: str) -> str:
     """The statement cut down to the one name."""
     names = [each for each in statement.names if (each.asname or each.name).partition(".")[0] == name]
-    return ast.unparse(ast.ImportFrom(statement.module, names, 0) if hasattr(statement, "module") else ast.Import(names))
+    return ast.unparse(
+        ast.ImportFrom(statement.module, names, 0) if hasattr(statement, "module") else ast.Import(names)
+    )
 
 
 def _free_names(node: ast.AST) -> list[str]:
     names = [each for each in ast.walk(node) if isinstance(each, ast.Name)]
     local = {each.id for each in names if not isinstance(each.ctx, ast.Load)} | {"args"}
-    return [name for name in dict.fromkeys(each.id for each in names) if name not in local and not hasattr(builtins, name)]
+    return [
+        name for name in dict.fromkeys(each.id for each in names) if name not in local and not hasattr(builtins, name)
+    ]

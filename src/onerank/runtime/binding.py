@@ -27,7 +27,9 @@ class Binding:
         for recipe in program.flattened:  # the ranks make these groups together, now that all are ready
             find_mesh(topology, recipe)
         unbucketed = {name for channel in channels if not channel.may_bucket for name in channel.groups}
-        self._groups = [Group(find_group(topology, how), name not in unbucketed) for name, how in program.groups.items()]
+        self._groups = [
+            Group(find_group(topology, how), name not in unbucketed) for name, how in program.groups.items()
+        ]
         self._specs: dict[int, Any] = {}
         self._old_gradients = [effect[1] for effect in program.effects if effect[0] == "gradient"]
 

@@ -73,7 +73,9 @@ class Claims:
         for waited in self.meeting.job.polls() if program.pins else ():
             if full_since is None and self.meeting.is_full(expected):
                 full_since = waited
-            if full_since is not None and (claim.count("votes") + 1 >= claim.count("present") or waited > full_since + 5):
+            if full_since is not None and (
+                claim.count("votes") + 1 >= claim.count("present") or waited > full_since + 5
+            ):
                 break
         return {path for paths in claim.entries("differing") for path in paths}
 
@@ -105,7 +107,9 @@ class Claims:
                 if not self._vote(claim, draft):
                     return None
             if pulse.silence() > job.patience and claim.post_first("outcome", {"lost": job.rank}) == {"lost": job.rank}:
-                log.warning("Rank %s has been silent for %g s, so another rank compiles.", claim.peek("owner"), job.patience)
+                log.warning(
+                    "Rank %s has been silent for %g s, so another rank compiles.", claim.peek("owner"), job.patience
+                )
         if "failure" in outcome:
             Job.taken.add(claim.prefix)
             if not was_settled or outcome["call"] == self.meeting.board.prefix:

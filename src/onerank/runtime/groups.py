@@ -37,7 +37,9 @@ class Group:
 
     def all_gather_into_tensor(self, tensor: Tensor) -> Pending:
         out = tensor.new_empty((self._size * (len(tensor) if tensor.ndim else 1), *tensor.shape[1:]))
-        return Pending([dist.all_gather_single(out.view(-1), tensor.reshape(-1).contiguous(), **self._options)], lambda: out)
+        return Pending(
+            [dist.all_gather_single(out.view(-1), tensor.reshape(-1).contiguous(), **self._options)], lambda: out
+        )
 
     def reduce_scatter_tensor(self, tensor: Tensor, reduction: str) -> Pending:
         shape = (len(tensor) // self._size, *tensor.shape[1:])
@@ -49,7 +51,9 @@ class Group:
 
     def all_to_all_single(self, tensor: Tensor, incoming: Any = None, outgoing: Any = None) -> Pending:
         out = tensor.new_empty(tensor.shape if incoming is None else (sum(incoming), *tensor.shape[1:]))
-        return Pending([dist.all_to_all_single(out, tensor.contiguous(), incoming, outgoing, **self._options)], lambda: out)
+        return Pending(
+            [dist.all_to_all_single(out, tensor.contiguous(), incoming, outgoing, **self._options)], lambda: out
+        )
 
     def broadcast(self, tensor: Tensor, source: int) -> Pending:
         out = tensor.clone(memory_format=torch.contiguous_format)
@@ -61,12 +65,16 @@ class Group:
 
     def exchange(self, messages: list[tuple[str, Tensor, int, int]]) -> Pending:
         """Sends and receives. A receive's tensor only gives the shape of what arrives."""
-        buffers = [tensor.contiguous() if kind == "send" else tensor.new_empty(tensor.shape) for kind, tensor, *_ in messages]
+        buffers = [
+            tensor.contiguous() if kind == "send" else tensor.new_empty(tensor.shape) for kind, tensor, *_ in messages
+        ]
         ops = [
             dist.P2POp(dist.isend if kind == "send" else dist.irecv, buffer, None, self._group, tag, peer)
             for (kind, _, peer, tag), buffer in zip(messages, buffers)
         ]
-        works = dist.batch_isend_irecv(ops) if len(ops) > 1 else [op.op(op.tensor, op.peer, op.group, op.tag) for op in ops]
+        works = (
+            dist.batch_isend_irecv(ops) if len(ops) > 1 else [op.op(op.tensor, op.peer, op.group, op.tag) for op in ops]
+        )
         return Pending(works, lambda: [buffer for (kind, *_), buffer in zip(messages, buffers) if kind == "recv"])
 
     def all_reduce_bucket(self, tensors: list[Tensor], reduction: str) -> Pending:

@@ -111,7 +111,9 @@ class _Attempt:
         if "error" in verdict:
             raise Error(verdict["error"])
         if verdict["wire"] not in (channel.wire(True), channel.wire(False)):
-            raise Error(f"The collectives of rank {self._job.rank} do not match those that its peers are running. {_MEND}")
+            raise Error(
+                f"The collectives of rank {self._job.rank} do not match those that its peers are running. {_MEND}"
+            )
         channel.may_bucket = verdict["wire"] == channel.wire(True)
         self._home.append(f"holders of {verdict['wire']}", self._job.rank)
 
@@ -134,7 +136,9 @@ def _mismatch(*sides: tuple[list[int], list[str], list[str]]) -> str:
         f"on {name_ranks(ranks)} it is " + (f"{schedule[at]} ({lines[at]})" if at < len(schedule) else "missing")
         for ranks, schedule, lines in sides
     ]
-    return f"The ranks' collectives do not match. The first mismatch is collective {at + 1}: {'; '.join(calls)}. {_MEND}"
+    return (
+        f"The ranks' collectives do not match. The first mismatch is collective {at + 1}: {'; '.join(calls)}. {_MEND}"
+    )
 
 
 def shake_hands(meeting: Meeting, channels: list[Channel]) -> None:

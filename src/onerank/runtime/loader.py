@@ -36,10 +36,14 @@ def load(artifact: Artifact, device: torch.device | None) -> Callable[..., list[
     }
     data, start = artifact.members.get(CONSTANTS, b""), 0
     for number, entry in enumerate(artifact.program.constants):
-        constant = torch.empty([int(size) for size in entry["shape"]], dtype=getattr(torch, entry["dtype"]), device="cpu")
+        constant = torch.empty(
+            [int(size) for size in entry["shape"]], dtype=getattr(torch, entry["dtype"]), device="cpu"
+        )
         constant.view(-1).view(torch.uint8).numpy().data[:] = data[start : start + constant.nbytes]
         start += constant.nbytes
-        namespace[f"constant{number}"] = constant if entry["device"] == "cpu" else constant.to(device or entry["device"])
+        namespace[f"constant{number}"] = (
+            constant if entry["device"] == "cpu" else constant.to(device or entry["device"])
+        )
     exec(compile(artifact.members[CODE], f"<onerank program {artifact.program.name}>", "exec"), namespace)
     return namespace["step"]
 

@@ -25,7 +25,9 @@ def nearest(programs: Iterable[Program], facts: dict[str, str], signature: Signa
     return min((compare(program, facts, signature) for program in programs), key=len, default=[])
 
 
-def nearest_cached(cache: Cache, name: str, facts: dict[str, str], signature: Signature) -> tuple[Path, list[Difference]] | None:
+def nearest_cached(
+    cache: Cache, name: str, facts: dict[str, str], signature: Signature
+) -> tuple[Path, list[Difference]] | None:
     found = []
     for path in cache.newest(name)[:_NEWEST]:
         with contextlib.suppress(ArtifactError), reading(path) as reader:
@@ -38,7 +40,9 @@ def listed(found: list[Difference], most: int, separator: str) -> str:
     return separator.join([*map(str, found[:most]), *more])
 
 
-def forbidden(cache: Cache, name: str, facts: dict[str, str], signature: Signature, problems: list[ArtifactError]) -> Error:
+def forbidden(
+    cache: Cache, name: str, facts: dict[str, str], signature: Signature, problems: list[ArtifactError]
+) -> Error:
     lines = [f"No artifact in {cache.folder} fits this call of `{name}`, and ONERANK_COMPILE=never forbids compiling."]
     lines += map(str, problems)
     closest = nearest_cached(cache, name, facts, signature) or nearest_cached(cache, "*", facts, signature)

@@ -62,7 +62,9 @@ def code_hash(code: types.CodeType) -> str:
 def source_hash(module: str) -> str:
     try:
         loaded = sys.modules.get(module)
-        origin = getattr(loaded, "__file__", None) if loaded else getattr(importlib.util.find_spec(module), "origin", None)
+        origin = (
+            getattr(loaded, "__file__", None) if loaded else getattr(importlib.util.find_spec(module), "origin", None)
+        )
         return short_hash(Path(origin).read_bytes()) if origin else "no source"
     except (ImportError, OSError, ValueError):
         return "no source"

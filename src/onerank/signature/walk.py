@@ -69,7 +69,6 @@ class Signature:
         self.device: torch.device | None = None
         # What to look at again to learn that nothing has changed.
         self.holders: list[Any] = []
-        self.attribute_tables: set[int] = set()
         self.homes: dict[str, tuple[Any, Any]] = {}  # of numbers
         self.lookups: list[tuple[Any, str]] = []
         self.probes: list[Callable[[], Any]] = []
@@ -433,7 +432,6 @@ class Signature:
         """The attributes of a module or an optimizer, but for the `special` ones."""
         table = vars(owner)
         self._open(table, path)
-        self.attribute_tables.add(id(table))
         for name, value in sorted(table.items()):
             if name in special or modules.is_bookkeeping(name):
                 continue
@@ -455,8 +453,7 @@ class Signature:
             unit.reshard()
         registries = modules.PARAMETERS, modules.BUFFERS, modules.CHILDREN
         for registry in registries:
-            self.attribute_tables.add(id(table := vars(module)[registry]))
-            self._entries(table, path, lambda name: f"{path}.{name}")
+            self._entries(vars(module)[registry], path, lambda name: f"{path}.{name}")
         self._attributes(module, path, registries)
         if unit:
             self._sharded(unit, path)
@@ -492,7 +489,9 @@ class Signature:
                 state = self._state(optimizer, group, parameter, f"{path}.state[{self.path_of(parameter)}]")
                 if state is not None:
                     states.append((self.replacement(parameter), state))
-        if any(self.replacement(key) is not key or key not in optimizer.state for key in (*optimizer.state, *dict(states))):
+        if any(
+            self.replacement(key) is not key or key not in optimizer.state for key in (*optimizer.state, *dict(states))
+        ):
             self.replace_all(optimizer.state, states)
 
     def _settings(self, table: dict[str, Any], path: str) -> None:

@@ -103,7 +103,9 @@ def _check(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor | None, bias: An
             raise Refusal(f"grouped_mm: {problem}.")
 
     require((a.ndim, b.ndim) in _FORMS, f"the operands must have 2 or 3 dimensions, not {a.ndim} and {b.ndim}")
-    require(a.dtype == b.dtype and a.is_floating_point(), f"cast the operands ({a.dtype}, {b.dtype}) to one float dtype")
+    require(
+        a.dtype == b.dtype and a.is_floating_point(), f"cast the operands ({a.dtype}, {b.dtype}) to one float dtype"
+    )
     require(bias is None, "`bias` is not supported, so add it to the result")
     require(isinstance(a, DTensor) == isinstance(b, DTensor), "pass two DTensors or two plain tensors")
     require(getattr(a, "device_mesh", None) == getattr(b, "device_mesh", None), "put both operands on one mesh")

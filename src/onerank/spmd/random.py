@@ -30,7 +30,7 @@ class Draw:
     """64 random bits for each element, and the distributions made of them."""
 
     def __init__(self, index: torch.Tensor, key: torch.Tensor) -> None:
-        self._first, self._second = torch.ops.onerank.random_words(index, key[0], key[1])
+        self._first, self._second = torch.ops.onerank.random_words(index, *key.unbind())
 
     def unit(self, dtype: torch.dtype) -> torch.Tensor:
         """Uniform on [0, 1), with only as many bits as `dtype` holds, so that rounding never gives 1."""

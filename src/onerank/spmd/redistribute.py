@@ -36,7 +36,9 @@ class Redistributor:
     def stack(tensor: torch.Tensor, parts: int, dim: int) -> torch.Tensor:
         """Lay the equal chunks of `dim` one after another along dimension 0."""
         dim %= tensor.ndim
-        return tensor.unflatten(dim, (parts, tensor.size(dim) // parts)).movedim(dim, 0).flatten(0, 1) if dim else tensor
+        return (
+            tensor.unflatten(dim, (parts, tensor.size(dim) // parts)).movedim(dim, 0).flatten(0, 1) if dim else tensor
+        )
 
     @staticmethod
     def unstack(tensor: torch.Tensor, parts: int, dim: int) -> torch.Tensor:
@@ -91,7 +93,9 @@ class Redistributor:
             tensor = _pad(tensor, dim, parts * self.shards.chunk(tensor.size(dim), parts))
         return self.stack(tensor, parts, dim)
 
-    def _trim(self, chunk: torch.Tensor, dim: int, size: Size, mesh: Any, axis: int, length: Any = None) -> torch.Tensor:
+    def _trim(
+        self, chunk: torch.Tensor, dim: int, size: Size, mesh: Any, axis: int, length: Any = None
+    ) -> torch.Tensor:
         if self.shards.is_even(size, mesh.size(axis)):
             return chunk
         if length is None:

@@ -12,7 +12,9 @@ _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
 
 
-def threefry(key: tuple[Word, Word], counter: tuple[Word, Word], word: Callable[[int], Word] = int) -> tuple[Word, Word]:
+def threefry(
+    key: tuple[Word, Word], counter: tuple[Word, Word], word: Callable[[int], Word] = int
+) -> tuple[Word, Word]:
     """Encrypt one counter. `word` makes a constant of the words' own type."""
     keys = (key[0], key[1], key[0] ^ key[1] ^ word(_PARITY))
     left, right = counter[0] + keys[0], counter[1] + keys[1]

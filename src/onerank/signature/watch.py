@@ -1,0 +1,140 @@
+"""Tells whether the containers and tensors that a walk met are still as they were.
+
+There are thousands, so they are compared by fingerprint where that works, and otherwise in bulk by C loops.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from onerank._torch import fingerprints
+from onerank._torch import tensors as inside
+from onerank.signature.holders import ABSENT, Fields
+from onerank.signature.walk import Signature
+
+_HOOK_GETTERS = [operator.attrgetter(name) for name in inside.HOOK_TABLES]
+_gradient, _requires_grad = operator.attrgetter("grad"), operator.attrgetter("requires_grad")
+
+
+def hook_tables(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    return [table for get in _HOOK_GETTERS if (table := get(tensor)) is not None]
+
+
+def _identical(now: Iterable[Any], before: list[Any]) -> bool:
+    return all(map(operator.is_, now, before))
+
+
+def _getter(holder: Any, key: Any) -> Callable[[], Any]:
+    if isinstance(holder, dict):
+        return functools.partial(dict.get, holder, key, ABSENT)
+    if not isinstance(holder, Fields):
+        return functools.partial(operator.getitem, holder, key)
+    if isinstance(holder.owner, type):
+        return functools.partial(vars(holder.owner).get, key, ABSENT)
+    if holder.get(key) is ABSENT:
+        return functools.partial(holder.get, key)
+    return functools.partial(getattr, holder.owner, key, ABSENT)
+
+
+class _Views:
+    """Live views of containers, and what they showed."""
+
+    def __init__(self, views: list[Any]) -> None:
+        self._views, self._lengths = views, list(map(len, views))
+        self._entries = list(itertools.chain.from_iterable(views))
+
+    def unchanged(self) -> bool:
+        same_lengths = list(map(len, self._views)) == self._lengths
+        return same_lengths and _identical(itertools.chain.from_iterable(self._views), self._entries)
+
+
+class ContainerWatch:
+    """Leaves out the entries that hold a program's input numbers: `numbers` has a way to read each."""
+
+    def __init__(self, signature: Signature, varying: Collection[str], more: list[dict[Any, Any]]) -> None:
+        homes = {path: signature.homes[path] for path in varying if path in signature.homes}
+        self.numbers = {path: _getter(*home) for path, home in homes.items()}
+        loose = {(id(holder), key) for holder, key in homes.values()}
+        partly_loose = {holder for holder, _ in loose}
+        lookups, dicts, others, self._probes = list(signature.lookups), [], [], list(signature.probes)
+        for holder in (*signature.holders, *more):
+            if isinstance(holder, Fields):
+                lookups += [(holder, name) for name in holder.names]
+            elif id(holder) in partly_loose:
+                lookups += [(holder, key) for key in (holder if isinstance(holder, dict) else range(len(holder)))]
+                self._probes.append(holder.__len__)
+            elif isinstance(holder, dict):
+                dicts.append(holder)
+            else:
+                others.append(holder)
+        self._dicts = _Views([*map(dict.keys, dicts), *map(dict.values, filter(None, dicts))])
+        self._fingerprint = fingerprints.of_dicts(dicts)
+        self._others = _Views(others)
+        self._getters = [_getter(holder, key) for holder, key in lookups if (id(holder), key) not in loose]
+        self._found = list(map(operator.call, self._getters))
+        self._probed = list(map(operator.call, self._probes))
+
+    def unchanged(self) -> bool:
+        return (
+            self._dicts_unchanged()
+            and self._others.unchanged()
+            and list(map(operator.call, self._probes)) == self._probed
+            and _identical(map(operator.call, self._getters), self._found)
+        )
+
+    def _dicts_unchanged(self) -> bool:
+        if self._fingerprint is None:
+            return self._dicts.unchanged()
+        if not self._fingerprint.matches():
+            if not self._dicts.unchanged():
+                return False
+            self._fingerprint.retake()  # they were changed and changed back, as by `eval()` and `train()`
+        return True
+
+
+class TensorWatch:
+    """The tensors that are the same objects from call to call: parameters, buffers and optimizer state."""
+
+    def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
+        self._tensors = tensors
+        self._dtensors = [each for each in tensors.values() if isinstance(each, DTensor)]
+        self._locals = list(map(inside.local_of, tensors.values()))
+        self._all = [*self._dtensors, *self._locals]
+        self._same_metadata = inside.same_metadata(self._all)
+        self._parts, self._storages = self._identities(), list(map(inside.storage_id, self._locals))
+        self._kept = [each.untyped_storage() for each in self._locals]  # so that no other takes their ids
+        self.storages = set(self._storages)
+        self._take_fingerprint()
+
+    def unchanged(self) -> bool:
+        if self._fingerprint and self._fingerprint.matches():
+            return list(map(_requires_grad, self._with_autograd)) == self._flags
+        same = self._same_metadata(*self._all) and _identical(self._identities(), self._parts)
+        same = same and list(map(inside.storage_id, self._locals)) == self._storages
+        if same and self._fingerprint:
+            self._take_fingerprint()
+        return same
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        """By their owners' paths. Call it only after `unchanged`."""
+        found = list(map(_gradient, self._leaves))
+        return dict(
+            itertools.compress(zip(self._leaf_paths, found), map(operator.is_not, found, itertools.repeat(None)))
+        )
+
+    def _identities(self) -> list[Any]:
+        parts = [map(get, self._dtensors) for get in (inside.inner_of, inside.spec_of)]
+        return list(itertools.chain(*parts, *(map(get, self._tensors.values()) for get in _HOOK_GETTERS)))
+
+    def _take_fingerprint(self) -> None:
+        self._fingerprint = fingerprint = fingerprints.of_tensors(self._all)
+        asked = {path: t for path, t in self._tensors.items() if not fingerprint or id(t) in fingerprint.with_autograd}
+        self._with_autograd = list(asked.values())
+        self._flags = list(map(_requires_grad, self._with_autograd))
+        self._leaf_paths = [path for path, tensor in asked.items() if tensor.is_leaf]
+        self._leaves = [asked[path] for path in self._leaf_paths]
