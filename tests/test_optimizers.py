@@ -121,3 +121,19 @@ def test_a_restored_optimizer_runs_the_same_program():
         return model.state_dict()
 
     assert_matches_eager(scenario)
+
+
+def test_a_step_may_set_its_own_rate():
+    def step(model, optimizer, x, rate):
+        for group in optimizer.param_groups:
+            group["lr"] = rate / 2
+        train_step(model, optimizer, x)
+
+    def scenario(compile):
+        model, compiled = mlp(), compile(step)
+        optimizer = optim.AdamW(model.parameters())
+        for rate in (0.1, 0.0, 0.3, 0.2):
+            compiled(model, optimizer, torch.randn(4, 8), rate)
+        return model.state_dict(), optimizer.param_groups[0]["lr"]
+
+    assert_matches_eager(scenario)

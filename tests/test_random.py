@@ -190,3 +190,10 @@ def test_training_with_dropout_is_the_same_at_any_world_size():
     one, two, four = (run_on(size, initialise_and_train)[0] for size in (1, 2, 4))
     assert_same([two, four], [one, one])
     assert len(set(one)) == 10
+
+
+def test_plain_factories_keep_their_dtypes():
+    def make():
+        return torch.randint(5, (9,)), torch.rand(2, dtype=torch.float64), torch.normal(1.0, 2.0, (3,)), torch.randn(())
+
+    assert [(each.dtype, each.shape) for each in drawn(make)] == [(each.dtype, each.shape) for each in make()]

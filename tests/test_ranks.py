@@ -286,3 +286,27 @@ def test_a_change_of_placement_or_mesh_recompiles():
             assert_same(step(place(whole, *layout)), whole)
     assert step.stats.compiled + step.stats.loaded == 3
     assert "x: placements (Shard(dim=0),) -> placements (Shard(dim=1),)" in str(from_all_ranks(lines))
+
+
+@on_ranks()
+def test_a_value_read_before_and_after_a_collective():
+    def step(x):
+        count, literal = x.sum().long(), torch.tensor(1.0)
+        before = count.item()
+        dist.all_reduce(count)
+        dist.all_reduce(literal)
+        return before, count.item(), literal.item()
+
+    assert_matches_eager(lambda compile: compile(step)(own_values()))
+
+
+@on_ranks()
+def test_a_call_that_one_rank_made_alone_does_not_confuse_later_ones():
+    def fn(x, together):
+        return functional.all_reduce(x, "sum", dist.group.WORLD) + 0 if together else x * 2
+
+    step = replayed(fn)
+    if dist.get_rank() == 0:
+        step(own_values(), False)
+    dist.barrier()
+    assert_same(step(own_values(), True), fn(own_values(), True))

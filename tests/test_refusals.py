@@ -5,6 +5,7 @@ import ctypes
 import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from onerank._torch.ambient import ambient_state
 
 CALLS = 0
 HISTORY = []
+TALLY = np.zeros(1)
 COUNTER = itertools.count()
 HIDDEN = torch.ones(1)
 HIDDEN_ADDRESS = id(HIDDEN)
@@ -39,6 +41,11 @@ def counts(model, loss):
 
 def appends(model, loss):
     HISTORY.append(loss.detach())  # here
+    return loss + 1
+
+
+def fills_an_array(model, loss):
+    TALLY[0] += 1  # here
     return loss + 1
 
 
@@ -82,6 +89,7 @@ MENDS = {
     converts: "torch.where",
     counts: "CALLS.*outside the step",
     appends: "HISTORY.*outside the step",
+    fills_an_array: "TALLY.*outside the step",
     sets_a_mode: "training.*outside the step",
     freezes: "requires_grad",
     swaps_data: "copy_",
@@ -111,7 +119,7 @@ def test_refusals_name_the_line_and_leave_everything_untouched(offence):
     assert_same(model.state_dict(), before, 0)
     assert model[0].weight is weight and weight.requires_grad and weight.grad is None and model.training
     assert not optimizer.state and optimizer.param_groups[0]["params"][0] is weight
-    assert (CALLS, HISTORY) == (0, []) and type(optimizer.param_groups[0]["lr"]) is float
+    assert (CALLS, HISTORY, TALLY[0]) == (0, [], 0) and type(optimizer.param_groups[0]["lr"]) is float
 
 
 def test_backward_through_an_output_is_refused():

@@ -14,6 +14,7 @@ from support import assert_same, logged, mlp, replayed
 from torch import nn
 
 import onerank
+from onerank._torch import fingerprints
 
 SCALE = 2.0
 OPTIONS = argparse.Namespace(shift=1, unread=0)
@@ -162,3 +163,38 @@ def test_recompiles_are_capped_and_the_value_is_named(monkeypatch):
         for length in range(10):
             step(torch.ones(1), "x" * length)
     assert step.stats.compiled == 4
+
+
+def test_code_made_by_exec_has_its_globals_watched():
+    spaces = [{"FACTOR": 2.0}, {"FACTOR": 3.0}]
+    first, second = (eval("lambda x: x * FACTOR", space) for space in spaces)
+    step = replayed(lambda x: second(first(x)))
+    assert [step(torch.ones(())).item() for _ in range(3)] == [6.0] * 3
+    spaces[1]["FACTOR"] = 5.0
+    assert step(torch.ones(())).item() == 10.0
+
+
+@pytest.mark.parametrize("fingerprinted", [True, False])
+def test_changes_to_a_lasting_tensor_are_seen(fingerprinted, monkeypatch):
+    if not fingerprinted:
+        monkeypatch.setattr(fingerprints, "of_tensors", lambda tensors: None)
+        monkeypatch.setattr(fingerprints, "of_dicts", lambda dicts: None)
+    table = {"weight": torch.randn(3, 3)}
+
+    def fn():
+        weight = table["weight"]
+        return weight.flatten() * 2, weight.requires_grad, weight.grad
+
+    step = replayed(fn)
+    for change in (
+        lambda weight: weight.t_(),
+        lambda weight: setattr(weight, "data", weight.data.double()),
+        lambda weight: weight.resize_(2, 2),
+        lambda weight: setattr(weight, "grad", torch.ones_like(weight)),
+        lambda weight: weight.requires_grad_(),
+        lambda weight: table.update(weight=torch.ones(4)),
+    ):
+        for _ in range(3):
+            assert_same(step(), fn())
+        change(table["weight"])
+        assert_same(step(), fn())

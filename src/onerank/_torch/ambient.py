@@ -13,7 +13,7 @@ from torch.utils import _device
 _handlers = DTensor._op_dispatcher._custom_op_handlers
 _LOG_SOFTMAX = torch.ops.aten._log_softmax.default
 
-GLOBAL_HOOKS = {
+GLOBAL_HOOKS: dict[str, Any] = {
     "global forward hooks": nn_module._global_forward_hooks,
     "global forward pre-hooks": nn_module._global_forward_pre_hooks,
     "global backward hooks": nn_module._global_backward_hooks,

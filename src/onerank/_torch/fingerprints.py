@@ -26,7 +26,8 @@ class Fingerprint:
     def __init__(self, addresses: Iterable[int]) -> None:
         places = np.fromiter(addresses, np.int64)
         first, last = (int(places.min()), int(places.max())) if len(places) else (id(self), id(self))
-        self._memory = np.frombuffer((ctypes.c_uint64 * ((last - first) // _WORD + 1)).from_address(first), np.uint64)
+        span: Any = (ctypes.c_uint64 * ((last - first) // _WORD + 1)).from_address(first)
+        self._memory = np.frombuffer(span, np.uint64)
         self._positions = (places - first) // _WORD
         self.retake()
 

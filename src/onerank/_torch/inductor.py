@@ -25,6 +25,7 @@ _SETTINGS = {
     "graph_partition": False,
     "pattern_matcher": False,  # costs seconds to set up, and its patterns need the products that regions leave out
     "benchmark_harness": False,
+    "compile_threads": 1,  # no pool of workers: nothing is compiled here
     "cpp_wrapper": False,
     "cpp.dynamic_threads": True,
     "cpp.threads": 8,  # only steers which loops are shared out

@@ -75,7 +75,7 @@ def flatten(root: DeviceMesh, name: str, layout: Layout, connect: bool = True) -
     return root._flatten_mapping[name]
 
 
-def default_store() -> dist.Store:
+def default_store() -> Any:
     return c10d._get_default_store()
 
 
@@ -100,7 +100,7 @@ class _UnconnectedGroup(dist.ProcessGroup):
     group_name: Any = None
 
 
-def defer_flattening(overrides: Overrides, flattened: Callable[[DeviceMesh], None]) -> None:
+def defer_flattening(overrides: Overrides, flattened: Callable[[DeviceMesh], object]) -> None:
     """Let a trace flatten a mesh without the other ranks, and tell `flattened` of each such mesh."""
 
     def create(mesh: DeviceMesh, name: str, *options: Any) -> None:
@@ -111,7 +111,7 @@ def defer_flattening(overrides: Overrides, flattened: Callable[[DeviceMesh], Non
             else:
                 flat = flatten(root, name, (collapsed.shape, collapsed.stride), connect=False)
                 overrides.callback(root._flatten_mapping.pop, name)
-                group = _UnconnectedGroup(0, flat.size())
+                group = _UnconnectedGroup(0, flat.size())  # type: ignore[call-arg]
                 group.group_name = f"onerank-{id(flat)}"
                 native._register_process_group(group.group_name, group)
                 overrides.callback(lambda: native._unregister_process_group(group.group_name))

@@ -143,6 +143,10 @@ class Symbols:
     def forget_new_unbacked(self) -> None:
         self.env.pending_fresh_unbacked_symbols.clear()
 
+    def forget_values(self) -> None:
+        """After a write, `item()` and `nonzero()` must give new symbols, even if no version counter has moved."""
+        self.fake_mode.epoch += 1
+
     @contextlib.contextmanager
     def faking(self) -> Iterator[None]:
         from torch.fx.experimental import _config

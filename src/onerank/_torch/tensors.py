@@ -35,7 +35,7 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return torch._C._storage_id(tensor)
+    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
 
 
 def make_spec(
@@ -66,7 +66,7 @@ def copy_shard_order(source: Spec, target: Spec) -> None:
 
 def mark_parameter(tensor: torch.Tensor) -> None:
     """Make `isinstance(tensor, nn.Parameter)` true for a tensor subclass."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
 
 
 def user_attributes(tensor: torch.Tensor) -> list[str]:

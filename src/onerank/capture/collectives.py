@@ -69,7 +69,7 @@ class Collectives:
 
     def install(self, overrides: Overrides) -> None:
         self._recorder.rules.append(self._functional)
-        for name, body in {
+        bodies: dict[str, Callable[..., Any]] = {
             "all_reduce": self._all_reduce,
             "all_gather": self._all_gather,
             "all_gather_single": self._all_gather_single,
@@ -88,7 +88,8 @@ class Collectives:
             "isend": lambda **named: self._point_to_point("send", **named),
             "recv": self._receive,
             "irecv": lambda **named: self._point_to_point("recv", **named),
-        }.items():
+        }
+        for name, body in bodies.items():
             self._replace(overrides, name, body)
         overrides.function(dist, "batch_isend_irecv", self._batch)
         for name in _WITH_PYTHON_OBJECTS:

@@ -39,6 +39,8 @@ class Effects:
         self._scheduled: list[tuple[LRScheduler, tuple[Any, ...], dict[str, Any]]] = []
         self._deferred_kinds: set[type] = set()
         self._generators = _generator_states()
+        overrides.callback(random.setstate, random.getstate())
+        overrides.callback(np.random.set_state, np.random.get_state())
         self._ambient = ambient.ambient_state()
         reads.on_noted, reads.before_attribute = self._defer_scheduler, self._check_scheduler_read
 
@@ -51,6 +53,8 @@ class Effects:
                 return _generator_states() != self._generators
             case ("ambient", name):
                 return ambient.ambient_state()[name] != self._ambient[name]
+            case ("buffer", path):
+                return path in self._stand_ins.changed_buffers()
             case ("tensor", path):
                 return path in self._stand_ins.tensors and self._tensor_problem(path) is not None
             case ("entry", number, key):
@@ -60,8 +64,9 @@ class Effects:
 
     def recipes(self, results: Results) -> list[Recipe]:
         if _generator_states() != self._generators:
-            random.setstate(self._generators[0])
             raise StateChange("the state of `random` or `numpy.random`, so every call would draw alike", ("generator",))
+        for path in self._stand_ins.changed_buffers():
+            raise StateChange(f"the array `{path}`", ("buffer", path))
         for name, value in ambient.ambient_state().items():
             if value != self._ambient[name] and name != "loss_parallel":
                 raise StateChange(f"the {name} and leaves it changed", ("ambient", name))
@@ -126,9 +131,10 @@ class Effects:
 
     def _container_effects(self, results: Results) -> Iterator[Recipe]:
         handled: set[int] = set()
-        for path, owner in list(self._stand_ins.objects.items()):
-            if isinstance(owner, torch.optim.Optimizer):
-                yield from self._state_effects(path, owner, results, handled)
+        for home, owner in list(self._stand_ins.objects.items()):
+            if isinstance(owner, torch.optim.Optimizer) and "param_groups" in vars(owner):
+                yield from self._state_effects(home, owner, results, handled)
+                yield from self._rate_effects(owner, results)
         owners = self._attribute_owners()
         for number, watched in enumerate(list(self._stand_ins.watched.values())):
             for key, value in () if id(watched.holder) in handled else watched.changes():
@@ -148,6 +154,13 @@ class Effects:
             if isinstance(owner, torch.nn.Module):
                 owners[id(vars(owner)[modules.BUFFERS])] = path
         return owners
+
+    def _rate_effects(self, optimizer: torch.optim.Optimizer, results: Results) -> Iterator[Recipe]:
+        """A step may set its own learning rates."""
+        for group in optimizer.param_groups:
+            if (watched := self._stand_ins.watched.get(id(group))) and group.get("lr") is not watched.given.get("lr"):
+                watched.given["lr"] = group["lr"]
+                yield ["item", self._path(group), "lr", results.recipe(group["lr"], "A learning rate")]
 
     def _state_effects(self, path: str, optimizer: Any, results: Results, handled: set[int]) -> Iterator[Recipe]:
         handled.add(id(optimizer.state))

@@ -107,7 +107,9 @@ class Randomness:
         mesh = target.device_mesh if isinstance(target, DTensor) else None
         if isinstance(target, DTensor):  # every element is overwritten, so nothing is left to reduce
             whole = [Replicate() if each.is_partial() else each for each in target.placements]
-            inside.set_spec(target, inside.make_spec(mesh, whole, target.shape, target.stride(), target.dtype))
+            inside.set_spec(
+                target, inside.make_spec(target.device_mesh, whole, target.shape, target.stride(), target.dtype)
+            )
             if target.device_mesh.get_coordinate() is None:
                 self._stream += 1
                 return target
@@ -122,6 +124,8 @@ class Randomness:
         if traits.written:
             return named["self"]
         options = {name: named[name] for name in ("dtype", "device", "memory_format") if named.get(name) is not None}
+        if isinstance(options.get("dtype"), int):  # how a schema gives its default of int64
+            options["dtype"] = torch.int64
         if "size" in named:
             return torch.empty(named["size"], **options)
         tensors = [named[name] for name in ("self", "mean", "std") if isinstance(named.get(name), Tensor)]
@@ -161,7 +165,8 @@ class Randomness:
 
 
 def _check_arguments(family: str, named: Named) -> None:
-    low, high = named.get("low", named.get("from", 0)), named.get("high", named.get("to"))
+    low: Any = named.get("low", named.get("from", 0))
+    high: Any = named.get("high", named.get("to"))
     if family in ("randint", "random") and not low < high:
         raise RuntimeError(f"{family} needs its lower bound below its upper bound, but got {low} and {high}")
     if family == "uniform" and not low <= high:

@@ -107,9 +107,9 @@ class Reads:
             return
         self._names.update(body.co_names, [body.co_name], (each for each in body.co_consts if isinstance(each, str)))
         self._read_mentioned()  # this may be how the walk first meets the function, and so its globals
-        if self._stand_ins.namespace(module) is not namespace:  # generated code, such as a dataclass's
+        if (found := self._stand_ins.name_of_namespace(namespace)) is None:  # generated, as for a namedtuple
             return
-        self._code[body] = module
+        self._code[body] = module = found
         for name, is_only_called in code.global_names(body).items():
             if name not in _UNREAD_NAMES:
                 self._read(["global", module, name])

@@ -179,9 +179,10 @@ class Recorder(DispatchMode):
             sys.settrace(tracer)
 
     def _run(self, op: Operator, traits: Traits, args: Any, kwargs: Any, tensors: list[Any], seed: Any) -> Any:
-        node = Op(op, *self.operands((args, kwargs)), seed=self.operands(seed))
+        node = Op(op, self.operands(args), self.operands(kwargs), seed=self.operands(seed))
         if traits.written:
             node.written = self._written(traits, node)
+            self.position.symbols.forget_values()
         if traits.family == "as_strided" and len(args) > 3 and node.args[0].base in self.inputs.values():
             self.ops.append(Op(torch.ops.onerank.require_no_offset.default, (node.args[0].base,)))
         if traits.is_pointwise and not any(map(symbolic.has_known_value, tensors)):
@@ -240,7 +241,7 @@ class Recorder(DispatchMode):
         return result
 
     def _name_sizes(self, tensor: torch.Tensor) -> list[tuple[str, str]]:
-        found = [(size, f"size({dim})") for dim, size in enumerate(tensor.shape)]
+        found: list[tuple[Any, str]] = [(size, f"size({dim})") for dim, size in enumerate(tensor.shape)]
         found.append((tensor.storage_offset(), "storage_offset()"))
         named = [(self.position.bind_unbacked(size), how) for size, how in found if isinstance(size, torch.SymInt)]
         return [(name, how) for name, how in named if name]

@@ -20,9 +20,9 @@ from onerank._torch.overrides import Overrides, stock
 from onerank.capture.recorder import Recorder
 from onerank.errors import Refusal
 from onerank.signature import holders
+from onerank.signature.call import Signature, size_path
 from onerank.signature.holders import Items
 from onerank.signature.tensors import FirstState, TensorInfo
-from onerank.signature.walk import Signature, size_path
 
 
 class Forbidden:
@@ -91,6 +91,7 @@ class StandIns(Signature):
         self.code: set[types.CodeType] = set()
         self.real_ids: dict[int, int] = {}
         self._replacements: dict[int, Any] = {}
+        self._buffers: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._overrides = overrides
         overrides.callback(self._put_back)
 
@@ -161,6 +162,13 @@ class StandIns(Signature):
             items = holders.items_of(holder)
             self.watched[id(holder)] = Watched(holder, path, items, dict(items))
 
+    def opened_buffer(self, buffer: np.ndarray | bytearray, path: str) -> None:
+        array = np.asarray(buffer)
+        self._buffers[path] = array, array.copy()
+
+    def changed_buffers(self) -> list[str]:
+        return [path for path, (array, before) in self._buffers.items() if array.tobytes() != before.tobytes()]
+
     def replace(self, holder: Any, key: Any, value: Any) -> None:
         holders.put(holder, key, value)
         self.watched[id(holder)].given[key] = value
@@ -201,6 +209,8 @@ class StandIns(Signature):
         unit.keep_switches(self._overrides)
 
     def _put_back(self) -> None:
+        for path in self.changed_buffers():
+            np.copyto(*self._buffers[path])
         for each in reversed(self.watched.values()):
             now = holders.items_of(each.holder)
             changed = holders.changes(now, each.real)

@@ -1,5 +1,6 @@
 """One trace of a step: sets up every override, runs the function, and gathers what a program needs."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -30,7 +31,7 @@ from onerank.capture.stand_ins import StandIns
 from onerank.errors import Error, Refusal, error_like, kind_of
 from onerank.graph.ir import Graph
 from onerank.signature.arguments import Arguments
-from onerank.signature.code import user_line_of
+from onerank.signature.code import quoted_line, user_line_of
 from onerank.signature.place import Place
 from onerank.signature.walk import Wrapper
 from onerank.spmd.grouped import grouped_mm
@@ -101,25 +102,21 @@ def _definition(fn: Callable[..., Any]) -> str:
 
 def _line_of(change: StateChange, request: Request, concrete: list[type]) -> str:
     """Trace again, looking after every line of the user's code for the change."""
-    session, lines = _Session(request, concrete), [_definition(request.fn)]
-    happened = False
+    session = _Session(request, concrete)
+    culprit = previous = _definition(request.fn)
+    had_happened = False
 
     def on_line(frame: types.FrameType) -> None:
-        nonlocal happened
-        now = session.effects.has_happened(change.mark)
-        if now and not happened:
-            lines.append(last[0])
-        happened = now
-        summary = traceback.FrameSummary(frame.f_code.co_filename, frame.f_lineno, "")
-        last[0] = f"{os.path.basename(summary.filename)}:{summary.lineno}, `{summary.line}`"
+        nonlocal culprit, previous, had_happened
+        has_happened = session.effects.has_happened(change.mark)
+        if has_happened and not had_happened:
+            culprit = previous
+        previous, had_happened = quoted_line(frame), has_happened
 
-    last = lines[:]
     session.reads.on_line = on_line
-    try:
+    with contextlib.suppress(Error):
         session.run()
-    except Error:
-        pass
-    return lines[-1]
+    return culprit
 
 
 class _Session:

@@ -126,7 +126,7 @@ def _compare(first: Path, second: Path, as_json: bool) -> int:
         print(json.dumps({"comparisons": listed}, indent=1))
     else:
         for path, other, found in pairs:
-            print(f"{path} -> {other}", *(found or ["no difference"]), sep="\n  ")
+            print(f"{path} -> {other}", *(list(map(str, found)) or ["no difference"]), sep="\n  ")
     return 0
 
 

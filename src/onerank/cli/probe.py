@@ -22,8 +22,8 @@ from onerank.artifact.program import Program
 from onerank.cli.rank_tracking import RankTracker
 from onerank.errors import Error
 from onerank.runtime import rehearsal
+from onerank.signature.call import Signature
 from onerank.signature.code import is_user_frame, user_line
-from onerank.signature.walk import Signature
 
 
 @dataclasses.dataclass(frozen=True)

@@ -49,7 +49,8 @@ class _Printer:
         return f"def {name}({header}):\n" + "".join(f"    {line}\n" for line in self._lines())
 
     def _lines(self) -> list[str]:
-        lines, later = [], set(self._given)
+        lines: list[str] = []
+        later = set(self._given)
         for statement in reversed(self._statements):
             last_uses = [name for name in dict.fromkeys(statement.names) if name not in later]
             if last_uses and lines and self._to_run:

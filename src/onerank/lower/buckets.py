@@ -20,7 +20,7 @@ def _size(op: Op) -> int | None:
     """The bytes on the larger side of a collective that can go in a bucket."""
     if op.target not in _KINDS:
         return None
-    sizes = [op.args[0].nbytes, op.values[0].nbytes]
+    sizes: list[Any] = [op.args[0].nbytes, op.values[0].nbytes]
     return max(sizes) if None not in sizes and 0 < max(sizes) <= _SMALL_BYTES else None
 
 

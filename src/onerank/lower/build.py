@@ -21,9 +21,9 @@ from onerank.lower.buckets import bucket_collectives
 from onerank.lower.prune import prune
 from onerank.lower.regions import cut_regions
 from onerank.report import spans
+from onerank.signature.call import Signature
 from onerank.signature.fit import extended, served_ranks
 from onerank.signature.topology import world_size
-from onerank.signature.walk import Signature
 
 
 class Draft:

@@ -12,7 +12,7 @@ from onerank._torch import inductor
 from onerank._torch import symbols as symbolic
 from onerank.artifact.toolchain import InstructionSet
 from onerank.graph.ir import Formula, Op, Value, map_leaves
-from onerank.graph.printer import as_python
+from onerank.graph.printer import as_python, literal
 from onerank.lower.regions import Region
 from onerank.lower.wrapper import Wrappers
 from onerank.report import log
@@ -58,7 +58,10 @@ def region_source(region: Region, values: Mapping[str, Any], isa: InstructionSet
         return as_python(region.graph, region.name, to_run=True)
     graph = region.graph
     parameters = [*graph.inputs, *graph.symbols]
-    arguments = [f"scalar({name})" if name.startswith("f") else name for name in parameters]
+    arguments = [
+        f"scalar({name}, {literal(torch.device(region.device))})" if name.startswith("f") else name
+        for name in parameters
+    ]
     lines = [f"def {region.name}({', '.join(parameters)}):"]
     if compiled.guards:
         lines += [f"    if not ({' and '.join(compiled.guards)}):"]
@@ -86,7 +89,9 @@ def _compile(region: Region, values: Mapping[str, Any], isa: InstructionSet, wra
             raise ValueError(f"the size {size.text} is below 2")
     with symbols.faking():
         inputs = [inductor.example(sizes(v.shape), sizes(v.strides), v.dtype, v.device) for v in graph.inputs.values()]
-        floats = [torch.empty((), dtype=torch.float64, device="cpu") for name in graph.symbols if name not in ints]
+        floats = [
+            torch.empty((), dtype=torch.float64, device=region.device) for name in graph.symbols if name not in ints
+        ]
     written = {value.base for op in graph.ops for value in op.written}
     source, misplaced = inductor.generate(
         functools.partial(_replay, region),

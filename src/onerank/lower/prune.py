@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable
+from typing import Any
 
 from onerank.graph.ir import Graph, Op, Value, needs
 
@@ -24,7 +25,7 @@ def _must_run(op: Op) -> bool:
     return op.traits is None or op.traits.namespace not in ("aten", "prims", "onerank") or not op.writes
 
 
-def _used_inputs(graph: Graph, ops: list[Op]) -> dict:
+def _used_inputs(graph: Graph, ops: list[Op]) -> dict[str, Any]:
     operands = [*graph.outputs, *(each for op in ops for each in op.operands)]
     bases = {each.base for each in operands if isinstance(each, Value)}
     return {

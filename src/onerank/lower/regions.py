@@ -17,70 +17,16 @@ from onerank.graph.printer import as_python
 
 # Beside the operators that are tagged pointwise. Gathers and scatters stay out: Inductor wraps a negative index
 # where PyTorch's own kernels reject it.
-_FUSIBLE = frozenset(
-    [
-        "_fused_rms_norm",
-        "_fused_rms_norm_backward",
-        "_log_softmax",
-        "_log_softmax_backward_data",
-        "_safe_softmax",
-        "_softmax",
-        "_softmax_backward_data",
-        "_to_copy",
-        "all",
-        "amax",
-        "amin",
-        "any",
-        "arange",
-        "cat",
-        "clone",
-        "constant_pad_nd",
-        "copy",
-        "empty",
-        "empty_like",
-        "empty_strided",
-        "fill",
-        "flip",
-        "floor_divide",
-        "full",
-        "full_like",
-        "gelu",
-        "gelu_backward",
-        "index",
-        "linalg_vector_norm",
-        "masked_fill",
-        "mean",
-        "mse_loss",
-        "mse_loss_backward",
-        "native_dropout_backward",
-        "native_layer_norm",
-        "native_layer_norm_backward",
-        "new_empty",
-        "new_empty_strided",
-        "new_full",
-        "new_ones",
-        "new_zeros",
-        "ones",
-        "ones_like",
-        "random_words",
-        "repeat",
-        "select_backward",
-        "silu",
-        "silu_backward",
-        "slice_backward",
-        "stack",
-        "sum",
-        "threshold_backward",
-        "tril",
-        "triu",
-        "var_mean",
-        "where",
-        "zero",
-        "zeros",
-        "zeros_like",
-    ]
-)
-TAKE_FLOATS = frozenset({"add", "addcdiv", "addcmul", "div", "lerp", "mul", "rsub", "sub"})
+_FUSIBLE_NAMES = """
+    _fused_rms_norm _fused_rms_norm_backward _log_softmax _log_softmax_backward_data _safe_softmax _softmax
+    _softmax_backward_data _to_copy all amax amin any arange cat clone constant_pad_nd copy empty empty_like
+    empty_strided fill flip floor_divide full full_like gelu gelu_backward index linalg_vector_norm masked_fill mean
+    mse_loss mse_loss_backward native_dropout_backward native_layer_norm native_layer_norm_backward new_empty
+    new_empty_strided new_full new_ones new_zeros ones ones_like random_words repeat select_backward silu
+    silu_backward slice_backward stack sum threshold_backward tril triu var_mean where zero zeros zeros_like
+"""
+_FUSIBLE = frozenset(_FUSIBLE_NAMES.split())
+_TAKE_FLOATS = frozenset({"add", "addcdiv", "addcmul", "div", "lerp", "mul", "rsub", "sub"})
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool)
 _MOST_OPS = 160
 _MOST_OPERANDS = 12
@@ -92,6 +38,10 @@ class Region:
     name: str
     graph: Graph  # over inputs a0..., ints s0... and floats f0...
     symbols: dict[str, str]  # each int's name in the whole graph, where the region was first met
+
+    @property
+    def device(self) -> str:
+        return _tensors(self.graph.ops[0])[0].device
 
 
 def _tensors(op: Op) -> list[Value]:
@@ -121,7 +71,7 @@ def _is_fusible(op: Op) -> bool:
     formulas = [each for each in op.operands if isinstance(each, Formula)]
     if any(each.is_float for each in formulas):
         plain = traits.name.endswith(("Tensor", "Scalar", "default"))
-        return plain and family in TAKE_FLOATS and (op.written or op.values)[0].dtype.is_floating_point
+        return plain and family in _TAKE_FLOATS and (op.written or op.values)[0].dtype.is_floating_point
     return not any(name.startswith(("float", "real")) for name in op.reads if isinstance(name, str))
 
 

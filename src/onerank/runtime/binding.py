@@ -31,7 +31,9 @@ class Binding:
             Group(find_group(topology, how), name not in unbucketed) for name, how in program.groups.items()
         ]
         self._specs: dict[int, Any] = {}
-        self._old_gradients = [effect[1] for effect in program.effects if effect[0] == "gradient"]
+        unread = program.facts.keys() - set(program.inputs)
+        replaced = [effect[1] for effect in program.effects if effect[0] == "gradient"]
+        self._unread_gradients = [path for path in replaced if f"{path}.grad" in unread]
 
     def run_fit(self, fit: Fit) -> Any:
         """Run a call whose signature was walked in full."""
@@ -45,7 +47,7 @@ class Binding:
     def run(self, inputs: list[Any], mutated: list[Any], values: Mapping[str, Any], objects: Mapping[str, Any]) -> Any:
         for channel in self._channels:
             channel.count_run()
-        for path in self._old_gradients:  # as eager frees them early
+        for path in self._unread_gradients:  # free them first, as a `zero_grad` at the step's start does
             objects[path].grad = None
         torch.autograd.graph.increment_version(mutated)
         with inside.replaying():

@@ -17,9 +17,9 @@ from onerank.errors import ArtifactError
 from onerank.report import log, name_ranks
 from onerank.runtime.job import Board, Job, Pulse
 from onerank.runtime.meeting import Meeting, failure_note, raise_failure
+from onerank.signature.call import Signature
 from onerank.signature.fit import extended, holds
 from onerank.signature.place import own_place
-from onerank.signature.walk import Signature
 
 # Shown a traced program, returns the pinned numbers that differ on other ranks.
 Survey = Callable[[Program], Collection[str]]
@@ -55,7 +55,7 @@ class Claims:
                 artifact, data = self.compile(lambda program: self._survey(claim, program))
                 claim.post_bytes("artifact", data)
         except BaseException as error:
-            claim.post_first("outcome", {"failure": failure_note(job.rank, error), "call": self.meeting.board.prefix})
+            claim.post_first("outcome", {"failure": failure_note(job.rank, error), "call": self.meeting.call.prefix})
             raise
         claim.post_first("outcome", {"file": caching.file_name(artifact.program)})
         self._log_sharing(claim, artifact.program)
@@ -112,7 +112,7 @@ class Claims:
                 )
         if "failure" in outcome:
             Job.taken.add(claim.prefix)
-            if not was_settled or outcome["call"] == self.meeting.board.prefix:
+            if not was_settled or outcome["call"] == self.meeting.call.prefix:
                 raise_failure(outcome["failure"])
         if "file" not in outcome:
             return None
@@ -141,7 +141,7 @@ class Claims:
 
     def _log_sharing(self, claim: Board, program: Program) -> None:
         """Where a job needs more than one program, say who shares this one and why the others do not."""
-        keys, left_out = self.meeting.keys(), set(claim.entries("left out"))
+        keys, left_out = self.meeting.attendees(), set(claim.entries("left out"))
         other_keys = [rank for rank, key in keys.items() if not self.key.startswith(key)]
         sharing = set(program.ranks) - left_out - set(other_keys)
         reasons = [f"only where {each['test']} ({each['line'] or program.name})" for each in program.conditions]

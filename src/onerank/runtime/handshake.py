@@ -17,6 +17,7 @@ from onerank.signature.fit import Fit
 from onerank.signature.place import evaluate, own_place
 from onerank.signature.topology import WORLD
 
+_LAST_CHANCE = 3.0  # seconds
 _MEND = "Every member of a group must call the same collectives in the same order, so move it out of the branch."
 
 
@@ -125,11 +126,11 @@ class _Attempt:
             same_buckets = len({bucketed for _, _, bucketed in posts}) == 1
             self._board.post_first("verdict", {"wire": self.channel.wire(same_buckets)})
             return
-        (ours, our_ranks), (theirs, their_ranks) = list(ranks.items())[:2]
-        self.give_up(_mismatch((our_ranks, *self._schedules.peek(ours)), (their_ranks, *self._schedules.peek(theirs))))
+        self.give_up(_mismatch(*[(these, *self._schedules.peek(plain)) for plain, these in ranks.items()][:2]))
 
 
-def _mismatch(*sides: tuple[list[int], list[str], list[str]]) -> str:
+def _mismatch(*sides: tuple[Any, ...]) -> str:
+    """Each side is some ranks, their schedule and its lines."""
     pairs = itertools.zip_longest(sides[0][1], sides[1][1])
     at = next(position for position, (first, second) in enumerate(pairs) if first != second)
     calls = [
@@ -183,7 +184,7 @@ def _compare_with_attendees(meeting: Meeting, attempts: list[_Attempt], pulse: P
         everyone = board.count("compared") >= board.count("ready")
         meeting.raise_any_failure()
         if everyone or waited > job.patience:
-            break
+            return meeting.end()
 
 
 def _await_verdict(meeting: Meeting, attempt: _Attempt, pulse: Pulse) -> dict[str, Any]:
@@ -196,7 +197,9 @@ def _await_verdict(meeting: Meeting, attempt: _Attempt, pulse: Pulse) -> dict[st
         if waited < next_look:
             continue
         next_look, absent = waited + 1, attempt.absent()
-        attending = [rank for rank in absent if rank in meeting.keys()]
+        attending = sorted(meeting.attendees().keys() & absent)
+        if absent and not attending and waited > _LAST_CHANCE:
+            meeting.raise_earlier_failure()
         if attending and silence > job.patience:
             attempt.give_up(
                 f"{name_ranks(attending)} stopped answering for {job.patience:g} s (ONERANK_PEER_TIMEOUT) before this "

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch.distributed as dist
 
@@ -22,7 +22,7 @@ _RANKS_PER_POLL_STEP = 1024
 class Board:
     """The Store's keys under one prefix."""
 
-    def __init__(self, store: dist.Store, prefix: str) -> None:
+    def __init__(self, store: Any, prefix: str) -> None:
         self._store, self.prefix = store, prefix
 
     def __truediv__(self, name: object) -> "Board":
@@ -52,7 +52,7 @@ class Board:
     def post_bytes(self, name: str, data: bytes) -> None:
         starts = range(0, len(data), _CHUNK_BYTES)
         for number, start in enumerate(starts):
-            self._store.set(f"{self.prefix}/{name}/{number}", data[start : start + _CHUNK_BYTES])  # type: ignore[arg-type]
+            self._store.set(f"{self.prefix}/{name}/{number}", data[start : start + _CHUNK_BYTES])
         self.post(name, len(starts))
 
     def fetch_bytes(self, name: str) -> bytes:
@@ -62,9 +62,9 @@ class Board:
 
 class Job:
     # These outlive a process group, as keys in torchrun's Store do.
-    calls: collections.Counter[str] = collections.Counter()  # of each step function
-    runs: collections.Counter[str] = collections.Counter()  # on each set of ranks
-    taken: set[str] = set()  # the claims whose outcome this process has already acted on
+    calls: ClassVar[collections.Counter[str]] = collections.Counter()  # of each step function
+    runs: ClassVar[collections.Counter[str]] = collections.Counter()  # on each set of ranks
+    taken: ClassVar[set[str]] = set()  # the claims whose outcome this process has already acted on
 
     def __init__(self) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()

@@ -29,7 +29,7 @@ def load(artifact: Artifact, device: torch.device | None) -> Callable[..., list[
         "check": _check,
         "conform": _conform,
         "restrided": _restrided,
-        "scalar": functools.partial(torch.scalar_tensor, dtype=torch.float64, device="cpu"),
+        "scalar": lambda number, device: torch.scalar_tensor(number, dtype=torch.float64, device=device),
         "seeded": _seeded,
         "cpp_kernel": functools.partial(_cpp_kernel, library),
         "triton_kernel": triton_kernel,
@@ -67,10 +67,10 @@ def _open_library(image: bytes) -> ctypes.CDLL:
         ) from None
 
 
-def _cpp_kernel(library: ctypes.CDLL, name: str, kinds: str) -> Any:
+def _cpp_kernel(library: Any, name: str, kinds: str) -> Any:
     kernel = library[name]
     kernel.argtypes, kernel.restype = [_C_TYPES[kind] for kind in kinds], ctypes.c_char_p
-    kernel.errcheck = _raise_failure  # type: ignore[assignment]
+    kernel.errcheck = _raise_failure
     return kernel
 
 

@@ -1,6 +1,7 @@
 """The ranks that miss on the same call of the same step, and so wait for one another before they run."""
 
 import contextlib
+import itertools
 import time
 
 import torch.distributed as dist
@@ -16,7 +17,9 @@ _GRACE_WHEN_ALL_ARE_BUSY = 0.5
 class Meeting:
     def __init__(self, job: Job, step: str, key: str) -> None:
         self.job, self._key = job, key
-        self.board = job.board / "calls" / step / Job.calls[step]
+        # A rank may have made calls that the others did not, so a meeting under this number may be long over.
+        self.call = job.board / "calls" / step / Job.calls[step]
+        self.board = next(board for board in map(self.call.__truediv__, itertools.count()) if not board.peek("over"))
         self._arrived_at: float | None = None
         self._is_busy = False
         self._times_all_busy = 0
@@ -45,18 +48,27 @@ class Meeting:
         # Pipeline stages call different steps. Once every rank has been seen in some meeting, none is on its way.
         return waited > _GRACE_WHEN_ALL_ARE_BUSY and self.job.board.count("all busy") != self._times_all_busy
 
-    def keys(self) -> dict[int, str]:
+    def end(self) -> None:
+        self.board.post("over", True)
+
+    def attendees(self) -> dict[int, str]:
         """The start of each attending rank's key."""
         return dict(self.board.entries("ranks"))
 
     def announce(self, error: BaseException) -> None:
         """Let the ranks that wait for this one raise its error."""
         with contextlib.suppress(dist.DistError):
-            self.board.post_first("failure", failure_note(self.job.rank, error))
+            self.call.post("last failure", self.board.post_first("failure", failure_note(self.job.rank, error)))
+            self.end()
             self.leave()
 
     def raise_any_failure(self) -> None:
         if failure := self.board.peek("failure"):
+            raise_failure(failure)
+
+    def raise_earlier_failure(self) -> None:
+        """For a rank that came after the meeting had failed, and waits in vain for the others."""
+        if failure := self.call.peek("last failure"):
             raise_failure(failure)
 
 

@@ -10,8 +10,8 @@ from onerank.artifact import toolchain
 from onerank.artifact.cache import Cache, reading
 from onerank.artifact.program import Difference, Program, differences
 from onerank.errors import ArtifactError, Error
+from onerank.signature.call import Signature
 from onerank.signature.fit import fit
-from onerank.signature.walk import Signature
 
 _NEWEST = 32  # artifacts worth comparing
 

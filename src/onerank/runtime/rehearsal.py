@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import torch
 
 from onerank.artifact.program import Program
+from onerank.signature.call import Signature
 from onerank.signature.place import evaluate
-from onerank.signature.walk import Signature
 
 
 class Listener(Protocol):

@@ -23,10 +23,10 @@ from onerank.runtime.job import Job, explaining_lost_store
 from onerank.runtime.loader import load
 from onerank.runtime.meeting import Meeting
 from onerank.signature.arguments import Arguments
+from onerank.signature.call import Signature
 from onerank.signature.code import user_line
 from onerank.signature.fit import Fit, fit
 from onerank.signature.topology import own_rank
-from onerank.signature.walk import Signature
 
 
 @dataclasses.dataclass
@@ -101,7 +101,7 @@ class Resolver:
                 loaded, found = self._in_memory(call)
                 if loaded and found and (binding := loaded.bindings.get(_groups_of(found))):
                     return binding, found, True
-                meeting = job and Meeting(job, self._label, call.key)
+                meeting = Meeting(job, self._label, call.key) if job else None
                 if loaded is None or found is None:
                     loaded, found = self._load(self._obtain(call, meeting), call)
                 channels = channels_of(loaded.program, found) if meeting else []

@@ -52,6 +52,8 @@ class Results:
                 inside.set_spec(owner, self._spec(layout, owner.dtype))
             case ["state", _, parameter, name, value]:
                 owner.state[self.build(parameter)][name] = self.build(value)
+            case ["item", _, key, value]:
+                owner[key] = self.build(value)
             case ["attribute", _, name, value]:
                 buffers = vars(owner).get(modules.BUFFERS, ())
                 (buffers if name in buffers else vars(owner))[name] = self.build(value)

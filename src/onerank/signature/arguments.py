@@ -28,7 +28,7 @@ class Arguments:
             return copy
 
         named = {name: build(value, name) for name, value in self._bound.arguments.items()}
-        bound = inspect.BoundArguments(self._bound.signature, named)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self._bound.signature, named)
         return bound.args, bound.kwargs
 
     def _flatten(self, value: Any, path: str) -> None:

@@ -105,5 +105,9 @@ def user_line(quote: bool = False) -> str:
     return _line(traceback.walk_stack(sys._getframe()), quote)
 
 
+def quoted_line(frame: types.FrameType) -> str:
+    return _line([(frame, frame.f_lineno)], quote=True)
+
+
 def user_line_of(error: BaseException) -> str:
     return _line(reversed(list(traceback.walk_tb(error.__traceback__))), quote=True)

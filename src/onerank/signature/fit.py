@@ -7,9 +7,9 @@ from typing import Any
 
 from onerank._torch import meshes
 from onerank.artifact.program import Difference, Program, Recipe, differences
+from onerank.signature.call import Signature
 from onerank.signature.place import Place, axis_from, evaluate, own_place
 from onerank.signature.topology import Topology
-from onerank.signature.walk import Signature
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,10 +13,10 @@ from torch.distributed.tensor import DTensor
 from onerank._torch import ambient, meshes
 from onerank._torch import tensors as inside
 from onerank.signature.arguments import Arguments
+from onerank.signature.call import Signature, size_path
 from onerank.signature.tensors import describe
 from onerank.signature.topology import mesh_identity
 from onerank.signature.values import is_number, plain_text
-from onerank.signature.walk import Signature, size_path
 from onerank.signature.watch import ContainerWatch, TensorWatch, hook_tables
 
 
@@ -34,7 +34,7 @@ class Shortcut:
         self.objects = {path: value for path, value in signature.objects.items() if path not in fresh}
         kept = {path: value for path, value in self.objects.items() if isinstance(value, torch.Tensor)}
         with_attributes = [each for each in kept.values() if each.requires_grad or inside.user_attributes(each)]
-        tables = [table for each in with_attributes for table in (vars(each), *hook_tables(each))]
+        tables: list[Any] = [table for each in with_attributes for table in (vars(each), *hook_tables(each))]
         self._tensors, self._containers = TensorWatch(kept), ContainerWatch(signature, varying, tables)
         self.stale = False
 

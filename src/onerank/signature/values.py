@@ -4,6 +4,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import operator
 import pathlib
 import re
 from typing import Any
@@ -23,6 +24,11 @@ _SHOWN_BY_REPR = (
     torch.layout,
     torch.memory_format,
     torch.Size,
+    torch.finfo,
+    torch.iinfo,
+    operator.attrgetter,
+    operator.itemgetter,
+    operator.methodcaller,
     Placement,
     datetime.date,
     datetime.timedelta,

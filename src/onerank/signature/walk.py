@@ -1,43 +1,32 @@
-"""Walks everything that a call can reach, and writes down facts about it under readable paths.
+"""Walks Python values, and writes down facts about them under readable paths.
 
-Modules, optimizers, functions and containers are walked whole. Other objects, classes and Python modules are only
+Functions and containers are walked whole. Other objects, classes and Python modules are only
 noted: a program lists the attributes of them that its trace *read*, and `read` walks just those.
 """
 
 import collections
 import contextvars
-import copy
 import functools
 import importlib
-import inspect
 import operator
 import os
 import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
-from onerank._torch import ambient, fsdp, meshes, modules
-from onerank._torch import tensors as inside
+from onerank._torch import fsdp
 from onerank.artifact.program import Recipe, digest
-from onerank.errors import Refusal
 from onerank.signature import code
-from onerank.signature.arguments import Arguments
 from onerank.signature.holders import ABSENT, Fields, Items, items_of
-from onerank.signature.tensors import FirstState, TensorInfo, describe
-from onerank.signature.topology import Topology, world_size
 from onerank.signature.values import buffer_text, class_name, is_number, plain_text
 
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
-_RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 
 
 class Wrapper:
@@ -50,59 +39,25 @@ class Wrapper:
         return False
 
 
-class Signature:
-    """What a walk found. Each `visit` returns the value to put in its place, which only capture changes."""
+class Walk:
+    """Each `visit` returns the value to put in the place of the one visited, which only capture changes."""
 
-    def __init__(self, dynamic: Mapping[str, frozenset[int]]) -> None:
-        self.dynamic = dynamic
-        self.topology = Topology()
+    def __init__(self) -> None:
         self.notes: dict[str, str] = {}
         self.numbers: dict[str, int | float] = {}
-        self.varying: set[str] = set()  # numbers that are expected to change
         self.objects: dict[str, Any] = {}
-        self.infos: dict[str, TensorInfo] = {}
-        self.gradients: dict[str, str] = {}  # a tensor's path to its gradient's
-        self.shared: dict[str, str] = {}  # a tensor's path to the first path with the same storage
         self.revisited: set[str] = set()
         self.namespaces: dict[str, dict[str, Any]] = {}
         self.results: dict[tuple[Any, ...], Any] = {}  # of the memoised calls that were read
-        self.device: torch.device | None = None
         # What to look at again to learn that nothing has changed.
         self.holders: list[Any] = []
         self.homes: dict[str, tuple[Any, Any]] = {}  # of numbers
-        self.lookups: list[tuple[Any, str]] = []
+        self.lookups: list[tuple[Any, Any]] = []
         self.probes: list[Callable[[], Any]] = []
         self._paths: dict[int, str] = {}
-        self._storages: dict[int, str] = {}
-
-    @property
-    def facts(self) -> dict[str, str]:
-        return {**self.notes, **self.topology.facts}
-
-    def fork(self) -> Self:
-        twin = copy.copy(self)
-        vars(twin).update({name: copy.copy(table) for name, table in vars(self).items() if name != "device"})
-        twin.topology = self.topology.fork()
-        return twin
 
     def path_of(self, value: Any) -> str | None:
         return self._paths.get(id(value))
-
-    def walk(self, fn: Callable[..., Any], arguments: Arguments) -> tuple[Any, dict[str, Any]]:
-        """Visit a call. Returns what to use for the function and for the arguments' leaves."""
-        self.notes.update({name: str(value) for name, value in ambient.ambient_state().items()})
-        self.notes.update({"world size": str(world_size()), **arguments.structure})
-        self.varying.update(path for path, leaf in arguments.leaves.items() if isinstance(leaf, float))
-        leaves = {path: self.visit(leaf, path) for path, leaf in arguments.leaves.items()}
-        replacement = self.visit(fn, "<step>")
-        body = inspect.unwrap(getattr(fn, "__func__", fn))
-        if isinstance(body, types.FunctionType) and not code.is_library(module := _module_of(body)):
-            for name in code.global_names(body.__code__):
-                self.read(["global", module, name])
-        for name, table in ambient.GLOBAL_HOOKS.items():
-            self._hooks(table, name)
-        self.visit(tuple(meshes.entered_meshes()), "entered meshes")
-        return replacement, leaves
 
     def read(self, what: Recipe) -> None:
         """Visit one thing that a trace read."""
@@ -114,12 +69,14 @@ class Signature:
                 holder = Fields(owner, (name,)) if isinstance(owner, type) else attributes_of(owner)
                 self._look_up(holder, name, f"{path}.{name}")
             case ["attributes", path] if path in self.objects:
-                self._probe(f"{path}.__dict__", lambda table=attributes_of(self.objects[path]): str(list(table)))
-            case ["import", module] if (namespace := self.namespace(module)) is not None:
+                table = attributes_of(self.objects[path])
+                self._probe(f"{path}.__dict__", lambda: str(list(table)))
+            case ["import", module] if self.namespace(module) is not None:
                 self.visit(sys.modules.get(module), f"import {module}")
             case ["call", path, *args] if path in self.objects:  # of a memoised function
-                self.probes.append(lambda call=self.objects[path]: id(call(*args)))
-                self.results[path, *args] = self.visit(self.objects[path](*args), f"{path}{tuple(args)}")
+                call = functools.partial(self.objects[path], *args)
+                self.probes.append(lambda: id(call()))
+                self.results[path, *args] = self.visit(call(), f"{path}{tuple(args)}")
             case ["environment", name]:
                 self.probes.append(getter := functools.partial(os.environ.get, name))
                 self.notes[f"os.environ[{name!r}]"] = "unset" if getter() is None else f"hash {digest(getter())}"
@@ -134,6 +91,13 @@ class Signature:
                 return None
         return self.namespaces[module]
 
+    def name_of_namespace(self, namespace: dict[str, Any]) -> str | None:
+        """The name under which any process finds these globals. Code made by `exec` may borrow a module's name."""
+        name = code.module_name(namespace.get("__name__"))
+        while (found := self.namespace(name)) is not None and found is not namespace:
+            name += "'"
+        return None if found is None else name
+
     def visit(self, value: Any, path: str) -> Any:
         if is_number(value):
             self.notes[path] = "a float" if isinstance(value, float) else "an int"
@@ -146,10 +110,6 @@ class Signature:
             self.notes[path] = text
             return value
         match value:
-            case DeviceMesh():
-                self.notes[path] = self.topology.mesh(value)
-            case dist.ProcessGroup():
-                self.notes[path] = self.topology.group(value)
             case type():
                 self.notes[path] = self._class(value)
             case tuple() | frozenset():
@@ -169,14 +129,14 @@ class Signature:
         self.numbers[path] = value
         return original
 
-    def tensor(self, tensor: Any, info: TensorInfo, path: str) -> Any:
-        return tensor
-
     def replacement(self, value: Any) -> Any:
         return value
 
     def opened(self, holder: Any, path: str) -> None:
         """Called before any entry of a mutable container is visited."""
+
+    def opened_buffer(self, buffer: np.ndarray | bytearray, path: str) -> None:
+        """Called for memory that is hashed whole."""
 
     def replace(self, holder: Any, key: Any, value: Any) -> None:
         raise NotImplementedError
@@ -195,22 +155,13 @@ class Signature:
     def hashed(self, function_code: types.CodeType) -> None:
         """Called for code whose hash is among the facts."""
 
-    def sharded(self, unit: fsdp.Unit) -> None:
-        """Called for each module under `fully_shard`."""
-
     # Containers.
 
     def _object(self, value: Any, path: str) -> Any:
-        if isinstance(value, torch.Tensor):
-            return self._tensor(value, path)
         if isinstance(value, types.FunctionType):
             return self._function(value, path)
         self.notes[path] = self._class(type(value))
         match value:
-            case torch.nn.Module():
-                self._module(value, path)
-            case torch.optim.Optimizer():
-                self._optimizer(value, path)
             case dict():
                 self._dict(value, path)
                 return self._subclass_attributes(value, path)
@@ -245,6 +196,7 @@ class Signature:
                 self.visit(tuple(value.items()), f"{path}.items()")
             case np.ndarray() | bytearray():
                 self._probe(path, functools.partial(buffer_text, value))
+                self.opened_buffer(value, path)
             case _:
                 return self._instance(value, path)
         return value
@@ -309,13 +261,14 @@ class Signature:
     # Code and objects.
 
     def _function(self, function: types.FunctionType, path: str) -> Any:
-        module, body = _module_of(function), function.__code__
+        module, body = code.module_name(function.__globals__.get("__name__")), function.__code__
         if code.is_library(module):
             self.notes[path] = f"function {module}.{body.co_qualname}"
         else:
             self.notes[path] = f"function {body.co_qualname} with source code hash {code.code_hash(body)}"
             self.hashed(body)
-            self.namespaces.setdefault(module, function.__globals__)
+            while self.namespaces.setdefault(module, function.__globals__) is not function.__globals__:
+                module += "'"
             self._entries(Fields(function, ("__defaults__", "__kwdefaults__")), path, lambda name: f"{path}.{name}")
             self._entries(vars(function), path, lambda name: f"{path}.{name}")
         for name, cell in zip(body.co_freevars, function.__closure__ or ()):
@@ -384,154 +337,10 @@ class Signature:
             self._entries(table, path, lambda name: f"{path}.{name}")
         return value
 
-    # Tensors, modules and optimizers.
-
-    def _tensor(self, tensor: torch.Tensor, path: str) -> Any:
-        local = inside.local_of(tensor)
-        if type(local) not in inside.PLAIN_TYPES or local.layout != torch.strided or local.is_nested or local.is_conj():
-            raise Refusal(
-                f"`{path}` is a {type(local).__name__} with layout {local.layout}. "
-                "Pass a dense tensor, or a DTensor of one, with any conjugation resolved."
-            )
-        if local.device.type not in ("cpu", "meta"):
-            if self.device not in (None, local.device):
-                raise Refusal(f"`{path}` is on {local.device}, and others on {self.device}. Use one device a rank.")
-            self.device = local.device
-        if (first := self._storages.setdefault(inside.storage_id(local), path)) != path:
-            self.shared[first] = self.shared[path] = first
-            self.notes[f"{path} storage"] = f"shared with {first}"
-        dynamic = self.dynamic.get(path, frozenset())
-        self.infos[path] = info = describe(tensor, self._mesh_label(tensor), dynamic)
-        self.notes[path] = info.text
-        for dim in dynamic:
-            self.numbers[size_path(path, dim)] = tensor.size(dim)
-        new = self.tensor(tensor, info, path)
-        if tensor.is_leaf and tensor.grad is not None:
-            self.gradients[path] = f"{path}.grad"
-            self._carry(tensor, new, "grad", path)
-        for table in inside.HOOK_TABLES:
-            if hooks := getattr(tensor, table):
-                self._hooks(hooks, f"{path}.{table}")
-        for name in inside.user_attributes(tensor):
-            self._carry(tensor, new, name, path)
-        return new
-
-    def _carry(self, tensor: torch.Tensor, new: Any, name: str, path: str) -> None:
-        value = self.visit(getattr(tensor, name), f"{path}.{name}")
-        if new is not tensor:
-            setattr(new, name, value)
-
-    def _mesh_label(self, tensor: torch.Tensor) -> str | None:
-        return self.topology.mesh(tensor.device_mesh) if isinstance(tensor, DTensor) else None
-
-    def _hooks(self, table: dict[int, Any], path: str) -> None:
-        positions = {handle: position for position, handle in enumerate(table)}
-        self._entries(table, path, lambda handle: f"{path}[{positions[handle]}]")
-
-    def _attributes(self, owner: Any, path: str, special: tuple[str, ...]) -> None:
-        """The attributes of a module or an optimizer, but for the `special` ones."""
-        table = vars(owner)
-        self._open(table, path)
-        for name, value in sorted(table.items()):
-            if name in special or modules.is_bookkeeping(name):
-                continue
-            if name in modules.HOOK_TABLES:
-                self._hooks(value, f"{path}.{name}")
-            elif name in modules.HOOK_OPTIONS:
-                if value:
-                    self.notes[f"{path}.{name}"] = str([each in value for each in table[modules.HOOK_OPTIONS[name]]])
-            elif value is not None or not name.startswith("_is_full"):
-                self._entry(table, name, value, f"{path}.{name}")
-
-    def _module(self, module: torch.nn.Module, path: str) -> None:
-        if fsdp.is_replicated_by_hooks(module):
-            raise Refusal(
-                f"`{path}` is a DistributedDataParallel, whose gradient hooks cannot be traced. In its place write "
-                "`fully_shard(model)`, from torch.distributed.fsdp, before you make the optimizer."
-            )
-        if unit := fsdp.unit_of(module):
-            unit.reshard()
-        registries = modules.PARAMETERS, modules.BUFFERS, modules.CHILDREN
-        for registry in registries:
-            self._entries(vars(module)[registry], path, lambda name: f"{path}.{name}")
-        self._attributes(module, path, registries)
-        if unit:
-            self._sharded(unit, path)
-
-    def _sharded(self, unit: fsdp.Unit, path: str) -> None:
-        if option := unit.unsupported_option():
-            raise Refusal(f"`{path}` uses {option}, which a compiled step does not support. Leave it at its default.")
-        self.probes.append(unit.switches)
-        self.sharded(unit)
-        self.notes[f"{path} fully_shard"] = f"{unit.policy}; frees parameters {unit.frees_after_forward(False)}"
-        self.notes[f"{path} fully_shard as root"] = f"frees parameters {unit.frees_after_forward(True)}"
-        options = set()
-        for each in unit.parameters():
-            inner = each.gathered_spec and self.topology.mesh(each.gathered_spec.mesh)
-            dtypes = each.compute_dtype, each.reduce_dtype
-            options.add(f"{self.topology.mesh(each.mesh)} over {inner}, {dtypes}, divided by {each.divide_factor}")
-        self.notes[f"{path} fully_shard parameters"] = "; ".join(sorted(options))
-
-    def _optimizer(self, optimizer: torch.optim.Optimizer, path: str) -> None:
-        wrapped = ("step",) if modules.is_scheduler_wrapper(optimizer.step) else ()
-        self._attributes(optimizer, path, ("state", "param_groups", "defaults", *wrapped))
-        self.varying.add(f"{path}.defaults['lr']")
-        self._settings(optimizer.defaults, f"{path}.defaults")
-        self._open(optimizer.param_groups, f"{path}.param_groups")
-        self._open(optimizer.state, f"{path}.state")
-        states: Items = []
-        for number, group in enumerate(optimizer.param_groups):
-            home, parameters = f"{path}.param_groups[{number}]", list(group["params"])
-            cycled = ("['momentum']", "['betas'][0]") if "max_momentum" in group else ()
-            self.varying.update(home + each for each in (*(f"[{rate!r}]" for rate in _RATES), *cycled))
-            self._settings(group, home)
-            for parameter in parameters:
-                state = self._state(optimizer, group, parameter, f"{path}.state[{self.path_of(parameter)}]")
-                if state is not None:
-                    states.append((self.replacement(parameter), state))
-        if any(
-            self.replacement(key) is not key or key not in optimizer.state for key in (*optimizer.state, *dict(states))
-        ):
-            self.replace_all(optimizer.state, states)
-
-    def _settings(self, table: dict[str, Any], path: str) -> None:
-        self._open(table, path)
-        for name, value in sorted(table.items()):
-            if name in _RATES and is_number(value) and not isinstance(value, float):
-                self.notes[f"{path}[{name!r}]"] = "a float"  # a rate of 0 is the same program
-                if (new := self.number(float(value), f"{path}[{name!r}]", value)) is not value:
-                    self.replace(table, name, new)
-            else:
-                self._entry(table, name, value, f"{path}[{name!r}]")
-
-    def _state(self, optimizer: Any, group: dict[str, Any], parameter: Any, path: str) -> dict[str, Any] | None:
-        """Visit one parameter's state. Returns the table that a trace should see."""
-        if state := optimizer.state.get(parameter):
-            self._settings(state, path)
-            return state
-        if state is not None:
-            self._open(state, path)
-        stand_ins = {}
-        for name in sorted(modules.first_state(optimizer, group)) if parameter.requires_grad else ():
-            entry, home = FirstState(optimizer, group, parameter, name), f"{path}[{name!r}]"
-            self.objects[home], self.infos[home] = entry, entry.describe(self._mesh_label(parameter))
-            self.notes[home] = self.infos[home].text
-            if (new := self.tensor(entry, self.infos[home], home)) is not entry:
-                stand_ins[name] = new
-        return stand_ins or state
-
-
-def size_path(path: str, dim: int) -> str:
-    return f"{path}.size({dim})"
-
 
 def attributes_of(owner: Any) -> dict[str, Any]:
     """`vars(owner)`, without running any of the owner's code."""
     return object.__getattribute__(owner, "__dict__")
-
-
-def _module_of(function: types.FunctionType) -> str:
-    return code.module_name(function.__globals__.get("__name__"))
 
 
 def _rough_name(value: Any) -> str:

@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor
 
 from onerank._torch import fingerprints
 from onerank._torch import tensors as inside
+from onerank.signature.call import Signature
 from onerank.signature.holders import ABSENT, Fields
-from onerank.signature.walk import Signature
 
 _HOOK_GETTERS = [operator.attrgetter(name) for name in inside.HOOK_TABLES]
 _gradient, _requires_grad = operator.attrgetter("grad"), operator.attrgetter("requires_grad")

@@ -1,1 +1,1 @@
-"""Rank arithmetic that works the same on ints and on symbols: shards, redistribution, random numbers, grouped matmul."""
+"""Rank arithmetic on ints and symbols alike: shards, redistribution, random numbers and grouped matmul."""

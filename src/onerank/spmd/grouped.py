@@ -84,7 +84,7 @@ def _local_product(a: torch.Tensor, b: torch.Tensor, bounds: torch.Tensor | None
 
 def _cut(a_labels: str, of_a: Placement, b_labels: str, of_b: Placement) -> str | None:
     """The label that one mesh dimension divides. Experts stay where they are; otherwise `b`, the weight, does."""
-    held = {}
+    held: dict[str, Placement] = {}
     for labels, placement in ((b_labels, of_b), (a_labels, of_a)):
         if (dim := sharded_dim(placement)) is not None:
             held.setdefault(labels[dim], placement)
