@@ -42,9 +42,9 @@ class Experts(nn.Module):
         sent = F.one_hot(choice, EXPERTS).sum(0)
         received = all_to_all_single(sent, None, None, mesh).view(mesh.size(), -1)  # from each rank, for each expert
         outgoing, incoming = sent.view(mesh.size(), -1).sum(1).tolist(), received.sum(1).tolist()
+        grouped = all_to_all_single(choice[by_expert], incoming, outgoing, mesh).argsort(stable=True)
         arrivals = all_to_all_single(tokens[by_expert], incoming, outgoing, mesh)
 
-        grouped = all_to_all_single(choice[by_expert], incoming, outgoing, mesh).argsort(stable=True)
         ends = received.sum(0).cumsum(0).int()
         done = F.grouped_mm(F.silu(F.grouped_mm(arrivals[grouped], up, offs=ends)), down, offs=ends)
         return all_to_all_single(done[grouped.argsort()], outgoing, incoming, mesh)[by_expert.argsort()]

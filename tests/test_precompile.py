@@ -8,6 +8,7 @@ from cluster import python, torchrun
 HEADER = """
 import os, sys, torch, torch.distributed as dist, onerank
 from torch import nn
+from torch.distributed import get_rank
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 dist.init_process_group("gloo")
@@ -22,7 +23,7 @@ model.offset = 10 * mesh.get_local_rank("tp")
 optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
 @compile
 def step(model, optimizer, x):
-    loss = (model(x) + model.offset).square().mean()
+    loss = (model(x) + model.offset + get_rank()).square().mean()
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()

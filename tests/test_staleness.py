@@ -3,6 +3,7 @@
 import argparse
 import functools
 import importlib
+import operator
 import os
 import sys
 import types
@@ -198,3 +199,19 @@ def test_changes_to_a_lasting_tensor_are_seen(fingerprinted, monkeypatch):
             assert_same(step(), fn())
         change(table["weight"])
         assert_same(step(), fn())
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (torch.Tensor.sin, torch.Tensor.cos),
+        (torch.sin, torch.cos),
+        (torch.ops.aten.sin.default, torch.ops.aten.cos.default),
+        (torch.ones(3).__add__, torch.ones(3).__mul__),
+        (operator.itemgetter(0), operator.itemgetter(1)),
+        [eval(f"lambda x: x * {factor}", {"__name__": "torch.made_up"}) for factor in (2, 3)],
+    ],
+)
+def test_library_callables_are_told_apart(pair):
+    step, x = replayed(lambda function, x: function(x)), torch.randn(3)
+    assert_same([step(function, x) for function in pair], [function(x) for function in pair])

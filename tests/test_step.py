@@ -100,7 +100,7 @@ def test_writes_views_and_overlapping_inputs(backend):
         a.mul_(2).add_(1)
         own = torch.tensor([1.0, 2.0, 3.0, 4.0])
         own[1:].add_(b[:3])
-        return b + 1, a[1:], own.unsqueeze_(0), a.clone(), a.clone()
+        return b + 1, a[1:], own.unsqueeze_(0).transpose_(0, 1), a.clone(), a.clone()
 
     def scenario(compile):
         compiled, results = compile(step), []

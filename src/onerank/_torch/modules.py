@@ -1,5 +1,6 @@
 """The insides of modules and optimizers."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -45,6 +46,7 @@ _BOOKKEEPING = (
 )
 
 
+@functools.cache
 def is_bookkeeping(attribute: str) -> bool:
     """Whether this attribute of a module or optimizer has no bearing on what a step computes."""
     return attribute.startswith(_BOOKKEEPING)

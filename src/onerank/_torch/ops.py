@@ -69,8 +69,11 @@ def traits_of(op: OpOverload) -> Traits:
     )
 
 
-def operator_named(name: str) -> OpOverload:
-    return functools.reduce(getattr, name.split("."), torch.ops)  # type: ignore[arg-type]
+def out_of_place(op: OpOverload) -> OpOverload:
+    """Such as `transpose.int` for `transpose_.default`."""
+    packet = getattr(torch.ops.aten, op._opname.removesuffix("_"))
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return next(each for each in overloads if traits_of(each).arguments == traits_of(op).arguments)
 
 
 def assume(test: Any) -> None:

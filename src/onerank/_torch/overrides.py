@@ -32,6 +32,12 @@ def _forward(*args: Any, _onerank_target: Any, **kwargs: Any) -> Any:
     return _onerank_target(*args, **kwargs)
 
 
+def stock_code(function: types.FunctionType) -> types.CodeType:
+    """A function's own code, even while it is overridden."""
+    target = (function.__kwdefaults__ or {}).get("_onerank_target")
+    return stock_code(target.original) if target else function.__code__
+
+
 class Overrides(contextlib.ExitStack):
     """A stack of overrides."""
 
@@ -73,4 +79,5 @@ class Overrides(contextlib.ExitStack):
             ours = threading.get_ident() == thread and not _suspension.active
             return (replacement if ours else original)(*args, **kwargs)
 
+        switch.original = original  # type: ignore[attr-defined]
         return switch

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import io
+import itertools
 import json
 import struct
 import typing
@@ -108,21 +109,19 @@ def _check_limits(name: str, manifest: int, members: int) -> None:
             )
 
 
-def _has_type(value: Any, kind: Any) -> bool:
-    if kind is Any:
-        return True
+def _all_have_type(values: list[Any], kind: Any) -> bool:
     origin = typing.get_origin(kind)
+    if kind is Any or not set(map(type, values)) <= {origin or kind}:
+        return kind is Any
     if origin is None:
-        return isinstance(value, kind)
-    if not isinstance(value, origin):
-        return False
-    item = typing.get_args(kind)[-1]
-    return item is Any or all(_has_type(each, item) for each in (value.values() if origin is dict else value))
+        return True
+    items = itertools.chain.from_iterable(map(dict.values, values) if origin is dict else values)
+    return _all_have_type(list(items), typing.get_args(kind)[-1])
 
 
 def _program_from(fields: dict[str, Any]) -> Program:
     for field in dataclasses.fields(Program):
-        if not _has_type(fields[field.name], field.type):
+        if not _all_have_type([fields[field.name]], field.type):
             raise TypeError(f"{field.name} is not of type {field.type}")
     program = Program(**{field.name: fields[field.name] for field in dataclasses.fields(Program)})
     if not all(0 <= first <= last < program.world_size <= 2**24 for first, last in program.rank_spans):

@@ -116,7 +116,7 @@ class Randomness:
         named = {name: _local_like(value, target) for name, value in named.items() if name != "self"}
         local = inside.local_of(target)
         draw = Draw(self._index(target), self._key(mesh, local.device))
-        local.copy_(_DISTRIBUTIONS[family](draw, named, target.dtype))
+        torch.ops.aten.copy_.default(local, _DISTRIBUTIONS[family](draw, named, target.dtype))
         return target
 
     @staticmethod

@@ -32,7 +32,8 @@ class Reads:
         self.on_noted: Callable[[Any, str], None] = lambda *_: None
         self.before_attribute: Callable[[Any, str], None] = lambda *_: None
         self._seen: set[tuple[str, ...]] = set()
-        self._code: dict[types.CodeType, str | None] = {}  # all that ran; the module of that which is the user's
+        # All code that ran, and its module if it is the user's. Equal code may run under other globals.
+        self._code: dict[tuple[int, int], tuple[types.CodeType, str | None]] = {}
         self._names: set[str] = set()  # every name that the user's code mentions
         self._namespaces: list[tuple[Recipe, dict[str, None]]] = []  # classes and modules, with their unread names
         self._instances: dict[int, str] = {}
@@ -58,7 +59,7 @@ class Reads:
                 sys.settrace(tracer)
                 self._thread = None
         hashed = {nested for each in self._stand_ins.code for nested in code.nested_code(each)}
-        for module in dict.fromkeys(module for ran, module in self._code.items() if module and ran not in hashed):
+        for module in dict.fromkeys(module for ran, module in self._code.values() if module and ran not in hashed):
             self._read(["source", module])  # no walk leads to this code, so its file must vouch for it
         return result
 
@@ -85,9 +86,9 @@ class Reads:
         if frame.f_code.co_name == "_find_and_load":  # what a module does on import is no part of the step
             self._importing = frame
             return self._on_import_line
-        if frame.f_code not in self._code:
-            self._enter(frame)
-        return self._on_line if self.on_line and self._code[frame.f_code] else None
+        if (key := (id(frame.f_code), id(frame.f_globals))) not in self._code:
+            self._code[key] = frame.f_code, self._enter(frame)
+        return self._on_line if self.on_line and self._code[key][1] else None
 
     def _on_import_line(self, frame: types.FrameType, event: str, _: Any) -> Any:
         if event == "return":
@@ -99,17 +100,17 @@ class Reads:
         self.on_line(frame)
         return self._on_line
 
-    def _enter(self, frame: types.FrameType) -> None:
+    def _enter(self, frame: types.FrameType) -> str | None:
+        """Read all that the code may name, and return its module if it is the user's."""
         body, namespace = frame.f_code, frame.f_globals
         module = code.module_name(namespace.get("__name__"))
-        self._code[body] = None
         if code.is_library(module):
-            return
+            return None
         self._names.update(body.co_names, [body.co_name], (each for each in body.co_consts if isinstance(each, str)))
         self._read_mentioned()  # this may be how the walk first meets the function, and so its globals
         if (found := self._stand_ins.name_of_namespace(namespace)) is None:  # generated, as for a namedtuple
-            return
-        self._code[body] = module = found
+            return None
+        module = found
         for name, is_only_called in code.global_names(body).items():
             if name not in _UNREAD_NAMES:
                 self._read(["global", module, name])
@@ -119,6 +120,7 @@ class Reads:
             if not code.is_library(name):
                 self._read(["import", name])
         self._read_mentioned()
+        return module
 
     def _call_memoised(self, function: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What a cache already holds is state like any other. Otherwise bypass it, so that it keeps no fake."""

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from onerank._torch import symbols as symbolic
 from onerank._torch.meshes import real_tensors
-from onerank._torch.ops import DispatchMode, Operator, Traits, operator_named, traits_of
+from onerank._torch.ops import DispatchMode, Operator, Traits, out_of_place, traits_of
 from onerank._torch.tensors import storage_id
 from onerank.capture.position import Position
 from onerank.errors import Refusal
@@ -205,7 +205,7 @@ class Recorder(DispatchMode):
         if traits.changes_view:  # the tensor becomes another view of its storage, and the storage is untouched
             if traits.family.startswith(("resize", "set_")):
                 raise self.refuse(f"`{traits.family}` changes a tensor's storage. Make a new tensor instead.")
-            node.target = operator_named(traits.name.replace("_.", "."))
+            node.target = out_of_place(node.target)
             return ()
         named = traits.bind(node.args, node.kwargs)
         return tuple(each for each in leaves([named.get(name) for name in traits.written]) if isinstance(each, Value))

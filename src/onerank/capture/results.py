@@ -45,6 +45,8 @@ class Results:
         match value:
             case enum.Enum():
                 return ["member", self._class(type(value), where), value.name]
+            case int():
+                return ["literal", int(value)]
             case float():
                 return ["float", repr(float(value))]
             case torch.dtype() | torch.layout() | torch.memory_format():

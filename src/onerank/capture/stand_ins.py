@@ -162,7 +162,7 @@ class StandIns(Signature):
             items = holders.items_of(holder)
             self.watched[id(holder)] = Watched(holder, path, items, dict(items))
 
-    def opened_buffer(self, buffer: np.ndarray | bytearray, path: str) -> None:
+    def opened_buffer(self, buffer: Any, path: str) -> None:
         array = np.asarray(buffer)
         self._buffers[path] = array, array.copy()
 

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import inspect
-import os
 import re
 import traceback
 import types
@@ -31,7 +29,7 @@ from onerank.capture.stand_ins import StandIns
 from onerank.errors import Error, Refusal, error_like, kind_of
 from onerank.graph.ir import Graph
 from onerank.signature.arguments import Arguments
-from onerank.signature.code import quoted_line, user_line_of
+from onerank.signature.code import definition_line, quoted_line, user_line_of
 from onerank.signature.place import Place
 from onerank.signature.walk import Wrapper
 from onerank.spmd.grouped import grouped_mm
@@ -72,12 +70,12 @@ def trace(request: Request) -> Trace:
         except Error:
             raise
         except symbolic.NEEDS_DATA as error:
-            raise Refusal(f"{user_line_of(error) or _definition(request.fn)}: {_needs_data(error)}") from error
+            raise Refusal(f"{user_line_of(error) or definition_line(request.fn)}: {_needs_data(error)}") from error
         except Exception as error:
             kind = float if "SymFloat" in str(error) and float not in concrete else int
             if kind in concrete or not re.search(r"Sym(Int|Float|Bool)|symbolic", str(error)):
                 message = traceback.format_exception_only(error)[-1].strip() if not str(error) else str(error)
-                where = user_line_of(error) or _definition(request.fn)
+                where = user_line_of(error) or definition_line(request.fn)
                 raise error_like(kind_of(error), f"{where}: {type(error).__name__}: {message}") from error
             concrete.append(kind)
 
@@ -95,15 +93,10 @@ def _needs_data(error: BaseException) -> str:
     )
 
 
-def _definition(fn: Callable[..., Any]) -> str:
-    body = getattr(inspect.unwrap(fn), "__code__", None)
-    return f"{os.path.basename(body.co_filename)}:{body.co_firstlineno}" if body else "the step"
-
-
 def _line_of(change: StateChange, request: Request, concrete: list[type]) -> str:
     """Trace again, looking after every line of the user's code for the change."""
     session = _Session(request, concrete)
-    culprit = previous = _definition(request.fn)
+    culprit = previous = definition_line(request.fn)
     had_happened = False
 
     def on_line(frame: types.FrameType) -> None:

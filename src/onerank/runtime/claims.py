@@ -29,6 +29,7 @@ Survey = Callable[[Program], Collection[str]]
 class Claims:
     meeting: Meeting
     key: str
+    line: str  # where the step is defined
     signature: Signature
     cache: caching.Cache
     fits: Callable[[Program], bool]
@@ -144,10 +145,10 @@ class Claims:
         keys, left_out = self.meeting.attendees(), set(claim.entries("left out"))
         other_keys = [rank for rank, key in keys.items() if not self.key.startswith(key)]
         sharing = set(program.ranks) - left_out - set(other_keys)
-        reasons = [f"only where {each['test']} ({each['line'] or program.name})" for each in program.conditions]
+        reasons = [f"only where {each['test']} ({each['line'] or self.line})" for each in program.conditions]
         if other_keys:
-            reasons.append(f"{name_ranks(other_keys)}: other modules, shapes or settings reach `{program.name}` there")
+            reasons.append(f"{name_ranks(other_keys)} give the step ({self.line}) other modules, shapes or flags")
         if read_otherwise := left_out & set(program.ranks):
-            reasons.append(f"{name_ranks(read_otherwise)}: a global, attribute or environment variable differs there")
+            reasons.append(f"what the step ({self.line}) reads differs on {name_ranks(read_otherwise)}")
         if len(sharing) < program.world_size:
             log.info("The program for `%s` is shared by %s: %s.", program.name, name_ranks(sharing), "; ".join(reasons))

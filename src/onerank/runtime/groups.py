@@ -14,52 +14,52 @@ _GLOO_DIRECT_BYTES = 2**16
 
 
 class Pending:
-    def __init__(self, works: Sequence[Any], finish: Callable[[], Any]) -> None:
+    def __init__(self, works: list[Any], finish: Callable[[], Any]) -> None:
         self._works, self._finish = works, finish
 
     def wait(self) -> Any:
-        for work in self._works:
-            work.wait()
+        _drain(self._works)
         return self._finish()
 
     def then(self, function: Callable[[Any], Any]) -> "Pending":
         return Pending(self._works, lambda: function(self._finish()))
 
 
+def _drain(works: list[Any]) -> None:
+    """A work keeps its tensors alive, so each is dropped once it is done."""
+    while works:
+        works.pop(0).wait()
+
+
 class Group:
     def __init__(self, group: dist.ProcessGroup, may_bucket: bool) -> None:
         self._group, self._size, self._may_bucket = group, group.size(), may_bucket
         self._gloo_on_cpu = "cpu:gloo" in dist.get_backend_config(group)
-        self._options: dict[str, Any] = {"group": group, "async_op": True}
+        self._latest: list[Any] = []
 
     def all_reduce(self, tensor: Tensor, reduction: str) -> Pending:
-        return self._all_reduce_in_place(tensor.clone(memory_format=torch.contiguous_format), reduction)
+        return self._start(dist.all_reduce, tensor.clone(memory_format=torch.contiguous_format), _operation(reduction))
 
     def all_gather_into_tensor(self, tensor: Tensor) -> Pending:
-        out = tensor.new_empty((self._size * (len(tensor) if tensor.ndim else 1), *tensor.shape[1:]))
-        return Pending(
-            [dist.all_gather_single(out.view(-1), tensor.reshape(-1).contiguous(), **self._options)], lambda: out
-        )
+        rows = torch.atleast_1d(tensor).contiguous()
+        return self._start(dist.all_gather_single, rows.new_empty((self._size * len(rows), *rows.shape[1:])), rows)
 
     def reduce_scatter_tensor(self, tensor: Tensor, reduction: str) -> Pending:
         shape = (len(tensor) // self._size, *tensor.shape[1:])
         if reduction == "sum" and self._goes_direct(tensor):
             return self.all_to_all_single(tensor).then(lambda parts: parts.view(self._size, *shape).sum(0))
         out = tensor.new_empty(shape)
-        work = dist.reduce_scatter_single(out, tensor.contiguous(), _operation(reduction), **self._options)
-        return Pending([work], lambda: out)
+        return self._start(dist.reduce_scatter_single, out, tensor.contiguous(), _operation(reduction))
 
     def all_to_all_single(self, tensor: Tensor, incoming: Any = None, outgoing: Any = None) -> Pending:
         out = tensor.new_empty(tensor.shape if incoming is None else (sum(incoming), *tensor.shape[1:]))
-        return Pending(
-            [dist.all_to_all_single(out, tensor.contiguous(), incoming, outgoing, **self._options)], lambda: out
-        )
+        return self._start(dist.all_to_all_single, out, tensor.contiguous(), incoming, outgoing)
 
     def broadcast(self, tensor: Tensor, source: int) -> Pending:
-        out = tensor.clone(memory_format=torch.contiguous_format)
-        return Pending([dist.broadcast(out, group_src=source, **self._options)], lambda: out)
+        return self._start(dist.broadcast, tensor.clone(memory_format=torch.contiguous_format), group_src=source)
 
     def barrier(self) -> Pending:
+        _drain(self._latest)
         dist.barrier(self._group)
         return Pending([], list)
 
@@ -80,7 +80,7 @@ class Group:
     def all_reduce_bucket(self, tensors: list[Tensor], reduction: str) -> Pending:
         if not self._may_bucket:
             return _together([self.all_reduce(each, reduction) for each in tensors])
-        joined = self._all_reduce_in_place(torch.cat([each.reshape(-1) for each in tensors]), reduction)
+        joined = self._start(dist.all_reduce, torch.cat([each.reshape(-1) for each in tensors]), _operation(reduction))
         return joined.then(lambda flat: _split(flat[None], [each.shape for each in tensors]))
 
     def all_gather_into_tensor_bucket(self, tensors: list[Tensor]) -> Pending:
@@ -97,8 +97,11 @@ class Group:
         joined = self.reduce_scatter_tensor(torch.cat([each.reshape(self._size, -1) for each in tensors], 1), reduction)
         return joined.then(lambda row: _split(row, shapes))
 
-    def _all_reduce_in_place(self, tensor: Tensor, reduction: str) -> Pending:
-        return Pending([dist.all_reduce(tensor, _operation(reduction), **self._options)], lambda: tensor)
+    def _start(self, collective: Callable[..., Any], out: Tensor, *args: Any, **kwargs: Any) -> Pending:
+        if self._gloo_on_cpu and out.is_cpu:  # two all-to-alls at once on one gloo group have deadlocked
+            _drain(self._latest)
+        self._latest = [collective(out, *args, group=self._group, async_op=True, **kwargs)]
+        return Pending(self._latest, lambda: out)
 
     def _goes_direct(self, tensor: Tensor) -> bool:
         """Depends only on what all members agree on."""

@@ -78,7 +78,7 @@ class _Attempt:
         self._job, self.channel = job, channel
         self._home = job.board / "channels" / channel.id
         attempts = (self._home / Job.runs[channel.id] / number for number in itertools.count())
-        self._board = next(each for each in attempts if "error" not in (each.peek("verdict") or {}))
+        self._board = next(each for each in attempts if not each.peek("void"))
         self._schedules: Board = job.board / "schedules"
 
     def post(self) -> None:
@@ -94,6 +94,11 @@ class _Attempt:
 
     def give_up(self, message: str) -> None:
         self._board.post_first("verdict", {"error": message})
+
+    def withdraw(self, message: str) -> None:
+        """This rank will not run, even if the channel has agreed, so its next call must start afresh."""
+        self.give_up(message)
+        self._board.post("void", True)
 
     def absent(self) -> list[int]:
         posted = {rank for rank, _, _ in self._board.entries("posts")}
@@ -156,8 +161,8 @@ def shake_hands(meeting: Meeting, channels: list[Channel]) -> None:
             attempt.accept(_await_verdict(meeting, attempt, pulse))
     except BaseException as error:
         meeting.announce(error)
-        for attempt in attempts:  # so that the next call starts afresh
-            attempt.give_up(str(error))
+        for attempt in attempts:
+            attempt.withdraw(str(error))
         raise
 
 

@@ -26,7 +26,7 @@ listener: Listener | None = None  # set for a rehearsal
 
 @contextlib.contextmanager
 def in_step() -> Iterator[None]:
-    if listener is None:
+    if listener is None or listener.in_step:
         yield
         return
     listener.in_step = True

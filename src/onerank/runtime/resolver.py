@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from onerank import settings
+from onerank._torch import explaining_moved_names
 from onerank._torch.tensors import dynamic_dims
 from onerank.artifact import toolchain
 from onerank.artifact.cache import Cache, file_name, reading
@@ -24,7 +25,7 @@ from onerank.runtime.loader import load
 from onerank.runtime.meeting import Meeting
 from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature
-from onerank.signature.code import user_line
+from onerank.signature.code import definition_line, user_line
 from onerank.signature.fit import Fit, fit
 from onerank.signature.topology import own_rank
 
@@ -84,12 +85,11 @@ class Resolver:
 
     def draft(self, call: Call, rank: int) -> Any:
         """Trace the call as `rank`, and return a `lower.build.Draft`."""
-        from onerank._torch import explaining_moved_names
-
         with explaining_moved_names():
             from onerank.capture.trace import Request, trace
             from onerank.lower.build import Draft
-        traced = trace(Request(self._fn, call.arguments, call.signature.dynamic, self._loose, rank))
+        with rehearsal.in_step():
+            traced = trace(Request(self._fn, call.arguments, call.signature.dynamic, self._loose, rank))
         return Draft(self._name, call.key, call.facts, call.signature, traced)
 
     def resolve(self, arguments: Arguments) -> tuple[Binding, Fit, bool]:
@@ -144,8 +144,12 @@ class Resolver:
         if not (artifact := self._from_cache(call, cache, problems)):
             if not may_compile:
                 raise misses.forbidden(cache, self._name, call.facts, call.signature, problems)
-            claims = meeting and Claims(meeting, call.key, call.signature, cache, fits, compile_it)
-            artifact = claims.obtain() if claims else compile_it()[0]
+            if meeting:
+                artifact = Claims(
+                    meeting, call.key, definition_line(self._fn), call.signature, cache, fits, compile_it
+                ).obtain()
+            else:
+                artifact, _ = compile_it()
         self.stats.loaded += self.stats.compiled == compiled
         return artifact
 

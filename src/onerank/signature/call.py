@@ -131,6 +131,8 @@ class Signature(Walk):
         return self.topology.mesh(tensor.device_mesh) if isinstance(tensor, DTensor) else None
 
     def _hooks(self, table: dict[int, Any], path: str) -> None:
+        if not table:
+            return self._open(table, path)
         positions = {handle: position for position, handle in enumerate(table)}
         self._entries(table, path, lambda handle: f"{path}[{positions[handle]}]")
 

@@ -4,12 +4,13 @@ import dis
 import functools
 import hashlib
 import importlib.util
+import inspect
 import os
 import sys
 import sysconfig
 import traceback
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,7 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from nested_code(constant)
 
 
+@functools.lru_cache(1024)
 def code_hash(code: types.CodeType) -> str:
     """Depends on what the code does, and not on its file or line numbers."""
 
@@ -107,6 +109,11 @@ def user_line(quote: bool = False) -> str:
 
 def quoted_line(frame: types.FrameType) -> str:
     return _line([(frame, frame.f_lineno)], quote=True)
+
+
+def definition_line(fn: Callable[..., Any]) -> str:
+    body = getattr(inspect.unwrap(fn), "__code__", None)
+    return f"{os.path.basename(body.co_filename)}:{body.co_firstlineno}" if body else "the step"
 
 
 def user_line_of(error: BaseException) -> str:

@@ -66,6 +66,16 @@ def plain_text(value: Any) -> str | None:
     return None
 
 
-def buffer_text(value: np.ndarray | bytearray) -> str:
+def opaque_text(value: Any) -> str:
+    """What tells apart two native callables of one type, such as `Tensor.add` and `Tensor.mul`."""
+    if isinstance(value, torch.jit.ScriptFunction):
+        return f"with source code hash {short_hash(str(value.code).encode())}"
+    if not callable(value):
+        return ""
+    names = (getattr(value, attribute, None) for attribute in ("__module__", "__qualname__", "__name__"))
+    return " ".join(module_name(name) for name in names if isinstance(name, str))
+
+
+def buffer_text(value: Any) -> str:
     array = np.asarray(value)
     return f"array of {array.dtype} {array.shape} with hash {short_hash(array.tobytes())}"

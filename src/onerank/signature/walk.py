@@ -4,6 +4,7 @@ Functions and containers are walked whole. Other objects, classes and Python mod
 noted: a program lists the attributes of them that its trace *read*, and `read` walks just those.
 """
 
+import array
 import collections
 import contextvars
 import functools
@@ -21,10 +22,11 @@ import numpy as np
 import torch
 
 from onerank._torch import fsdp
+from onerank._torch.overrides import stock_code
 from onerank.artifact.program import Recipe, digest
 from onerank.signature import code
 from onerank.signature.holders import ABSENT, Fields, Items, items_of
-from onerank.signature.values import buffer_text, class_name, is_number, plain_text
+from onerank.signature.values import buffer_text, class_name, is_number, opaque_text, plain_text
 
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
@@ -114,7 +116,7 @@ class Walk:
                 self.notes[path] = self._class(value)
             case tuple() | frozenset():
                 return self._immutable(value, path)
-            case types.MethodType() | types.BuiltinMethodType():
+            case types.MethodType() | types.BuiltinMethodType() | types.MethodWrapperType():
                 return self._method(value, path)
             case Wrapper():
                 self.visit(value.fn, path)
@@ -135,7 +137,7 @@ class Walk:
     def opened(self, holder: Any, path: str) -> None:
         """Called before any entry of a mutable container is visited."""
 
-    def opened_buffer(self, buffer: np.ndarray | bytearray, path: str) -> None:
+    def opened_buffer(self, buffer: Any, path: str) -> None:
         """Called for memory that is hashed whole."""
 
     def replace(self, holder: Any, key: Any, value: Any) -> None:
@@ -194,7 +196,7 @@ class Walk:
                 self.visit(value.get(None), f"{path}.get()")
             case types.MappingProxyType():
                 self.visit(tuple(value.items()), f"{path}.items()")
-            case np.ndarray() | bytearray():
+            case np.ndarray() | bytearray() | array.array():
                 self._probe(path, functools.partial(buffer_text, value))
                 self.opened_buffer(value, path)
             case _:
@@ -261,11 +263,12 @@ class Walk:
     # Code and objects.
 
     def _function(self, function: types.FunctionType, path: str) -> Any:
-        module, body = code.module_name(function.__globals__.get("__name__")), function.__code__
+        module, body = code.module_name(function.__globals__.get("__name__")), stock_code(function)
+        self.notes[path] = f"function {body.co_qualname} with source code hash {code.code_hash(body)}"
         if code.is_library(module):
-            self.notes[path] = f"function {module}.{body.co_qualname}"
+            self.notes[path] += f" in {module}"
+            self.visit(function.__defaults__, f"{path}.__defaults__")
         else:
-            self.notes[path] = f"function {body.co_qualname} with source code hash {code.code_hash(body)}"
             self.hashed(body)
             while self.namespaces.setdefault(module, function.__globals__) is not function.__globals__:
                 module += "'"
@@ -279,7 +282,7 @@ class Walk:
 
     def _method(self, method: Any, path: str) -> Any:
         owner = method.__self__
-        self.notes[path] = f"method {method.__qualname__}" if hasattr(method, "__qualname__") else "method"
+        self.notes[path] = f"method {opaque_text(method)}"
         if fsdp.is_state(owner) or isinstance(owner, types.ModuleType):
             return method
         if isinstance(method, types.MethodType):
@@ -317,15 +320,15 @@ class Walk:
             self.visit(value.__wrapped__, f"{path}.__wrapped__")
             return self.opaque(value, path)
         package = kind.__module__.partition(".")[0]
-        if package in sys.stdlib_module_names and package not in ("argparse", "collections", "contextlib"):
-            return self.opaque(value, path)
-        if kind.__module__.startswith(("torch._", "numpy")) or fsdp.is_state(value):
-            self.notes[path] += f" {getattr(value, '__name__', '')}"
+        is_standard = package in sys.stdlib_module_names and package not in ("argparse", "collections", "contextlib")
+        is_native = kind.__flags__ & _IMMUTABLE_TYPE or "pybind11" in type(kind).__name__
+        if is_standard or is_native or kind.__module__.startswith(("torch._", "numpy")) or fsdp.is_state(value):
+            self.notes[path] += f" {opaque_text(value)}"
             return self.opaque(value, path)
         slots = [name for base in kind.__mro__ for name, each in vars(base).items() if _is_slot(name, each)]
-        if slots and not kind.__flags__ & _IMMUTABLE_TYPE:
+        if slots:
             self._entries(Fields(value, tuple(slots)), path, lambda name: f"{path}.{name}")
-        if not kind.__dictoffset__ or kind.__flags__ & _IMMUTABLE_TYPE:
+        if not kind.__dictoffset__:
             return self.opaque(value, path)
         for name, attribute in list(attributes_of(value).items()):
             if isinstance(attribute, torch.nn.Module | torch.optim.Optimizer):  # these tell pipeline stages apart
