@@ -255,3 +255,17 @@ def test_a_step_does_not_keep_a_deleted_model_alive():
 def test_bad_arguments_are_named(options, named):
     with pytest.raises(onerank.Error, match=named):
         onerank.compile(**{"fn": abs, **options})
+
+
+def test_a_recurrent_layer_and_a_tensor_kept_on_a_module():
+    class Recurrent(nn.LSTM):
+        def forward(self, x):
+            output, self.memory = super().forward(x)
+            return output
+
+    def scenario(compile):
+        model, step = Recurrent(8, 8), compile(train_step)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        return [(step(model, optimizer, torch.randn(3, 2, 8)), model.memory) for _ in range(3)], model.state_dict()
+
+    assert_matches_eager(scenario, programs=2)  # the second finds `memory` set

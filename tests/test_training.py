@@ -190,3 +190,14 @@ def test_a_checkpoint_resumes_at_another_world_size(tmp_path):
     resumed = run_on(4, train_in_parts, steps=range(3), save=folder)[0]
     resumed += run_on(2, train_in_parts, steps=range(3, 6), load=folder)[0]
     assert_same(resumed, unbroken)
+
+
+@on_ranks()
+def test_a_marked_batch_is_one_program_under_tensor_parallelism():
+    def scenario(compile):
+        model, step = demo_job.sharded_transformer(line()), compile(demo_job.train_step)
+        optimizer, batches = torch.optim.SGD(model.parameters()), [torch.randint(256, (n, 8)) for n in (3, 8, 2, 5)]
+        torch._dynamo.mark_dynamic(batches[0], 0)
+        return [step(model, optimizer, batch) for batch in batches], model.state_dict()
+
+    assert_matches_eager(scenario)

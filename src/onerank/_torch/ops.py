@@ -86,7 +86,12 @@ def override_grouped_mm(overrides: Overrides, replacement: Callable[..., Any]) -
 
 
 @contextlib.contextmanager
-def single_threaded_eager() -> Iterator[None]:
+def plain_eager() -> Iterator[None]:
     """Keep the backward pass on this thread, and run anything under `torch.compile` as written."""
-    with torch.autograd.set_multithreading_enabled(False), torch.compiler.set_stance("force_eager"):
-        yield
+    had_onednn = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)  # its LSTM keeps what backward needs only if grad mode is on when it runs
+    try:
+        with torch.autograd.set_multithreading_enabled(False), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        torch._C._set_mkldnn_enabled(had_onednn)

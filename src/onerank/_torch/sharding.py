@@ -1,6 +1,7 @@
 """The places where DTensor slices, pads and exchanges shards, and how to put our own rules there."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.distributed.tensor import DTensor, Shard, _api, _collective_utils, _r
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from onerank._torch.overrides import Overrides
 
@@ -26,15 +28,47 @@ def isolate_propagation(overrides: Overrides, unrecorded: Callable[[], contextli
     _clear_caches()
     overrides.callback(_clear_caches)
 
-    def hide(name: str) -> None:
-        def hidden(*args: Any) -> Any:
-            with unrecorded():
-                return original(*args)
+    def plan(propagator: Any, schema: Any) -> Any:
+        with unrecorded():
+            sizes = [size for spec in schema.args_spec for size in spec.shape if isinstance(size, torch.SymInt)]
+            if sizes:
+                # Weighing the candidates asks whether each dynamic size would shard well, even if none is chosen.
+                with sizes[0].node.shape_env.suppress_guards():
+                    chosen = stock_plan(propagator, schema)
+                reshapes = schema.op in propagator.op_to_shape_and_stride_idx
+                if _suits_any_size(schema, chosen) and (
+                    not reshapes or _keeps_cuts(schema.args_spec[0], chosen.output_spec)
+                ):
+                    return chosen
+            return stock_plan(propagator, schema)
 
-        original = overrides.function(ShardingPropagator, name, hidden)
+    def global_result(*args: Any) -> Any:
+        with unrecorded():
+            return stock_result(*args)
 
-    hide("propagate_op_sharding_non_cached")
-    hide("_propagate_tensor_meta_non_cached")
+    stock_plan = overrides.function(ShardingPropagator, "propagate_op_sharding_non_cached", plan)
+    stock_result = overrides.function(ShardingPropagator, "_propagate_tensor_meta_non_cached", global_result)
+
+
+def _suits_any_size(schema: Any, chosen: Any) -> bool:
+    """Whether a plan moves no data and shards no dynamic dimension, so that no other size could change it."""
+    wanted = (chosen.redistribute_schema if chosen.needs_redistribute else schema).args_spec
+    moves = (zip(before.placements, after.placements) for before, after in zip(schema.args_spec, wanted))
+    if not all(old == new or old.is_replicate() for pairs in moves for old, new in pairs):
+        return False
+    results = chosen.output_spec if isinstance(chosen.output_spec, list | tuple) else [chosen.output_spec]
+    cuts = [(spec, each) for spec in (*wanted, *results) if spec for each in spec.placements]
+    return all(type(spec.shape[each.dim]) is int for spec, each in cuts if isinstance(each, Shard | _StridedShard))
+
+
+def _keeps_cuts(before: Any, after: Any) -> bool:
+    """Whether each shard of a reshaped tensor is cut at the same place, whatever the dynamic sizes are."""
+
+    def outer_size(spec: Any, placement: Any) -> Any:
+        return math.prod(spec.shape[: placement.dim]) if isinstance(placement, Shard | _StridedShard) else 0
+
+    pairs = zip(before.placements, after.placements)
+    return all(statically_known_true(outer_size(before, old) == outer_size(after, new)) for old, new in pairs)
 
 
 def override_shard_rules(overrides: Overrides, rules: Any) -> None:

@@ -131,7 +131,7 @@ class _Session:
             with self._stand_ins.walking():
                 fn, leaves = self._stand_ins.walk(self._request.fn, self._request.arguments)
             args, kwargs = self._request.arguments.rebuilt(leaves, self._stand_ins.opened)
-            with ops.single_threaded_eager(), self._position.symbols.faking(), self._recorder:
+            with ops.plain_eager(), self._position.symbols.faking(), self._recorder:
                 with self.effects.watching_optimizers():
                     returned = self.reads.follow(lambda: fn(*args, **kwargs))
                 self._collectives.finish()

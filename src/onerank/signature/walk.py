@@ -190,7 +190,8 @@ class Walk:
             case property():
                 self.visit((value.fget, value.fset), f"{path}()")
             case weakref.ref():
-                self.visit(value(), f"{path}()")
+                if (new := self.visit(value(), f"{path}()")) is not value():
+                    return weakref.ref(new)
             case contextvars.ContextVar():
                 self.probes.append(lambda: id(value.get(None)))
                 self.visit(value.get(None), f"{path}.get()")
