@@ -3,11 +3,13 @@
 import concurrent.futures
 import json
 import os
+import resource
 import signal
 import socket
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -130,8 +132,6 @@ def test_an_unwritable_cache_is_a_warning(tmp_path):
 
 
 def run_on_a_full_disk(folder):
-    import resource
-
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, resource.RLIM_INFINITY))
     return run_in(folder)
@@ -157,8 +157,6 @@ def test_a_damaged_copy_on_one_host_is_replaced():
 
 @on_ranks(2)
 def test_an_artifact_of_100_mb_crosses_the_store():
-    import numpy as np
-
     def fn(x):
         return x + torch.from_numpy(np.arange(25_500_000, dtype=np.int32))[-1]
 
@@ -186,6 +184,16 @@ def test_an_elastic_restart_does_not_see_stale_claims(tmp_path):
     (tmp_path / "job.py").write_text(JOB)
     done = torchrun(2, "--max-restarts=1", tmp_path / "job.py", "die", ONERANK_PEER_TIMEOUT=500)
     assert sorted(map(json.loads, done.stdout.splitlines())) == [[3.0, 0], [3.0, 1]]
+
+
+def test_a_file_store_serves_too(tmp_path):
+    options = f'"gloo", "file://{tmp_path}/store", rank=int(os.environ["RANK"]), world_size=3'
+    (tmp_path / "job.py").write_text(JOB.replace('"gloo"', options))
+    assert sorted(map(json.loads, torchrun(3, tmp_path / "job.py").stdout.splitlines())) == [
+        [6.0, 0],
+        [6.0, 0],
+        [6.0, 1],
+    ]
 
 
 def test_two_nodes_with_separate_caches(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from cluster import on_ranks, run_on
+from cluster import Ranks, on_ranks, run_on
 from support import assert_matches_eager, both_backends, collectives_in, from_all_ranks, grid, line, place, replayed
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -203,8 +203,6 @@ def graph_lengths():
 
 
 def test_the_graph_does_not_grow_with_the_mesh():
-    from cluster import Ranks
-
     with Ranks(1) as rank:
         [(small, large)] = rank.run(graph_lengths)
     assert large <= small

@@ -129,8 +129,18 @@ def test_a_memoised_function_does_not_hide_what_it_read_or_keep_a_fake():
     def ramp(size):
         return torch.arange(size) * SCALE
 
-    assert_same(replayed(lambda x: x + ramp(3))(torch.ones(3)), 1 + torch.arange(3) * SCALE)
-    assert type(ramp(3)) is torch.Tensor
+    ramp(1)
+    assert_same(replayed(lambda x: x + ramp(3) + ramp(1))(torch.ones(3)), 1 + torch.arange(3) * SCALE)
+    assert ramp.cache_info().currsize == 1 and type(ramp(3)) is torch.Tensor
+
+
+def test_reads_by_a_computed_name_are_watched(monkeypatch):
+    step = replayed(lambda x, name: x * getattr(Scaled, name) + globals()["SCALE"])
+    results = [step(torch.ones(()), "power").item()]
+    monkeypatch.setattr(Scaled, "power", 4)
+    results.append(step(torch.ones(()), "power").item())
+    monkeypatch.setitem(globals(), "SCALE", 0.5)
+    assert [*results, step(torch.ones(()), "power").item()] == [3.0, 6.0, 4.5]
 
 
 def test_an_int_that_changes_becomes_an_input():

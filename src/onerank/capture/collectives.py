@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from onerank._torch.meshes import group_named
 from onerank._torch.ops import Operator, Traits, assume
@@ -52,7 +53,7 @@ class Collectives:
 
     def __call__(self, kind: str, tensor: Tensor, group: dist.ProcessGroup, *options: Any) -> Tensor:
         """Record one collective along dimension 0, and return a stand-in for its result."""
-        if type(tensor).__name__ == "DTensor":
+        if isinstance(tensor, DTensor):
             raise self._recorder.refuse(f"`{kind}` was given a DTensor. Use `redistribute`, or pass `to_local()`.")
         shape = list(tensor.shape)
         if kind == "all_gather_into_tensor":
@@ -84,7 +85,7 @@ class Collectives:
             "gather": self._gather,
             "scatter": self._scatter,
             "barrier": self._barrier,
-            "send": lambda **named: self._point_to_point("send", **named).wait() and None,
+            "send": self._send,
             "isend": lambda **named: self._point_to_point("send", **named),
             "recv": self._receive,
             "irecv": lambda **named: self._point_to_point("recv", **named),
@@ -214,6 +215,9 @@ class Collectives:
     def _barrier(self, group: Any, **_: Any) -> None:
         self._record("barrier", (), group, [])
 
+    def _send(self, **named: Any) -> None:
+        self._point_to_point("send", **named)
+
     def _receive(self, **named: Any) -> Size:
         self._point_to_point("recv", **named).wait()
         return dist.get_global_rank(named["group"], named["group_src"]) if named["src"] is None else named["src"]
@@ -248,5 +252,5 @@ def _group_rank(group: dist.ProcessGroup, global_rank: Size | None, group_rank: 
 def _splits(incoming: Sequence[Size], outgoing: Sequence[Size]) -> list[Any]:
     """Equal splits need no lists, which would grow with the group."""
     sizes = [*incoming, *outgoing]
-    equal = all(isinstance(each, int) and each == sizes[0] for each in sizes if isinstance(sizes[0], int))
-    return [] if equal and isinstance(sizes[0], int) else [list(incoming), list(outgoing)]
+    is_even = all(isinstance(each, int) for each in sizes) and len(set(sizes)) == 1
+    return [] if is_even else [list(incoming), list(outgoing)]

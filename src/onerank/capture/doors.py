@@ -10,7 +10,6 @@ from onerank._torch import meshes
 from onerank._torch.overrides import Overrides
 from onerank.artifact.program import Recipe
 from onerank.capture.recorder import Recorder
-from onerank.signature.place import Place
 from onerank.signature.topology import WORLD, Topology, mesh_identity, world_size
 from onerank.spmd.shards import Size
 
@@ -31,15 +30,12 @@ class Doors:
             self._slices.setdefault(mesh_identity(part), ["slice", self.mesh_recipe(mesh), list(part.mesh_dim_names)])
             return part
 
-        def ranks_of_mesh(mesh: DeviceMesh) -> torch.Tensor:
-            return self._mesh_tensor(mesh)
-
         def no_new_groups(*_: Any, **__: Any) -> None:
             raise self._recorder.refuse("only one rank runs a step's body, so make meshes and groups before the step.")
 
         stock_slice = overrides.method(DeviceMesh, "__getitem__", take_slice)
         overrides.method(DeviceMesh, "__init__", no_new_groups)
-        overrides.function(vars(DeviceMesh)["mesh"], "fget", ranks_of_mesh)
+        overrides.function(vars(DeviceMesh)["mesh"], "fget", self._mesh_tensor)
         meshes.override_coordinates(overrides, self.coordinate)
         meshes.defer_flattening(overrides, self._note_flattened)
         overrides.method(dist.ProcessGroup, "rank", self.group_rank)
@@ -136,7 +132,6 @@ class Doors:
 
     def _mesh_tensor(self, mesh: DeviceMesh) -> torch.Tensor:
         axes = [self._axis(mesh, dim) for dim in range(mesh.ndim)]
-        place: Place = self._position.place
         self._position.pin("mesh_ranks", ["mesh_ranks", axes])
         with meshes.real_tensors():
-            return self._recorder.allow_literal(meshes.mesh_tensor(mesh, place.rank).clone())
+            return self._recorder.allow_literal(meshes.mesh_tensor(mesh, self._position.place.rank).clone())

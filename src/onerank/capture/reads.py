@@ -3,6 +3,7 @@
 Each thing is walked, and so given its stand-ins, just before the code that reads it runs.
 """
 
+import contextlib
 import os
 import sys
 import threading
@@ -34,7 +35,7 @@ class Reads:
         self._seen: set[tuple[str, ...]] = set()
         # All code that ran, and its module if it is the user's. Equal code may run under other globals.
         self._code: dict[tuple[int, int], tuple[types.CodeType, str | None]] = {}
-        self._names: set[str] = set()  # every name that the user's code mentions
+        self._names = stand_ins.strings  # which also gathers every name that the user's code mentions
         self._namespaces: list[tuple[Recipe, dict[str, None]]] = []  # classes and modules, with their unread names
         self._instances: dict[int, str] = {}
         self._unhooked: list[Any] = []
@@ -111,6 +112,10 @@ class Reads:
         if (found := self._stand_ins.name_of_namespace(namespace)) is None:  # generated, as for a namedtuple
             return None
         module = found
+        if "globals" in body.co_names:
+            self._namespaces.append(
+                (["global", module], dict.fromkeys(namespace.keys() - _UNREAD_NAMES - self._builtins.keys()))
+            )
         for name, is_only_called in code.global_names(body).items():
             if name not in _UNREAD_NAMES:
                 self._read(["global", module, name])
@@ -124,7 +129,7 @@ class Reads:
 
     def _call_memoised(self, function: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What a cache already holds is state like any other. Otherwise bypass it, so that it keeps no fake."""
-        if kwargs or not function.cache_info().currsize or any(type(each) not in (int, str) for each in args):
+        if kwargs or any(type(each) not in (int, str) for each in args) or not _is_cached(function, args):
             return function.__wrapped__(*args, **kwargs)
         self._read(["call", path, *args])
         self._read_mentioned()
@@ -215,6 +220,25 @@ class Reads:
 
         stock_get = overrides.method(type(os.environ), "__getitem__", get)
         stock_set = overrides.method(type(os.environ), "__setitem__", set_)
+
+
+class _NotCached(Exception):
+    pass
+
+
+def _is_cached(function: Any, args: tuple[Any, ...]) -> bool:
+    """Ask a memoised function without letting it run."""
+
+    def miss(*_: Any) -> None:
+        raise _NotCached
+
+    if not isinstance(function.__wrapped__, types.FunctionType):
+        return False
+    with Overrides() as overrides, contextlib.suppress(_NotCached):
+        overrides.function(function, "__wrapped__", miss)
+        function(*args)
+        return True
+    return False
 
 
 def _asked_by_user() -> bool:

@@ -89,6 +89,7 @@ class StandIns(Signature):
         self.tensors: dict[str, StandIn] = {}
         self.watched: dict[int, Watched] = {}
         self.code: set[types.CodeType] = set()
+        self.strings: set[str] = set()  # any of them may be given to `getattr`
         self.real_ids: dict[int, int] = {}
         self._replacements: dict[int, Any] = {}
         self._buffers: dict[str, tuple[np.ndarray, np.ndarray]] = {}
@@ -152,6 +153,8 @@ class StandIns(Signature):
         return self._replacements.get(id(value), value)
 
     def visit(self, value: Any, path: str) -> Any:
+        if isinstance(value, str):
+            self.strings.add(value)
         new = super().visit(value, path)
         if new is not value and self.path_of(value) == path:
             self._replacements[id(value)] = new

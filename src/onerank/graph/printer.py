@@ -71,7 +71,7 @@ class _Printer:
         arguments = [self._text(each, used) for each in op.args]
         arguments += [f"{key}={self._text(each, used)}" for key, each in op.kwargs.items()]
         if op.target == CHECK:
-            self._statements.append(_Statement(f"check({arguments[0]}, {op.line or op.args[0].text!r})", used))
+            self._statements.append(_Statement(f"check({arguments[0]}, {op.args[0].text!r})", used))
         elif op.group:
             self._in_flight[op] = handle = f"w{next(self._numbers)}"
             call = f"{op.group}.{op.target}({', '.join(arguments)})"

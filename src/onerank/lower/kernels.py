@@ -114,17 +114,14 @@ def _replay(region: Region, *arguments: Any) -> list[torch.Tensor]:
     graph = region.graph
     tensors = dict(zip(graph.inputs.values(), arguments))
     numbers = dict(zip(graph.symbols, arguments[len(tensors) :]))
+    viewed = {each.base for op in graph.ops for each in op.operands if isinstance(each, Value) and each.view}
 
     def operand(thing: Any) -> Any:
-        if isinstance(thing, Value) and thing not in tensors and thing.view:
+        if not isinstance(thing, Value):
+            return _evaluate(thing, numbers) if isinstance(thing, Formula) else thing
+        if thing.view and thing not in tensors:
             run(thing.view)
-        return (
-            tensors[thing]
-            if isinstance(thing, Value)
-            else _evaluate(thing, numbers)
-            if isinstance(thing, Formula)
-            else thing
-        )
+        return tensors[thing]
 
     def run(op: Op) -> None:
         args, kwargs = map_leaves(operand, (op.args, op.kwargs))
@@ -132,20 +129,20 @@ def _replay(region: Region, *arguments: Any) -> list[torch.Tensor]:
         result = _run_with_floats(op, args, kwargs) if has_floats else op.target(*args, **kwargs)
         for value, tensor in zip(op.results, result if op.returns_many else [result]):
             if isinstance(value, Value):
-                tensors[value] = tensor if value.view else _with_traced_strides(tensor, value, operand)
-
-    viewed = {each.base for op in graph.ops for each in op.operands if isinstance(each, Value) and each.view}
-
-    def _with_traced_strides(tensor: torch.Tensor, value: Value, operand: Any) -> torch.Tensor:
-        """A decomposition may lay its result out otherwise, and a later `view` would then fail."""
-        strides = map_leaves(operand, value.strides)
-        if value not in viewed or str(tensor.stride()) == str(strides):
-            return tensor
-        return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+                tensors[value] = (
+                    _with_strides(tensor, map_leaves(operand, value.strides)) if value in viewed else tensor
+                )
 
     for op in graph.ops:
         run(op)
     return [operand(value) for value in graph.outputs]
+
+
+def _with_strides(tensor: torch.Tensor, strides: tuple[Any, ...]) -> torch.Tensor:
+    """A decomposition may lay its result out otherwise than the trace did, and a later `view` would then fail."""
+    if list(map(symbolic.expression, tensor.stride())) == list(map(symbolic.expression, strides)):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
 def _run_with_floats(op: Op, args: Any, kwargs: Any) -> torch.Tensor:

@@ -12,6 +12,7 @@ from onerank._torch import modules
 from onerank._torch import tensors as inside
 from onerank.artifact.program import Recipe
 from onerank.errors import Refusal
+from onerank.signature.code import user_line
 from onerank.signature.place import find_mesh
 from onerank.signature.topology import Topology
 
@@ -26,8 +27,6 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> Any:
-        from onerank.signature.code import user_line
-
         raise Refusal(
             f"{user_line(quote=True) or 'The caller'}: a backward pass reached an output of the compiled step "
             f"`{ctx.step}`, which keeps no autograd graph. Call `backward()` inside the step, or detach the output."
