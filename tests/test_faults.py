@@ -180,8 +180,23 @@ dist.destroy_process_group()
 """
 
 
+# Gloo reuses its keys after a restart, and so may dial a dead rank. Ours stay in the Store.
+FORGET_GLOOS_ADDRESSES = """
+import os, torch.distributed as dist
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    if os.environ["RANK"] == "0":
+        assert any("onerank" in key for key in store.list_keys())
+        for key in store.list_keys():
+            if "default_pg" in key and "onerank" not in key:
+                assert store.delete_key(key)
+        store.set("forgotten", "")
+    store.wait(["forgotten"])
+"""
+
+
 def test_an_elastic_restart_does_not_see_stale_claims(tmp_path):
-    (tmp_path / "job.py").write_text(JOB)
+    (tmp_path / "job.py").write_text(FORGET_GLOOS_ADDRESSES + JOB)
     done = torchrun(2, "--max-restarts=1", tmp_path / "job.py", "die", ONERANK_PEER_TIMEOUT=500)
     assert sorted(map(json.loads, done.stdout.splitlines())) == [[3.0, 0], [3.0, 1]]
 

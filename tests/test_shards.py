@@ -9,8 +9,18 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from cluster import Ranks, on_ranks, run_on
-from support import assert_matches_eager, both_backends, collectives_in, from_all_ranks, grid, line, place, replayed
-from torch.distributed.device_mesh import DeviceMesh
+from support import (
+    assert_matches_eager,
+    assert_same,
+    both_backends,
+    collectives_in,
+    from_all_ranks,
+    grid,
+    line,
+    place,
+    replayed,
+)
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.distributed.tensor.parallel import loss_parallel
@@ -206,3 +216,19 @@ def test_the_graph_does_not_grow_with_the_mesh():
     with Ranks(1) as rank:
         [(small, large)] = rank.run(graph_lengths)
     assert large <= small
+
+
+@on_ranks()
+def test_a_trace_leaves_eager_with_the_same_groups_on_every_rank():
+    """DTensor's cache takes equal meshes for one. If a single rank forgot the first, it would wait on the second's."""
+    first, second = (init_device_mesh("cpu", (2, 2), mesh_dim_names=("one", "other"))["other"] for _ in range(2))
+    whole = torch.arange(14.0).view(7, 2)
+
+    def fn(x):
+        return x.new_zeros(7, 2) + x * 2
+
+    fn(place(whole, first, Shard(0)))
+    assert_same(replayed(fn)(place(whole, first, Shard(0))).full_tensor(), whole * 2)
+    result = fn(place(whole, second, Shard(0)))
+    assert len(set(from_all_ranks(result.device_mesh.get_group() is first.get_group()))) == 1
+    assert_same(result.full_tensor(), whole * 2)

@@ -1,6 +1,7 @@
 """Whole steps over tensor parallelism and FSDP2, against the same steps in eager."""
 
 import os
+import weakref
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import onerank
 from onerank.cli import demo_job
@@ -156,15 +158,31 @@ def test_activation_checkpointing_saves_memory(backend):
     assert peak(checkpoint_wrapper) < 0.4 * peak(lambda block: block)
 
 
+class Census(TorchDispatchMode):
+    """Counts live storages after each op. The profiler would miss those that gloo's threads free."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.peak = weakref.WeakKeyDictionary(), 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not any(each.alias_info for each in op._schema.returns):
+            self.sizes[result.untyped_storage()] = result.untyped_storage().nbytes()
+            self.peak = max(self.peak, sum(self.sizes.values()))
+        return result
+
+
 @on_ranks()
 def test_gathered_parameters_are_freed_block_by_block():
     model = nn.Sequential(*(fully_shard(nn.Linear(1024, 1024, bias=False), mesh=line()) for _ in range(16)))
     fully_shard(model, mesh=line())
     optimizer, step, x = torch.optim.SGD(model.parameters()), replayed(train_step), torch.ones(1, 1024)
     step(model, optimizer, x)
-    layer = 4 * 1024 * 1024
-    layers_held = peak_bytes(lambda: step(model, optimizer, x)) / layer
-    assert layers_held < 16 / 4 + 8, layers_held  # the sharded gradients, and a few whole layers
+    with Census() as census:
+        step(model, optimizer, x)
+    layers_held = census.peak / model[0].weight.nbytes
+    assert 16 / 4 < layers_held < 16 / 4 + 8, layers_held  # the sharded gradients, and a few whole layers
 
 
 def train_in_parts(steps, load=None, save=None):

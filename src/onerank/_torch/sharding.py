@@ -9,24 +9,39 @@ import torch
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import _mesh_resources
 from torch.distributed.tensor import DTensor, Shard, _api, _collective_utils, _redistribute, _utils
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from onerank._torch.overrides import Overrides
 
 
-def _clear_caches() -> None:
-    _clear_sharding_prop_cache()
-    _redistribute._gen_transform_infos.cache_clear()
-    _redistribute.clear_redistribute_planner_cache()
+def _keep_cached_plans_apart(overrides: Overrides) -> None:
+    """Make the trace's specs equal no others, so that no plan, with its local shapes, crosses to or from eager code.
+
+    Clearing the caches would not do. They take equal meshes for one and so decide which mesh's groups eager code uses:
+    a rank that forgot them would wait on other groups than its peers.
+    """
+
+    class TracedSpec(DTensorSpec):
+        def __eq__(self, other: object) -> bool:
+            return type(other) is TracedSpec and super().__eq__(other)
+
+        def __hash__(self) -> int:
+            return super().__hash__() ^ id(TracedSpec)
+
+    def created(spec: DTensorSpec) -> None:
+        stock_created(spec)
+        spec.__class__ = TracedSpec
+
+    stock_created = overrides.method(DTensorSpec, "__post_init__", created)
+    overrides.attribute(_redistribute, "_planner_cache", {})
 
 
 def isolate_propagation(overrides: Overrides, unrecorded: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
     """Keep DTensor's planning out of the graph, and its cached local shapes on their own side of the trace."""
-    _clear_caches()
-    overrides.callback(_clear_caches)
+    _keep_cached_plans_apart(overrides)
 
     def plan(propagator: Any, schema: Any) -> Any:
         with unrecorded():

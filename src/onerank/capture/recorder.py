@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from onerank._torch import symbols as symbolic
 from onerank._torch.meshes import real_tensors
 from onerank._torch.ops import DispatchMode, Operator, Traits, out_of_place, traits_of
-from onerank._torch.tensors import storage_id
+from onerank._torch.tensors import inner_of, storage_id
 from onerank.capture.position import Position
 from onerank.errors import Refusal
 from onerank.graph.ir import CHECK, Formula, Op, Value, leaves, map_leaves, rewritten
@@ -130,10 +130,17 @@ class Recorder(DispatchMode):
             if (result := rule(op, traits, args, kwargs)) is not NotImplemented:
                 return result
         if distributed:
+            self._refuse_outsiders(leaves((args, kwargs)))
             return self._distribute(op, args, kwargs) if traits.is_pointwise else NotImplemented
         if op is self._disguised_op:
             args, kwargs = map_leaves(self._undisguise, (args, kwargs))
         return self.run(op, args, kwargs)
+
+    def _refuse_outsiders(self, operands: Iterable[Any]) -> None:
+        """Before DTensor plans for a real tensor, since eager code would find that plan in its cache."""
+        for local in (inner_of(each) for each in operands if isinstance(each, DTensor)):
+            if not symbolic.is_fake(local) and storage_id(local) not in self._literals:
+                self.value(local)  # refuses
 
     def _distribute(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """DTensor's dispatch would fix a symbolic scalar to its value, so one passes through as a plain token."""

@@ -18,24 +18,18 @@ class Pending:
         self._works, self._finish = works, finish
 
     def wait(self) -> Any:
-        _drain(self._works)
+        while self._works:  # a work keeps its tensors alive, so each is dropped once it is done
+            self._works.pop(0).wait()
         return self._finish()
 
     def then(self, function: Callable[[Any], Any]) -> "Pending":
         return Pending(self._works, lambda: function(self._finish()))
 
 
-def _drain(works: list[Any]) -> None:
-    """A work keeps its tensors alive, so each is dropped once it is done."""
-    while works:
-        works.pop(0).wait()
-
-
 class Group:
     def __init__(self, group: dist.ProcessGroup, may_bucket: bool) -> None:
         self._group, self._size, self._may_bucket = group, group.size(), may_bucket
         self._gloo_on_cpu = "cpu:gloo" in dist.get_backend_config(group)
-        self._latest: list[Any] = []
 
     def all_reduce(self, tensor: Tensor, reduction: str) -> Pending:
         return self._start(dist.all_reduce, tensor.clone(memory_format=torch.contiguous_format), _operation(reduction))
@@ -59,7 +53,6 @@ class Group:
         return self._start(dist.broadcast, tensor.clone(memory_format=torch.contiguous_format), group_src=source)
 
     def barrier(self) -> Pending:
-        _drain(self._latest)
         dist.barrier(self._group)
         return Pending([], list)
 
@@ -98,10 +91,7 @@ class Group:
         return joined.then(lambda row: _split(row, shapes))
 
     def _start(self, collective: Callable[..., Any], out: Tensor, *args: Any, **kwargs: Any) -> Pending:
-        if self._gloo_on_cpu and out.is_cpu:  # two all-to-alls at once on one gloo group have deadlocked
-            _drain(self._latest)
-        self._latest = [collective(out, *args, group=self._group, async_op=True, **kwargs)]
-        return Pending(self._latest, lambda: out)
+        return Pending([collective(out, *args, group=self._group, async_op=True, **kwargs)], lambda: out)
 
     def _goes_direct(self, tensor: Tensor) -> bool:
         """Depends only on what all members agree on."""
