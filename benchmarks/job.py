@@ -1,6 +1,7 @@
 """One measured job, run under torchrun by `run.py`. Rank 0 prints its figures as one line of JSON."""
 
 import argparse
+import datetime
 import functools
 import json
 import os
@@ -160,7 +161,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--fsdp", action="store_true")
     options = parser.parse_args()
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=10))
     torch.manual_seed(0)
     figures = jobs[options.job](options)
     if dist.get_rank() == 0:

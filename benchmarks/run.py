@@ -33,6 +33,10 @@ def environment(cache: str, **more: str) -> dict[str, str]:
     return {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **caches, **more}
 
 
+class JobFailed(SystemExit):
+    """Ends the benchmark, unless the job was a peer's."""
+
+
 def job(cache: str, *arguments: str, ranks: int = 4, **more: str) -> Results:
     print("running", *arguments, file=sys.stderr, flush=True)
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -40,8 +44,14 @@ def job(cache: str, *arguments: str, ranks: int = 4, **more: str) -> Results:
     done = subprocess.run([*command, *arguments], env=environment(cache, **more), capture_output=True, text=True)
     if done.returncode:
         errors = re.findall(r"^\[rank\d+\]: (\S*Error.*)", done.stderr, re.MULTILINE)
-        return {"error": (errors or [done.stderr[-300:]])[0][:300]}
+        raise JobFailed((errors or [done.stderr[-300:]])[0][:300])
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def cold_and_warm(way: str) -> Results:
+    with tempfile.TemporaryDirectory() as cache:
+        cold = job(cache, "training", f"--way={way}")
+        return {"cold": cold, "warm": cold if way == "eager" else job(cache, "training", f"--way={way}")}
 
 
 def precompile(world_size: int) -> Results:
@@ -54,7 +64,7 @@ def precompile(world_size: int) -> Results:
         )
         _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise SystemExit(f"`{' '.join(map(str, command))}` failed")
+        raise JobFailed(f"`{' '.join(map(str, command))}` failed")
     return {"wall_s": time.perf_counter() - started, "cpu_s": sum(usage[:2]), "peak_mb": usage.ru_maxrss / 1024}
 
 
@@ -62,12 +72,14 @@ def measure() -> Results:
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
     results: Results = {"torch": torch.__version__, "machine": f"{len(os.sched_getaffinity(0))} cores, {processor[0]}"}
     has_precompile = importlib.util.find_spec("torch.compiler.precompile") is not None
-    results["training"] = {}
+    results["training"], results["failed"] = {}, {}
     for way in (way for way in WAYS if way != "precompile" or has_precompile):
-        with tempfile.TemporaryDirectory() as cache:
-            cold = job(cache, "training", f"--way={way}")
-            warm = cold if way == "eager" or "error" in cold else job(cache, "training", f"--way={way}")
-            results["training"][way] = {"cold": cold, "warm": warm}
+        try:
+            results["training"][way] = cold_and_warm(way)
+        except JobFailed as failure:
+            if way == "onerank":
+                raise
+            results["failed"][way] = str(failure)
     with tempfile.TemporaryDirectory() as cache:
         results["deep"] = job(cache, "training", "--layers=32", "--steps=1")
         results["experts"] = job(cache, "experts")
@@ -83,7 +95,7 @@ def measure() -> Results:
 
 def targets(results: Results) -> list[tuple[str, float, float]]:
     """What is measured, its figure, and the most that it may be."""
-    runs = {way: each for way, each in results["training"].items() if "error" not in each["warm"]}
+    runs = dict(results["training"])
     ours = runs.pop("onerank")
     compilers = [each for way, each in runs.items() if way != "eager"]
 
@@ -111,12 +123,10 @@ def targets(results: Results) -> list[tuple[str, float, float]]:
 
 
 def report(results: Results) -> str:
-    rows, notes = [("seconds (processor seconds)", "first step, cold", "first step, warm", "a step", "last loss")], []
+    rows = [("seconds (processor seconds)", "first step, cold", "first step, warm", "a step", "last loss")]
+    notes = [f"{WAYS[way]} does not run: {error}" for way, error in results["failed"].items()]
     for way, each in results["training"].items():
         cold, warm = each["cold"], each["warm"]
-        if "error" in warm:
-            notes.append(f"{WAYS[way]} does not run: {warm['error']}")
-            continue
         starts = [f"{run['first_s']:.1f} ({run['first_cpu_s']:.1f})" for run in (cold, warm)]
         rows.append((WAYS[way], *starts, f"{warm['step_s']:.2f} ({warm['step_cpu_s']:.2f})", f"{warm['loss']:.4f}"))
     verdicts = [
@@ -132,7 +142,7 @@ def report(results: Results) -> str:
 def plot(results: Results, path: Path) -> None:
     import matplotlib.pyplot as plt
 
-    runs = {way: each for way, each in reversed(results["training"].items()) if "error" not in each["warm"]}
+    runs = dict(reversed(results["training"].items()))
     panels = [
         ("First step, cold", "cold", "first_s"),
         ("First step, warm", "warm", "first_s"),

@@ -3,8 +3,10 @@ import warnings
 
 import pytest
 import torch
+from cluster import Ranks, on_ranks
 from support import assert_matches_eager, assert_same, mlp, replayed, train_step
 from torch import optim
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import lr_scheduler
 
 import onerank
@@ -137,3 +139,61 @@ def test_a_step_may_set_its_own_rate():
         return model.state_dict(), optimizer.param_groups[0]["lr"]
 
     assert_matches_eager(scenario)
+
+
+@pytest.mark.parametrize("part", ["param_groups", "state", "defaults"])
+def test_a_part_of_the_optimizer_may_be_met_before_it(part):
+    def step(model, _, optimizer, x):
+        return train_step(model, optimizer, x)
+
+    def scenario(compile):
+        model, compiled = mlp(), compile(step)
+        optimizer = optim.AdamW(model.parameters(), 0.1)
+        losses = [compiled(model, holder, optimizer, torch.randn(4, 8)) for holder in [Held(optimizer, part)] * 4]
+        return losses, model.state_dict(), optimizer.state_dict()["state"]
+
+    assert_matches_eager(scenario, programs=None)
+
+
+class Held(torch.nn.Module):
+    def __init__(self, optimizer, part):
+        super().__init__()
+        self.part = getattr(optimizer, part)
+
+
+@pytest.mark.parametrize("clip", [torch.nn.utils.clip_grad_value_, torch.nn.utils.clip_grad_norm_])
+@pytest.mark.parametrize("foreach", [None, False, True])
+def test_gradient_clipping(clip, foreach):
+    def step(model, x):
+        model(x).sum().backward()
+        clip(model.parameters(), 0.05, foreach=foreach)
+
+    def scenario(compile):
+        compile(step)(model := mlp(), torch.randn(4, 8))
+        return [each.grad for each in model.parameters()]
+
+    assert_matches_eager(scenario)
+
+
+@on_ranks(2)
+def test_a_redundancy_free_optimizer():
+    def scenario(compile):
+        model, step = mlp(), compile(train_step)
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), optim.Adam, lr=0.1)
+        return [step(model, optimizer, torch.randn(4, 8)) for _ in range(3)], model.state_dict()
+
+    assert_matches_eager(scenario, programs=2)
+
+
+def train_after_torch_compile():
+    def scenario(compile):
+        model, step = torch.compile(mlp(), backend="eager"), compile(train_step)
+        optimizer = optim.AdamW(model.parameters())
+        return [step(model, optimizer, torch.randn(4, 8)) for _ in range(3)]
+
+    assert_matches_eager(scenario)
+
+
+def test_adam_stays_one_program_once_torch_compile_has_patched_it():
+    with Ranks(1) as rank:
+        rank.run(train_after_torch_compile)

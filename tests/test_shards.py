@@ -154,6 +154,7 @@ def test_sizes_offsets_and_other_dtensor_helpers():
             scattered,
             x.mean(),
             x * dist.get_rank(),
+            Shard.local_shard_size_and_offset(curr_local_size=14, num_chunks=4, rank=dist.get_rank())[1],
         )
 
     assert_matches_eager(lambda compile: compile(step)(place(torch.randn(14, 3), line(), Shard(0)), torch.randn(14)))

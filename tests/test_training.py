@@ -12,7 +12,7 @@ from support import assert_matches_eager, assert_same, both_backends, grid, line
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -132,6 +132,7 @@ def test_what_is_not_supported_is_refused_by_name():
         "offload_policy": sharded(stack(), offload_policy=CPUOffloadPolicy(pin_memory=False)),
         "reshard_after_forward": sharded(stack(), reshard_after_forward=2),
         r"write `fully_shard\(model\)`": DistributedDataParallel(stack()),
+        "is a FullyShardedDataParallel": FullyShardedDataParallel(stack(), device_id=torch.device("cpu")),
     }
     for said, model in cases.items():
         with pytest.raises(onerank.Error, match=said):

@@ -14,6 +14,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from onerank._torch.overrides import Overrides
 
 _STATE_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_state"  # already imported wherever FSDP is in use
+_UNTRACEABLE = {
+    "DistributedDataParallel": "DistributedDataParallel",
+    "DDP": "DistributedDataParallel",  # what the composable `replicate` makes of a module
+    "FullyShardedDataParallel": "FullyShardedDataParallel",
+}
 
 # Each option that capture honours only at its default: the attribute, that default, and the user's name for it.
 _DEFAULT_ONLY = (
@@ -117,9 +122,9 @@ def is_state(value: Any) -> bool:
     return states is not None and isinstance(value, states.FSDPState)
 
 
-def is_replicated_by_hooks(module: torch.nn.Module) -> bool:
-    """Whether a native reducer, which no trace can see, averages this module's gradients."""
-    return any(kind.__name__ in ("DistributedDataParallel", "DDP") for kind in type(module).__mro__)
+def untraceable_wrapper(module: torch.nn.Module) -> str | None:
+    """The kind of data parallelism that averages this module's gradients where no trace can see it."""
+    return next(filter(None, (_UNTRACEABLE.get(kind.__name__) for kind in type(module).__mro__)), None)
 
 
 def bypass_hooks(overrides: Overrides, before: Callable[..., Any], after: Callable[..., Any]) -> None:

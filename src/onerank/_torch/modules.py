@@ -1,6 +1,7 @@
 """The insides of modules and optimizers."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -62,7 +63,8 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
 
 def first_state(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> tuple[str, ...]:
     """The state that the Adam family creates, all zeros, in a parameter's first step. Empty for others."""
-    if getattr(type(optimizer), "_init_group", None) is not torch.optim.Adam._init_group:
+    initialise: Any = getattr(type(optimizer), "_init_group", None)
+    if inspect.unwrap(initialise) is not inspect.unwrap(torch.optim.Adam._init_group):  # `torch.compile` wraps both
         return ()
     return ("step", "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else []))
 
@@ -74,7 +76,7 @@ def step_counter(group: dict[str, Any], parameter: torch.Tensor) -> torch.Tensor
 
 def update_one_tensor_at_a_time(overrides: Overrides) -> None:
     """Trace `foreach` and `fused` updates by their plain definitions; lowering does the fusing."""
-    overrides.attribute(clip_grad, "_has_foreach_support", lambda *_: False)
+    overrides.method(clip_grad, "_has_foreach_support", lambda *_, **__: False)
     for name, module in list(sys.modules.items()):
         algorithm = name.removeprefix("torch.optim.")
         if algorithm != name and (plain := getattr(module, f"_single_tensor_{algorithm}", None)):

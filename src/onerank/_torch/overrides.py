@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -36,6 +37,15 @@ def stock_code(function: types.FunctionType) -> types.CodeType:
     """A function's own code, even while it is overridden."""
     target = (function.__kwdefaults__ or {}).get("_onerank_target")
     return stock_code(target.original) if target else function.__code__
+
+
+def _completed(args: tuple[Any, ...], kwargs: dict[str, Any], original: Any, replacement: Any) -> tuple[Any, ...]:
+    """Move the replacement's required arguments out of `kwargs`, where they have the original's names."""
+    if not inspect.isfunction(original) or not (code := getattr(replacement, "__code__", None)):
+        return args
+    required = code.co_argcount - len(replacement.__defaults__ or ()) - inspect.ismethod(replacement)
+    missing = original.__code__.co_varnames[: original.__code__.co_argcount][len(args) : required]
+    return *args, *(kwargs.pop(name) for name in itertools.takewhile(kwargs.__contains__, missing))
 
 
 class Overrides(contextlib.ExitStack):
@@ -76,8 +86,11 @@ class Overrides(contextlib.ExitStack):
         thread = threading.get_ident()
 
         def switch(*args: Any, **kwargs: Any) -> Any:
-            ours = threading.get_ident() == thread and not _suspension.active
-            return (replacement if ours else original)(*args, **kwargs)
+            if threading.get_ident() != thread or _suspension.active:
+                return original(*args, **kwargs)
+            if kwargs:
+                args = _completed(args, kwargs, original, replacement)
+            return replacement(*args, **kwargs)
 
         switch.original = original  # type: ignore[attr-defined]
         return switch

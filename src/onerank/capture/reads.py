@@ -41,7 +41,7 @@ class Reads:
         self._unhooked: list[Any] = []
         self._hooked: set[type] = set()
         self._own_rank = own_rank()
-        self._builtins = {**numbers.BUILTINS, "id": lambda value: stand_ins.real_ids.get(id(value), id(value))}
+        self._builtins = {**numbers.BUILTINS, "id": lambda value: id(stand_ins.original(value))}
         self._used_as_values: set[tuple[str, str]] = set()
         self._thread: int | None = None  # while the step's own code may be running
         self._importing: types.FrameType | None = None

@@ -90,7 +90,7 @@ class StandIns(Signature):
         self.watched: dict[int, Watched] = {}
         self.code: set[types.CodeType] = set()
         self.strings: set[str] = set()  # any of them may be given to `getattr`
-        self.real_ids: dict[int, int] = {}
+        self._originals: dict[int, Any] = {}
         self._replacements: dict[int, Any] = {}
         self._buffers: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._overrides = overrides
@@ -146,11 +146,14 @@ class StandIns(Signature):
             if hooks := getattr(real, table):
                 setattr(fake, table, hooks)
         self.tensors[path] = StandIn(fake, local, inside.spec_of(fake) if info.mesh else None)
-        self._replacements[id(tensor)], self.real_ids[id(fake)] = fake, id(tensor)
+        self._replacements[id(tensor)], self._originals[id(fake)] = fake, tensor
         return fake
 
     def replacement(self, value: Any) -> Any:
         return self._replacements.get(id(value), value)
+
+    def original(self, value: Any) -> Any:
+        return self._originals.get(id(value), value)
 
     def visit(self, value: Any, path: str) -> Any:
         if isinstance(value, str):

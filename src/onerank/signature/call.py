@@ -152,9 +152,9 @@ class Signature(Walk):
                 self._entry(table, name, value, f"{path}.{name}")
 
     def _module(self, module: torch.nn.Module, path: str) -> None:
-        if fsdp.is_replicated_by_hooks(module):
+        if wrapper := fsdp.untraceable_wrapper(module):
             raise Refusal(
-                f"`{path}` is a DistributedDataParallel, whose gradient hooks cannot be traced. In its place write "
+                f"`{path}` is a {wrapper}, whose gradient hooks cannot be traced. In its place write "
                 "`fully_shard(model)`, from torch.distributed.fsdp, before you make the optimizer."
             )
         if unit := fsdp.unit_of(module):
@@ -192,7 +192,7 @@ class Signature(Walk):
         self._open(optimizer.state, f"{path}.state")
         states: Items = []
         for number, group in enumerate(optimizer.param_groups):
-            home, parameters = f"{path}.param_groups[{number}]", list(group["params"])
+            home, parameters = f"{path}.param_groups[{number}]", list(map(self.original, group["params"]))
             cycled = ("['momentum']", "['betas'][0]") if "max_momentum" in group else ()
             self.varying.update(home + each for each in (*(f"[{rate!r}]" for rate in _RATES), *cycled))
             self._settings(group, home)

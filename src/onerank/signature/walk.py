@@ -134,6 +134,10 @@ class Walk:
     def replacement(self, value: Any) -> Any:
         return value
 
+    def original(self, value: Any) -> Any:
+        """What `value` replaces, in a container that was reached earlier by another path."""
+        return value
+
     def opened(self, holder: Any, path: str) -> None:
         """Called before any entry of a mutable container is visited."""
 
