@@ -1,4 +1,5 @@
 import copy
+import math
 import warnings
 
 import pytest
@@ -139,6 +140,21 @@ def test_a_step_may_set_its_own_rate():
         return model.state_dict(), optimizer.param_groups[0]["lr"]
 
     assert_matches_eager(scenario)
+
+
+def test_a_schedule_computed_in_the_step_does_not_recompile():
+    def step(model, optimizer, x, number):
+        optimizer.param_groups[0]["lr"] = 0.05 * (1 + math.cos(math.pi * number / 20))
+        train_step(model, optimizer, x)
+
+    def scenario(compile):
+        model, compiled = mlp(), compile(step)
+        optimizer = optim.SGD(model.parameters())
+        for number in range(20):
+            compiled(model, optimizer, torch.randn(4, 8), number)
+        return model.state_dict(), optimizer.param_groups[0]["lr"]
+
+    assert_matches_eager(scenario, programs=2)
 
 
 @pytest.mark.parametrize("part", ["param_groups", "state", "defaults"])

@@ -1,6 +1,7 @@
 """Code that reads its rank, and meshes and groups that differ from rank to rank."""
 
 import functools
+import math
 import os
 
 import pytest
@@ -20,7 +21,7 @@ from support import (
     replayed,
 )
 from torch import nn
-from torch.distributed import get_process_group_ranks, get_rank
+from torch.distributed import ProcessGroup, get_process_group_ranks, get_rank
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -47,6 +48,14 @@ def through_a_helper():
     return STORED_RANK
 
 
+def marked_at(index):
+    table = torch.zeros(4, 4)
+    table[index] = torch.arange(4.0)
+    table[:, index] += 1
+    table[index, [index]] = 7
+    return torch.arange(4.0) @ table @ torch.arange(4.0)
+
+
 # Each is given the shuffled mesh, and comes with the programs that it needs.
 DOORS = {
     "get_rank": (1, lambda mesh: get_rank() * 2 + mesh.get_rank()),
@@ -58,11 +67,19 @@ DOORS = {
     "as a tensor": (1, lambda mesh: torch.tensor([get_rank()]) + torch.full((1,), get_rank())),
     "builtins": (1, lambda mesh: float(get_rank()) + int(get_rank() / 2) + min(get_rank(), 2) + max(1, get_rank())),
     "tensor index": (1, lambda mesh: torch.arange(24).view(2, 4, 3)[None, ..., get_rank(), 1][0]),
+    "listed index": (1, lambda mesh: torch.arange(16).view(4, 4)[[get_rank(), 0], [1, get_rank()]].sum()),
+    "mixed index": (1, lambda mesh: torch.arange(48).view(4, 2, 3, 2)[get_rank(), :, [2, 0, 1], get_rank() % 2][:, 1]),
+    "assigned index": (1, lambda mesh: marked_at(get_rank())),
+    "truth values": (1, lambda mesh: (get_rank() > 1) * 3 + (1 - (get_rank() == 0)) + float(get_rank() == 2) / 2),
+    "truth tensors": (1, lambda mesh: torch.where(torch.tensor(get_rank() == 1), 4, torch.ones(2) * (get_rank() < 2))),
+    "divmod": (1, lambda mesh: sum(divmod(get_rank() + 4, 3))),
+    "math": (1, lambda mesh: math.sqrt(get_rank()) + math.log(get_rank() + 1) * math.exp(-math.cos(get_rank()))),
+    "native class": (1, lambda mesh: dist.group.WORLD.rank() + isinstance(mesh, ProcessGroup)),
     "whole mesh": (1, lambda mesh: mesh.mesh[0, 0] + mesh.mesh.tolist()[1][1]),
     "memoised": (1, lambda mesh: cached_rank()),
     "global": (1, lambda mesh: through_a_helper()),
     "submesh's ranks": (2, lambda mesh: mesh["tp"].mesh.sum()),
-    "group's ranks": (2, lambda mesh: max(get_process_group_ranks(mesh.get_group("tp")))),
+    "group's ranks": (1, lambda mesh: max(get_process_group_ranks(mesh.get_group("tp")))),
     "branch": (2, lambda mesh: 5 if get_rank() % 2 else 7),
     "list index": (4, lambda mesh: [4, 9, 1, 6][get_rank()]),
     "dict key": (4, lambda mesh: {0: 4, 2: 9}.get(get_rank(), 1)),

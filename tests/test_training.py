@@ -137,6 +137,8 @@ def test_what_is_not_supported_is_refused_by_name():
     for said, model in cases.items():
         with pytest.raises(onerank.Error, match=said):
             replayed(lambda model, x: model(x))(model, torch.ones(2, 8))
+    with pytest.raises(onerank.Error, match=r"`unshard\(\)` cannot"):
+        replayed(lambda model: model.unshard())(sharded(stack()))
 
 
 def peak_bytes(run):

@@ -137,6 +137,11 @@ def bypass_hooks(overrides: Overrides, before: Callable[..., Any], after: Callab
             overrides.method(groups, prefetch, lambda *_, **__: None)
 
 
+def override_unshard(overrides: Overrides, replacement: Callable[..., Any]) -> None:
+    if module := sys.modules.get("torch.distributed.fsdp._fully_shard._fully_shard"):
+        overrides.method(module.FSDPModule, "unshard", replacement)
+
+
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     """Map over the tensors of a module's inputs or outputs, through the containers that FSDP looks into."""
     from torch.distributed.utils import _apply_to_tensors

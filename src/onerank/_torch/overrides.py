@@ -41,10 +41,11 @@ def stock_code(function: types.FunctionType) -> types.CodeType:
 
 def _completed(args: tuple[Any, ...], kwargs: dict[str, Any], original: Any, replacement: Any) -> tuple[Any, ...]:
     """Move the replacement's required arguments out of `kwargs`, where they have the original's names."""
-    if not inspect.isfunction(original) or not (code := getattr(replacement, "__code__", None)):
+    theirs, ours = (getattr(each, "__code__", None) for each in (inspect.unwrap(original), replacement))
+    if not (theirs and ours):
         return args
-    required = code.co_argcount - len(replacement.__defaults__ or ()) - inspect.ismethod(replacement)
-    missing = original.__code__.co_varnames[: original.__code__.co_argcount][len(args) : required]
+    required = ours.co_argcount - len(replacement.__defaults__ or ()) - inspect.ismethod(replacement)
+    missing = theirs.co_varnames[: theirs.co_argcount][len(args) : required]
     return *args, *(kwargs.pop(name) for name in itertools.takewhile(kwargs.__contains__, missing))
 
 
@@ -81,12 +82,12 @@ class Overrides(contextlib.ExitStack):
         function.__code__ = _forward.__code__.replace(co_freevars=code.co_freevars)
         return original
 
-    @staticmethod
-    def _switch(replacement: Function, original: Function) -> Function:
-        thread = threading.get_ident()
+    def _switch(self, replacement: Function, original: Function) -> Function:
+        threads = {threading.get_ident()}
+        self.callback(threads.clear)  # a module that is first imported meanwhile may keep the switch
 
         def switch(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != thread or _suspension.active:
+            if threading.get_ident() not in threads or _suspension.active:
                 return original(*args, **kwargs)
             if kwargs:
                 args = _completed(args, kwargs, original, replacement)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,12 +13,15 @@ from sympy.printing.precedence import PRECEDENCE
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import fake_tensor
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges
 
 FakeTensor = fake_tensor.FakeTensor
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+MATH_FUNCTIONS = ("sqrt", "exp", "log", "log2", "sin", "cos", "tanh")
 NEEDS_DATA = (
     GuardOnDataDependentSymNode,
     fake_tensor.DataDependentOutputException,
@@ -52,6 +56,13 @@ def device_of(tensor: torch.Tensor) -> torch.device:
     return getattr(tensor, "fake_device", None) or tensor.device
 
 
+def apply_math(name: str, number: Any) -> torch.SymFloat:
+    """One of `MATH_FUNCTIONS`, of a symbolic number."""
+    node = torch.sym_float(number).node
+    hint = None if node.hint is None else getattr(math, name)(node.hint)
+    return torch.SymFloat(SymNode(getattr(functions, f"OpaqueUnaryFn_{name}")(node.expr), node.shape_env, float, hint))
+
+
 class _Printer(PythonPrinter):
     def __init__(self, names: Mapping[sympy.Symbol, str]) -> None:
         super().__init__()
@@ -80,6 +91,12 @@ class _Printer(PythonPrinter):
     def _print_Where(self, call: Any) -> str:
         test, yes, no = map(self._print, call.args)
         return f"({yes} if {test} else {no})"
+
+    def _print_OpaqueUnaryFn_exp(self, call: Any) -> str:
+        return f"math.exp({self._print(call.args[0])})"
+
+    def _print_OpaqueUnaryFn_log(self, call: Any) -> str:
+        return f"math.log({self._print(call.args[0])})"
 
     def _helper_sqrt(self, operand: Any) -> str:
         return f"math.sqrt({self._print(operand)})"

@@ -13,6 +13,7 @@ from onerank._torch.ops import Operator, Traits, assume
 from onerank._torch.overrides import Overrides
 from onerank.capture.doors import Doors
 from onerank.capture.recorder import Recorder
+from onerank.errors import Refusal
 from onerank.graph.ir import EXCHANGE, Op
 from onerank.signature.code import user_line
 from onerank.spmd.shards import Size, strides_in_order
@@ -44,6 +45,11 @@ class _Work:
         self._finish()
         self._finish = lambda: None
         return True
+
+    def get_future(self) -> None:
+        raise Refusal(f"{user_line(quote=True)}: a compiled step cannot watch a collective's progress. Call `wait()`.")
+
+    is_completed = get_future
 
 
 class Collectives:

@@ -1,5 +1,6 @@
 """Every way for a step to learn where its rank stands. Each gives a symbol, or adds to the program's condition."""
 
+import sys
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from onerank._torch import meshes
 from onerank._torch.overrides import Overrides
 from onerank.artifact.program import Recipe
 from onerank.capture.recorder import Recorder
+from onerank.signature.code import is_user_frame
 from onerank.signature.topology import WORLD, Topology, mesh_identity, world_size
 from onerank.spmd.shards import Size
 
+_MOST_SYMBOLIC_MEMBERS = 64  # larger groups are few, so a program for each costs little
 _UNSEEN = "reaches the step by a way that onerank cannot see. Pass it as an argument, or keep it on a module."
 
 
@@ -41,7 +44,7 @@ class Doors:
         overrides.method(dist.ProcessGroup, "rank", self.group_rank)
         overrides.function(dist, "get_group_rank", self._to_group_rank)
         overrides.function(dist, "get_global_rank", self._to_global_rank)
-        overrides.function(dist, "get_process_group_ranks", self._members)
+        overrides.function(dist, "get_process_group_ranks", self._member_list)
         for name in ("new_group", "new_subgroups", "new_subgroups_by_enumeration", "split_group"):
             overrides.function(dist.distributed_c10d, name, no_new_groups)
 
@@ -105,6 +108,11 @@ class Doors:
         if recipe != ["group", WORLD]:
             self._position.pin("members", ["members", recipe])
         return list(self._position.place.members(recipe))
+
+    def _member_list(self, group: dist.ProcessGroup | None = None) -> list[Any]:
+        if group is None or group.size() > _MOST_SYMBOLIC_MEMBERS or not is_user_frame(sys._getframe(3)):
+            return self._members(group)
+        return [self._to_global_rank(group, index) for index in range(group.size())]
 
     def _to_group_rank(self, group: dist.ProcessGroup, global_rank: Size) -> Size:
         recipe = self._group_recipe(group)

@@ -92,6 +92,10 @@ class ShardedModules:
 
     def install(self, overrides: Overrides) -> None:
         fsdp.bypass_hooks(overrides, self._before_forward, self._after_forward)
+        fsdp.override_unshard(overrides, self._refuse_unshard)
+
+    def _refuse_unshard(self, *_: Any, **__: Any) -> None:
+        raise self._recorder.refuse("`unshard()` cannot be compiled. Leave it out: each block gathers as it starts.")
 
     def finish(self) -> None:
         self._running.clear()

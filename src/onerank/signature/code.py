@@ -15,7 +15,9 @@ from pathlib import Path
 from typing import Any
 
 # Their behaviour is fixed by the toolchain, or does not reach the graph.
-_LIBRARIES = frozenset({"torch", "functorch", "onerank", "sympy", "mpmath", "numpy", "typing_extensions", "triton"})
+_LIBRARIES = frozenset(
+    {"torch", "functorch", "pybind11_builtins", "onerank", "sympy", "mpmath", "numpy", "typing_extensions", "triton"}
+)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
