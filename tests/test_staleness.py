@@ -203,7 +203,11 @@ def test_changes_to_a_lasting_tensor_are_seen(fingerprinted, monkeypatch):
         lambda weight: weight.resize_(2, 2),
         lambda weight: setattr(weight, "grad", torch.ones_like(weight)),
         lambda weight: weight.requires_grad_(),
-        lambda weight: table.update(weight=torch.ones(4)),
+        lambda weight: weight.requires_grad_(False),
+        lambda weight: setattr(weight, "grad", None),
+        lambda weight: setattr(weight, "grad", torch.zeros_like(weight)),
+        lambda weight: table.update(weight=torch.ones(4)[1:]),
+        lambda weight: weight._base.requires_grad_(),
     ):
         for _ in range(3):
             assert_same(step(), fn())

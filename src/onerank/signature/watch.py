@@ -18,7 +18,7 @@ from onerank.signature.call import Signature
 from onerank.signature.holders import ABSENT, Fields
 
 _HOOK_GETTERS = [operator.attrgetter(name) for name in inside.HOOK_TABLES]
-_gradient, _requires_grad = operator.attrgetter("grad"), operator.attrgetter("requires_grad")
+_TENSOR_GETTERS = [*_HOOK_GETTERS, operator.attrgetter("is_leaf")]
 
 
 def hook_tables(tensor: torch.Tensor) -> list[dict[int, Any]]:
@@ -101,40 +101,32 @@ class TensorWatch:
     """The tensors that are the same objects from call to call: parameters, buffers and optimizer state."""
 
     def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
-        self._tensors = tensors
-        self._dtensors = [each for each in tensors.values() if isinstance(each, DTensor)]
-        self._locals = list(map(inside.local_of, tensors.values()))
-        self._all = [*self._dtensors, *self._locals]
+        self._paths, self._tensors = list(tensors), list(tensors.values())
+        self._dtensors = [each for each in self._tensors if isinstance(each, DTensor)]
+        self._locals = list(map(inside.local_of, self._tensors))
+        self._all = [*self._tensors, *map(inside.local_of, self._dtensors)]
         self._same_metadata = inside.same_metadata(self._all)
         self._parts, self._storages = self._identities(), list(map(inside.storage_id, self._locals))
         self._kept = [each.untyped_storage() for each in self._locals]  # so that no other takes their ids
         self.storages = set(self._storages)
-        self._take_fingerprint()
+        self._fingerprint = fingerprints.of_tensors(self._all)
 
     def unchanged(self) -> bool:
         if self._fingerprint and self._fingerprint.matches():
-            return list(map(_requires_grad, self._with_autograd)) == self._flags
+            return True
         same = self._same_metadata(*self._all) and _identical(self._identities(), self._parts)
         same = same and list(map(inside.storage_id, self._locals)) == self._storages
         if same and self._fingerprint:
-            self._take_fingerprint()
+            self._fingerprint = fingerprints.of_tensors(self._all)
         return same
 
     def gradients(self) -> dict[str, torch.Tensor]:
         """By their owners' paths. Call it only after `unchanged`."""
-        found = list(map(_gradient, self._leaves))
-        return dict(
-            itertools.compress(zip(self._leaf_paths, found), map(operator.is_not, found, itertools.repeat(None)))
-        )
+        count = len(self._tensors)
+        positions = self._fingerprint.with_gradients() if self._fingerprint else range(count)
+        owners = ((self._paths[at], self._tensors[at]) for at in positions if at < count)
+        return {path: gradient for path, owner in owners if owner.is_leaf and (gradient := owner.grad) is not None}
 
     def _identities(self) -> list[Any]:
         parts = [map(get, self._dtensors) for get in (inside.inner_of, inside.spec_of)]
-        return list(itertools.chain(*parts, *(map(get, self._tensors.values()) for get in _HOOK_GETTERS)))
-
-    def _take_fingerprint(self) -> None:
-        self._fingerprint = fingerprint = fingerprints.of_tensors(self._all)
-        asked = {path: t for path, t in self._tensors.items() if not fingerprint or id(t) in fingerprint.with_autograd}
-        self._with_autograd = list(asked.values())
-        self._flags = list(map(_requires_grad, self._with_autograd))
-        self._leaf_paths = [path for path, tensor in asked.items() if tensor.is_leaf]
-        self._leaves = [asked[path] for path in self._leaf_paths]
+        return list(itertools.chain(*parts, *(map(get, self._tensors) for get in _TENSOR_GETTERS)))
