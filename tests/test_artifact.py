@@ -17,8 +17,8 @@ from cluster import ROOT, python
 from support import assert_same, logged, replayed
 
 import onerank
+from onerank.artifact import bytecode, toolchain
 from onerank.artifact import format as artifacts
-from onerank.artifact import toolchain
 from onerank.runtime.loader import load
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -61,7 +61,7 @@ def native(tmp_path_factory):
 def test_an_artifact_holds_no_weights_paths_or_pickle(native):
     data = only_file(native).read_bytes()
     members = artifacts.from_bytes(data, "it").members
-    assert set(members) == {"graph.py", "program.py", "kernels.so", "constants.bin"}
+    assert set(members) == {"graph.py", "program.py", "program.bytecode", "kernels.so", "constants.bin"}
     for absent in (
         WEIGHT[:2].numpy().tobytes(),
         b"123.456",
@@ -233,3 +233,16 @@ def test_format_version_1_still_opens_and_runs(backend):
     if backend == "eager":  # no native code, so it runs on any toolchain
         x, weight = torch.randn(2, 3), torch.randn(3, 3)
         assert_same(load(artifact, None)(x, weight, 0.5), [(x @ weight).relu() * 0.5 + torch.tensor([1.0, 2.0, 3.0])])
+
+
+def test_bytecode_serves_only_its_own_source_and_python():
+    def value(source, compiled):
+        exec(bytecode.code_of(source, compiled), namespace := {})
+        return namespace["x"]
+
+    compiled = bytecode.compiled(b"x = 1")
+    assert [value(b"x = 1", compiled), value(b"x = 2", compiled), value(b"x = 1", b"????" + compiled[4:40])] == [
+        1,
+        2,
+        1,
+    ]

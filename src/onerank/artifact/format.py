@@ -16,7 +16,8 @@ VERSION = 1
 MANIFEST_LIMIT = 64 * 2**20
 SIZE_LIMIT = 4 * 2**30
 
-GRAPH, CODE, KERNELS, CONSTANTS = MEMBERS = ("graph.py", "program.py", "kernels.so", "constants.bin")
+MEMBERS = ("graph.py", "program.py", "program.bytecode", "kernels.so", "constants.bin")
+GRAPH, CODE, BYTECODE, KERNELS, CONSTANTS = MEMBERS
 
 _MAGIC = b"ONERANK\n"
 _HEADER = struct.Struct("<8sIQ32s")  # magic, version, the manifest's length, the manifest's SHA-256

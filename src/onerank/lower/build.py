@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from onerank._torch import explaining_moved_names
-from onerank.artifact import toolchain
-from onerank.artifact.format import CODE, CONSTANTS, GRAPH, KERNELS, Artifact
+from onerank.artifact import bytecode, toolchain
+from onerank.artifact.format import BYTECODE, CODE, CONSTANTS, GRAPH, KERNELS, Artifact
 from onerank.artifact.program import Program
 from onerank.capture.trace import Trace
 from onerank.graph.ir import EXCHANGE, Formula, Graph, Op, Value
@@ -95,6 +95,7 @@ class Draft:
             if wrappers.uses_gpu:
                 needs["gpu"] = toolchain.gpu()
         members[CODE] = "\n\n".join([*sources, as_python(_named(graph), "step", to_run=True)]).encode()
+        members[BYTECODE] = bytecode.compiled(members[CODE])
         if graph.constants:
             members[CONSTANTS] = b"".join(map(_bytes_of, graph.constants.values()))
         return Artifact(dataclasses.replace(self.program, toolchain=needs), members)

@@ -12,7 +12,8 @@ import torch
 
 import onerank.spmd.operators  # noqa: F401
 from onerank._torch.triton import triton_kernel
-from onerank.artifact.format import CODE, CONSTANTS, KERNELS, Artifact
+from onerank.artifact import bytecode
+from onerank.artifact.format import BYTECODE, CODE, CONSTANTS, KERNELS, Artifact
 from onerank.errors import ArtifactError, Error, error_like
 
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
@@ -44,7 +45,7 @@ def load(artifact: Artifact, device: torch.device | None) -> Callable[..., list[
         namespace[f"constant{number}"] = (
             constant if entry["device"] == "cpu" else constant.to(device or entry["device"])
         )
-    exec(compile(artifact.members[CODE], f"<onerank program {artifact.program.name}>", "exec"), namespace)
+    exec(bytecode.code_of(artifact.members[CODE], artifact.members.get(BYTECODE, b"")), namespace)
     return namespace["step"]
 
 
