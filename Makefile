@@ -18,6 +18,7 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/mypy
 
 bench: $(VENV)/.installed-bench
+	$(BIN)/python -m compileall -q src  # as pip does for any install but an editable one
 	$(BIN)/python benchmarks/run.py
 
 $(VENV)/.installed: pyproject.toml

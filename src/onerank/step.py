@@ -9,17 +9,19 @@ import types
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from onerank.errors import error_like
 from onerank.runtime import rehearsal
-from onerank.runtime.binding import Repeat
 from onerank.runtime.job import Job
 from onerank.runtime.resolver import Resolver, Stats
 from onerank.signature.arguments import Arguments, parameters_of
 from onerank.signature.tensors import FirstState
 from onerank.signature.topology import own_rank
 from onerank.signature.walk import Wrapper
+
+if TYPE_CHECKING:
+    from onerank.runtime.repeat import Repeat
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
@@ -112,6 +114,8 @@ class Step(Wrapper, Generic[Params, Result]):
         elif is_known and not any(
             isinstance(fit.signature.objects.get(path), FirstState) for path in binding.program.inputs
         ):
+            from onerank.runtime.repeat import Repeat  # a first call has no use for it
+
             self._repeats.insert(0, Repeat(binding, fit, arguments))
         return functools.partial(binding.run_fit, fit)
 

@@ -1,9 +1,11 @@
 """Finds the program for a call: in memory, in the cache, from a peer, or by compiling it."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -18,7 +20,6 @@ from onerank.errors import ArtifactError, Refusal
 from onerank.report import Progress, log
 from onerank.runtime import misses, rehearsal
 from onerank.runtime.binding import Binding, Function
-from onerank.runtime.claims import Claims, Survey
 from onerank.runtime.handshake import channels_of, shake_hands
 from onerank.runtime.job import Job, explaining_lost_store
 from onerank.runtime.loader import load
@@ -28,6 +29,9 @@ from onerank.signature.call import Signature
 from onerank.signature.code import definition_line, user_line
 from onerank.signature.fit import Fit, fit
 from onerank.signature.topology import own_rank
+
+if TYPE_CHECKING:
+    from onerank.runtime.claims import Survey
 
 
 @dataclasses.dataclass
@@ -145,6 +149,8 @@ class Resolver:
             if not may_compile:
                 raise misses.forbidden(cache, self._name, call.facts, call.signature, problems)
             if meeting:
+                from onerank.runtime.claims import Claims  # a warm start has no use for it
+
                 artifact = Claims(
                     meeting, call.key, definition_line(self._fn), call.signature, cache, fits, compile_it
                 ).obtain()

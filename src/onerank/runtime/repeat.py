@@ -1,0 +1,42 @@
+"""The short way through a call that is like an earlier one."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+from onerank._torch import tensors as inside
+from onerank.artifact.program import SEED
+from onerank.runtime.binding import Binding, draw_seed
+from onerank.signature.arguments import Arguments
+from onerank.signature.fit import Fit, failed_conditions
+from onerank.signature.shortcut import Shortcut
+
+
+class Repeat:
+    """A binding with all that stays the same from call to call laid out in advance."""
+
+    def __init__(self, binding: Binding, fit: Fit, arguments: Arguments) -> None:
+        self._binding, program = binding, binding.program
+        self.shortcut = Shortcut(fit.signature, arguments, program.varying)
+        kept = self.shortcut.objects
+        self._inputs = [inside.local_of(kept[path]) if path in kept else None for path in program.inputs]
+        self._new_inputs = [(position, path) for position, path in enumerate(program.inputs) if path not in kept]
+        self._mutated = [kept[path] for path in program.mutated if path in kept]
+        self._new_mutated = [path for path in program.mutated if path not in kept]
+        self._values = fit.values
+        self._symbols = {recipe[1]: name for name, recipe in program.symbols.items() if recipe[0] == "number"}
+
+    def prepare(self, arguments: Arguments) -> Callable[[], Any] | None:
+        """What runs this call, if it differs from the first only in its tensors' data and its input numbers."""
+        if (found := self.shortcut.match(arguments)) is None:
+            return None
+        tensors, numbers = found
+        values = {**self._values, **{self._symbols[path]: number for path, number in numbers.items()}}
+        if failed_conditions(self._binding.program, values):
+            return None
+        inputs = self._inputs.copy()
+        for position, path in self._new_inputs:
+            inputs[position] = draw_seed() if path == SEED else inside.local_of(tensors[path])
+        mutated = [*self._mutated, *(tensors[path] for path in self._new_mutated)]
+        needed = {path: tensors[path] for path in self._binding.program.objects_needed if path in tensors}
+        return lambda: self._binding.run(inputs, mutated, values, collections.ChainMap(needed, self.shortcut.objects))
