@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from cluster import torchrun
+from cluster import ROOT, python, torchrun
 from support import assert_matches_eager, assert_same, both_backends, mlp, replayed, train_step
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -54,6 +54,14 @@ def call(args):
     wrappers = Wrappers()
     wrappers.add(module)
     assert wrappers.uses_gpu and not re.search(r"5|_inductor", wrappers.source())
+
+
+@pytest.mark.core
+@pytest.mark.skipif(not torch.version.cuda or torch.cuda.is_available(), reason="needs a CUDA build and no GPU")
+@pytest.mark.parametrize("interpreted", [0, 1])
+def test_triton_kernels_compile_and_give_the_cpus_values(interpreted, tmp_path):
+    done = python(ROOT / "tests" / "without_gpu.py", TRITON_INTERPRET=interpreted, TRITON_CACHE_DIR=tmp_path)
+    assert int(done.stdout) >= 2 and "cannot fuse" not in done.stderr
 
 
 @pytest.mark.gpu

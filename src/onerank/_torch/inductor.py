@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import config, cpu_vec_isa, lowering
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes import post_grad
@@ -64,6 +65,8 @@ def generate(
     with Overrides() as overrides, config.patch(_SETTINGS), torch.inference_mode(False), torch.no_grad():
         overrides.enter_context(torch._C._DisableAutocast())
         overrides.function(cpu_vec_isa, "pick_vec_isa", lambda: _vector_unit(instruction_set))
+        if hasattr(PythonWrapperCodegen, "defines_triton_kernels_as_code"):  # we want each kernel as a string
+            overrides.method(PythonWrapperCodegen, "defines_triton_kernels_as_code", lambda _: False)
         lowering.lowerings[torch.ops.onerank.random_words.default] = functools.partial(_random_words, cipher)
         overrides.callback(lowering.lowerings.pop, torch.ops.onerank.random_words.default)
         module = _functional_graph(function, examples, written, symbols)

@@ -117,6 +117,8 @@ def _replay(region: Region, *arguments: Any) -> list[torch.Tensor]:
     viewed = {each.base for op in graph.ops for each in op.operands if isinstance(each, Value) and each.view}
 
     def operand(thing: Any) -> Any:
+        if isinstance(thing, torch.device):  # the examples are on the current device, which the trace's need not be
+            return torch.device(thing.type)
         if not isinstance(thing, Value):
             return _evaluate(thing, numbers) if isinstance(thing, Formula) else thing
         if thing.view and thing not in tensors:
