@@ -56,7 +56,7 @@ def test_inspect_describes_a_cache_and_runs_none_of_it(filled, cache, capsys):
 
 def test_inspect_reports_damage_and_missing_paths(filled, capsys):
     filled[0].write_bytes(filled[0].read_bytes()[:-1] + b"!")
-    assert main(["inspect", str(filled[0])]) == 1 and "checksum of program.py is wrong" in capsys.readouterr().out
+    assert main(["inspect", str(filled[0])]) == 1 and "checksum of program.bytecode is wrong" in capsys.readouterr().out
     assert main(["inspect", "nowhere"]) == 1 and "nowhere does not exist" in capsys.readouterr().err
 
 
