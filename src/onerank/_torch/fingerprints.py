@@ -50,10 +50,14 @@ def _of_insides(tensors: Iterable[torch.Tensor]) -> Fingerprint:
     return Fingerprint(each._cdata + word * _WORD for each in tensors for word in _TENSOR_WORDS)
 
 
+def _changed(fingerprint: Fingerprint, change: Callable[[], Any]) -> list[int]:
+    before = fingerprint.words()
+    change()
+    return np.flatnonzero(before != fingerprint.words()).tolist()
+
+
 def _notices(take: Callable[[Any], Fingerprint], subject: Any, change: Callable[[Any], Any]) -> bool:
-    fingerprint = take([subject])
-    change(subject)
-    return not fingerprint.matches()
+    return bool(_changed(take([subject]), lambda: change(subject)))
 
 
 @functools.cache
@@ -68,12 +72,6 @@ class _TensorLayout(NamedTuple):
     flags: list[int]  # the words of that record which decide `requires_grad` and `is_leaf`
     gradient: int  # the word of that record which points to `grad`
     no_gradient: int  # what it holds when there is none
-
-
-def _changed(fingerprint: Fingerprint, change: Callable[[], Any]) -> list[int]:
-    before = fingerprint.words()
-    change()
-    return np.flatnonzero(before != fingerprint.words()).tolist()
 
 
 def _knows_tensors() -> bool:

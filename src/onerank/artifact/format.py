@@ -111,9 +111,11 @@ def _check_limits(name: str, manifest: int, members: int) -> None:
 
 
 def _all_have_type(values: list[Any], kind: Any) -> bool:
+    if kind is Any:
+        return True
     origin = typing.get_origin(kind)
-    if kind is Any or not set(map(type, values)) <= {origin or kind}:
-        return kind is Any
+    if not set(map(type, values)) <= {origin or kind}:
+        return False
     if origin is None:
         return True
     items = itertools.chain.from_iterable(map(dict.values, values) if origin is dict else values)

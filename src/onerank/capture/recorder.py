@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -130,17 +130,18 @@ class Recorder(DispatchMode):
             if (result := rule(op, traits, args, kwargs)) is not NotImplemented:
                 return result
         if distributed:
-            self._refuse_outsiders(leaves((args, kwargs)))
+            # Before DTensor plans for a real tensor, since eager code would find that plan in its cache.
+            for operand in leaves((args, kwargs)):
+                if isinstance(operand, DTensor):
+                    self._refuse_outsider(inner_of(operand))
             return self._distribute(op, args, kwargs) if traits.is_pointwise else NotImplemented
         if op is self._disguised_op:
             args, kwargs = map_leaves(self._undisguise, (args, kwargs))
         return self.run(op, args, kwargs)
 
-    def _refuse_outsiders(self, operands: Iterable[Any]) -> None:
-        """Before DTensor plans for a real tensor, since eager code would find that plan in its cache."""
-        for local in (inner_of(each) for each in operands if isinstance(each, DTensor)):
-            if not symbolic.is_fake(local) and storage_id(local) not in self._literals:
-                self.value(local)  # refuses
+    def _refuse_outsider(self, tensor: torch.Tensor) -> None:
+        if not symbolic.is_fake(tensor) and storage_id(tensor) not in self._literals:
+            self.value(tensor)  # refuses
 
     def _distribute(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """DTensor's dispatch would fix a symbolic scalar to its value, so one passes through as a plain token."""
@@ -269,8 +270,7 @@ class Recorder(DispatchMode):
     def _fake_operand(self, operand: Any) -> Any:
         if not isinstance(operand, torch.Tensor) or symbolic.is_fake(operand):
             return operand
-        if storage_id(operand) not in self._literals:
-            self.value(operand)  # refuses
+        self._refuse_outsider(operand)
         return self._lift(operand)
 
     def _fold(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:

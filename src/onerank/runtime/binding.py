@@ -38,7 +38,7 @@ class Binding:
         for path in self.program.inputs:
             if isinstance(pending := objects.get(path), FirstState):
                 objects[path] = pending.create()
-        inputs = [draw_seed() if path == SEED else inside.local_of(objects[path]) for path in self.program.inputs]
+        inputs = [input_at(path, objects) for path in self.program.inputs]
         return self.run(inputs, [objects[path] for path in self.program.mutated], fit.values, objects)
 
     def run(self, inputs: list[Any], mutated: list[Any], values: Mapping[str, Any], objects: Mapping[str, Any]) -> Any:
@@ -53,6 +53,10 @@ class Binding:
         for effect in self.program.effects:
             results.apply(effect)
         return results.build(self.program.result)
+
+
+def input_at(path: str, objects: Mapping[str, Any]) -> torch.Tensor:
+    return draw_seed() if path == SEED else inside.local_of(objects[path])
 
 
 def draw_seed() -> torch.Tensor:

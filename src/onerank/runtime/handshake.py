@@ -131,7 +131,7 @@ class _Attempt:
             same_buckets = len({bucketed for _, _, bucketed in posts}) == 1
             self._board.post_first("verdict", {"wire": self.channel.wire(same_buckets)})
             return
-        self.give_up(_mismatch(*[(these, *self._schedules.peek(plain)) for plain, these in ranks.items()][:2]))
+        self.give_up(_mismatch(*[(ranks[plain], *self._schedules.peek(plain)) for plain in list(ranks)[:2]]))
 
 
 def _mismatch(*sides: tuple[Any, ...]) -> str:
