@@ -10,12 +10,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._pytree import tree_leaves
 
 import onerank
 
 both_backends = pytest.mark.parametrize("backend", ["eager", "inductor"])
+
+# Before this, eager takes a strided shard only where a later shard of the same dimension explains it.
+LONE_STRIDED_SHARDS = torch.__version__ >= "2.13"
 
 
 def replayed(fn, **options):
@@ -34,6 +38,15 @@ def grid():
 
 def place(tensor, mesh, *placements):
     return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+
+
+def strided(dim):
+    """A mesh, and placements on it of which one is strided."""
+    return (
+        (line(), _StridedShard(dim, split_factor=2))
+        if LONE_STRIDED_SHARDS
+        else (grid(), _StridedShard(dim, split_factor=2), Shard(dim))
+    )
 
 
 def mlp(width=8, hidden=16):

@@ -1,16 +1,13 @@
-"""No device index may enter a graph. Fake CUDA tensors show that without a GPU; the tests marked `gpu` need one."""
-
-import re
+"""No device index may enter a graph. Fake CUDA tensors show that on any build; the tests marked `gpu` need a GPU."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from cluster import ROOT, python, torchrun
+from cluster import torchrun
 from support import assert_matches_eager, assert_same, both_backends, mlp, replayed, train_step
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import onerank
-from onerank.lower.wrapper import Wrappers
 from onerank.signature.arguments import Arguments, parameters_of
 
 
@@ -36,32 +33,6 @@ def test_two_devices_on_one_rank_are_refused():
         a, b = torch.empty(1, device="cuda:0"), torch.empty(1, device="cuda:1")
     with pytest.raises(onerank.Error, match="one device a rank"):
         replayed(lambda a, b: (a + 1, b + 1)).capture(a, b)
-
-
-def test_a_generated_gpu_wrapper_loses_its_device_index():
-    module = """
-import torch
-from torch._inductor.async_compile import AsyncCompile
-from torch._C import _cuda_getCurrentRawStream as get_raw_stream
-async_compile = AsyncCompile()
-add = async_compile.triton('add', "meta = DeviceProperties(type='cuda', index=5, cc=90)", device_str='cuda')
-def call(args):
-    with torch.cuda._DeviceGuard(5):
-        torch.cuda.set_device(5)
-        stream5 = get_raw_stream(5)
-        add.run(args[0], torch.device(type='cuda', index=5), stream=stream5)
-"""
-    wrappers = Wrappers()
-    wrappers.add(module)
-    assert wrappers.uses_gpu and not re.search(r"5|_inductor", wrappers.source())
-
-
-@pytest.mark.core
-@pytest.mark.skipif(not torch.version.cuda or torch.cuda.is_available(), reason="needs a CUDA build and no GPU")
-@pytest.mark.parametrize("interpreted", [0, 1])
-def test_triton_kernels_compile_and_give_the_cpus_values(interpreted, tmp_path):
-    done = python(ROOT / "tests" / "without_gpu.py", TRITON_INTERPRET=interpreted, TRITON_CACHE_DIR=tmp_path)
-    assert int(done.stdout) >= 2 and "cannot fuse" not in done.stderr
 
 
 @pytest.mark.gpu

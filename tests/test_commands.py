@@ -72,7 +72,7 @@ def test_prune_takes_only_what_it_is_asked_for(cache, capsys):
         replayed(torch.sin)(torch.ones(size))
     damaged, old, newer_format, fresh = sorted(cache.iterdir())
     damaged.write_bytes(b"ONERANK")
-    newer_format.write_bytes(newer_format.read_bytes().replace(b"\n\x01", b"\n\x09", 1))
+    newer_format.write_bytes(newer_format.read_bytes().replace(b"\n\x02", b"\n\x09", 1))
     os.utime(old, (0, time.time() - 10 * 86400))
     (notes := cache / "notes.txt").write_text("not ours")
     assert main(["prune", "--all", "--dry-run"]) == 0 and len(list(cache.iterdir())) == 5

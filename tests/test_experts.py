@@ -49,6 +49,18 @@ def offsets(ends):
     return torch.tensor(ends, dtype=torch.int32)
 
 
+def test_a_column_major_operand_does_not_reach_the_stock_kernel():
+    """On a GPU that kernel asserts on group sizes that 8 does not divide."""
+    a, b = torch.randn(16, 16).bfloat16(), torch.randn(2, 16, 8).bfloat16()
+    step, used = replayed(lambda a: torch._grouped_mm(a, b, torch.tensor([5, 16], dtype=torch.int32))), []
+    for operand in (a, a.T):
+        step(operand)
+        with torch.profiler.profile() as profile:
+            assert_same(step(operand), torch.cat([operand[:5] @ b[0], operand[5:] @ b[1]]), 1e-2)
+        used.append(any(each.name == "aten::_grouped_mm" for each in profile.events()))
+    assert used == [True, False]
+
+
 @pytest.mark.core
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.05), (torch.float16, 0.01)])
 @pytest.mark.parametrize("form", FORMS)

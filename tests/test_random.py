@@ -6,12 +6,22 @@ import torch.distributed as dist
 import torch.distributed.tensor as dtensor
 import torch.nn.functional as F
 from cluster import on_ranks, run_on
-from support import assert_same, both_backends, from_all_ranks, grid, line, mlp, place, programs_compiled, replayed
+from support import (
+    assert_same,
+    both_backends,
+    from_all_ranks,
+    grid,
+    line,
+    mlp,
+    place,
+    programs_compiled,
+    replayed,
+    strided,
+)
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils.checkpoint import checkpoint
 
 import onerank
@@ -85,7 +95,7 @@ def test_both_back_ends_draw_the_same_bits(dtype):
 def test_the_layout_does_not_matter():
     layouts = [
         (line(), Shard(0)),  # 2, 2, 1 and 0 rows
-        (line(), _StridedShard(1, split_factor=2)),
+        strided(1),
         (grid(), Shard(1), Shard(1)),
         (grid(), Replicate(), Shard(1)),
     ]

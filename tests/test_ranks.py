@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import sys
 
 import pytest
 import torch
@@ -217,14 +218,14 @@ def test_plain_and_functional_collectives(backend):
         dist.all_reduce(out["mean"], dist.ReduceOp.AVG)
         dist.broadcast(out["sent"], dist.get_global_rank(pair, 1), group=pair)
         dist.all_gather(out.setdefault("gathered", [torch.empty(4) for _ in range(4)]), x)
-        dist.reduce_scatter_single(out["scattered"], x.repeat(2), group=pair)
+        dist.reduce_scatter_tensor(out["scattered"], x.repeat(2), group=pair)
         dist.all_to_all_single(out["exchanged"], x)
         dist.barrier()
         ring = [dist.P2POp(dist.irecv, out["ring"], (rank - 1) % 4), dist.P2POp(dist.isend, x, (rank + 1) % 4)]
         for work in dist.batch_isend_irecv(ring):
             work.wait()
-        out["columns"] = functional.all_gather_single(x.view(2, 2), 1, pair) + 0
-        out["reduced"] = functional.reduce_scatter_single(x.view(2, 2), "sum", 1, grid()["dp"]) + 0
+        out["columns"] = functional.all_gather_tensor(x.view(2, 2), 1, pair) + 0
+        out["reduced"] = functional.reduce_scatter_tensor(x.view(2, 2), "sum", 1, grid()["dp"]) + 0
         return out
 
     grid()
@@ -327,3 +328,22 @@ def test_a_call_that_one_rank_made_alone_does_not_confuse_later_ones():
         step(own_values(), False)
     dist.barrier()
     assert_same(step(own_values(), True), fn(own_values(), True))
+
+
+@on_ranks(2)
+def test_a_batch_of_one_message_stays_a_batch():
+    """On NCCL a plain send would use another communicator than its peer's batch."""
+
+    def step(x):
+        (work,) = dist.batch_isend_irecv(
+            [dist.P2POp(dist.irecv if dist.get_rank() else dist.isend, x, 1 - dist.get_rank())]
+        )
+        work.wait()
+
+    compiled, x = replayed(step), own_values()
+    compiled(x)
+    called = []
+    sys.setprofile(lambda frame, *_: called.append(frame.f_code.co_name))
+    compiled(x)
+    sys.setprofile(None)
+    assert "batch_isend_irecv" in called and len({tuple(each.tolist()) for each in from_all_ranks(x)}) == 1

@@ -168,5 +168,5 @@ def test_every_override_is_undone_after_a_failure():
 
 def test_a_moved_private_name_says_which_releases_are_supported(monkeypatch):
     monkeypatch.delattr(Shard, "_to_new_shard_dim")
-    with pytest.raises(onerank.Error, match=r"supported releases are torch 2\.13\.0 through 2\.16\.0"):
+    with pytest.raises(onerank.Error, match=r"supported releases are torch 2\.11\.0 through 2\.16\.0"):
         replayed(lambda x: x + 1)(torch.ones(1))

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from cluster import Ranks, on_ranks, run_on
 from support import (
+    LONE_STRIDED_SHARDS,
     assert_matches_eager,
     assert_same,
     both_backends,
@@ -19,6 +20,7 @@ from support import (
     line,
     place,
     replayed,
+    strided,
 )
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -60,14 +62,14 @@ def random_redistributions(seed, cases):
         mesh = DeviceMesh(
             "cpu", torch.tensor(draw.sample(range(world), world) if permuted else range(world)).view(mesh_shape)
         )
-        strided = not permuted and case % 4 == 1
+        is_strided = not permuted and case % 4 == 1
         # Eager itself is no reference for uneven shards on a permuted mesh, nor for uneven nested strided ones.
-        even = permuted or (strided and len(mesh_shape) > 1)
+        even = permuted or (is_strided and len(mesh_shape) > 1)
         shape = [2 * world * draw.randint(1, 2) if even else draw.randint(1, 3 * world) for _ in range(2)]
         layouts = [Replicate(), Shard(0), Shard(1)]
         source = [draw.choice([*layouts, Partial()]) for _ in mesh_shape]
         target = [draw.choice(layouts) for _ in mesh_shape]
-        if strided:
+        if is_strided and LONE_STRIDED_SHARDS:
             draw.choice([source, target])[0] = _StridedShard(draw.randrange(2), split_factor=2)
 
         def scenario(compile, mesh=mesh, shape=shape, source=source, target=target):
@@ -108,13 +110,14 @@ def test_nine_rows_on_eight_ranks():
 def test_uneven_nested_and_strided_shards_share_one_program(backend):
     def step(x, y):
         moved = x.redistribute(placements=[Shard(0), Shard(0)]).cos().redistribute(placements=[Shard(1), Shard(0)])
-        strided = y.redistribute(placements=[_StridedShard(0, split_factor=2)]) * 2
-        return moved, moved.full_tensor(), strided, strided.full_tensor()
+        spread = y.redistribute(placements=placements) * 2
+        return moved, moved.full_tensor(), spread, spread.full_tensor()
 
     def scenario(compile):
-        return compile(step)(
-            place(torch.randn(11, 7), grid(), Replicate(), Shard(1)), place(torch.randn(29, 2), line(), Replicate())
-        )
+        whole = place(torch.randn(29 if LONE_STRIDED_SHARDS else 28, 2), mesh, *[Replicate()] * mesh.ndim)
+        return compile(step)(place(torch.randn(11, 7), grid(), Replicate(), Shard(1)), whole)
+
+    mesh, *placements = strided(0)
 
     assert_matches_eager(scenario, backend)
 
@@ -194,10 +197,9 @@ def graph_lengths():
 
     def step(x, partial):
         moved = x.redistribute(placements=[Shard(0)])
-        strided = partial.redistribute(placements=[Shard(1)]).redistribute(
-            placements=[_StridedShard(0, split_factor=2)]
-        )
-        return moved.full_tensor(), strided.full_tensor()
+        last = _StridedShard(0, split_factor=2) if LONE_STRIDED_SHARDS else Shard(0)
+        spread = partial.redistribute(placements=[Shard(1)]).redistribute(placements=[last])
+        return moved.full_tensor(), spread.full_tensor()
 
     dist.destroy_process_group()
     lengths = []

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onerank.errors import Error
 
-SUPPORTED = "2.13.0 through 2.16.0"
+SUPPORTED = "2.11.0 through 2.16.0"
 
 
 @contextlib.contextmanager

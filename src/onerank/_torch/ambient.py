@@ -10,6 +10,8 @@ from torch.nn.modules import module as nn_module
 from torch.optim import optimizer as optim_module
 from torch.utils import _device
 
+from onerank._torch.flags import kernel_flags, set_kernel_flags
+
 _handlers = DTensor._op_dispatcher._custom_op_handlers
 _LOG_SOFTMAX = torch.ops.aten._log_softmax.default
 
@@ -46,7 +48,7 @@ def ambient_state() -> dict[str, Any]:
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Put back what a traced step leaves changed, as `loss_parallel` does when its block raises."""
-    handlers, dtype = dict(_handlers), torch.get_default_dtype()
+    handlers, dtype, flags = dict(_handlers), torch.get_default_dtype(), kernel_flags()
     torch.clear_autocast_cache()
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()):
@@ -54,5 +56,6 @@ def isolated() -> Iterator[None]:
     finally:
         torch.clear_autocast_cache()
         torch.set_default_dtype(dtype)
+        set_kernel_flags(**flags)
         _handlers.clear()
         _handlers.update(handlers)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from onerank._torch import releases
 from onerank._torch.overrides import Overrides
 
 _STATE_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_state"  # already imported wherever FSDP is in use
@@ -28,7 +29,6 @@ _DEFAULT_ONLY = (
     ("reduce_scatter_unused_params", False, "set_reduce_scatter_unused_params"),
 )
 _SWITCHES = (*(name for name, _, _ in _DEFAULT_ONLY), "gradient_divide_factor")
-_read_switches = operator.attrgetter(*_SWITCHES, "_all_gather_comm", "_reduce_scatter_comm")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +51,10 @@ class Unit:
 
     def __init__(self, state: Any) -> None:
         self.state = state
-        self.policy = state._mp_policy
-        self._groups = state._fsdp_param_groups
+        self.policy, self.device = state._mp_policy, state._device
+        self._groups = releases.parameter_groups(state)
+        self._switches = [name for name in _SWITCHES if all(hasattr(group, name) for group in self._groups)]
+        self._read_switches = operator.attrgetter(*self._switches, "_all_gather_comm", "_reduce_scatter_comm")
 
     def parameters(self) -> list[ShardedParameter]:
         return [self._parameter(group, each) for group in self._groups for each in group.fsdp_params]
@@ -64,21 +66,21 @@ class Unit:
 
     def switches(self) -> list[Any]:
         """The options that a user can change between calls."""
-        return list(map(_read_switches, self._groups))
+        return list(map(self._read_switches, self._groups))
 
     def keep_switches(self, overrides: Overrides) -> None:
         for group in self._groups:
-            for name in _SWITCHES:
+            for name in self._switches:
                 overrides.attribute(group, name, getattr(group, name))
 
     def unsupported_option(self) -> str | None:
         for group in self._groups:
             for attribute, default, name in _DEFAULT_ONLY:
-                if getattr(group, attribute) is not default:
+                if getattr(group, attribute, default) is not default:
                     return name
             if type(group.offload_policy).__name__ != "OffloadPolicy":
                 return "offload_policy"
-            if group.mesh_info.is_spmd_mesh:
+            if getattr(group.mesh_info, "is_spmd_mesh", False):
                 return "dp_mesh_dims"
             for comm in ("_all_gather_comm", "_reduce_scatter_comm", "_all_reduce_comm"):
                 if hasattr(group, comm) and not type(getattr(group, comm)).__name__.startswith("Default"):
@@ -104,7 +106,7 @@ class Unit:
             mesh=info.mesh,
             shard_axis=info.shard_mesh_dim,
             replicate_axis=info.replicate_mesh_dim,
-            gathered_spec=parameter._unsharded_dtensor_spec,
+            gathered_spec=releases.gathered_spec(parameter),
             compute_dtype=policy.param_dtype,
             reduce_dtype=policy.reduce_dtype,
             divide_factor=group.gradient_divide_factor,

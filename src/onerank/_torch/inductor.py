@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import config, cpu_vec_isa, lowering
+from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import select_decomp_table
@@ -17,6 +18,7 @@ from torch._inductor.virtualized import V, ops
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from onerank._torch import releases
 from onerank._torch.overrides import Overrides
 from onerank._torch.symbols import Symbols, expression
 
@@ -25,6 +27,7 @@ _SETTINGS = {
     "emulate_precision_casts": True,  # round to bfloat16 wherever eager does
     "graph_partition": False,
     "pattern_matcher": False,  # costs seconds to set up, and its patterns need the products that regions leave out
+    "autotune_local_cache": False,
     "benchmark_harness": False,
     "compile_threads": 1,  # no pool of workers: nothing is compiled here
     "cpp_wrapper": False,
@@ -32,6 +35,7 @@ _SETTINGS = {
     "cpp.threads": 8,  # only steers which loops are shared out
     "cpp.vec_isa_ok": True,
     "triton.autotune_at_compile_time": False,
+    "triton.autotune_pointwise": False,
     "triton.cudagraphs": False,
 }
 _VECTOR_UNITS = {"avx512": cpu_vec_isa.VecAVX512, "avx2": cpu_vec_isa.VecAVX2, "neon": cpu_vec_isa.VecNEON}
@@ -44,9 +48,9 @@ def _vector_unit(name: str) -> Any:
     return type(name, (_VECTOR_UNITS[name],), {"__bool__": lambda _: True})()  # asking would run a trial compile
 
 
-def example(shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: str) -> torch.Tensor:
-    """A fake input. On a GPU it starts one element in, so that no kernel counts on its alignment."""
-    if device == "cpu":
+def example(shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: str, aligned: bool) -> Any:
+    """A fake input. Unless it is `aligned` it starts one element in, so that no kernel counts on its address."""
+    if device == "cpu" or aligned:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
     extent = 2 + sum((size - 1) * stride for size, stride in zip(shape, strides))
     return torch.empty(extent, dtype=dtype, device=device).as_strided(shape, strides, 1)
@@ -67,6 +71,8 @@ def generate(
         overrides.function(cpu_vec_isa, "pick_vec_isa", lambda: _vector_unit(instruction_set))
         if hasattr(PythonWrapperCodegen, "defines_triton_kernels_as_code"):  # we want each kernel as a string
             overrides.method(PythonWrapperCodegen, "defines_triton_kernels_as_code", lambda _: False)
+        if releases.IS_BEFORE_2_13:  # it would skip a rounding to bfloat16 that is followed by a widening
+            overrides.method(CppKernel, "cache_dtype_convert", lambda *_: None)
         lowering.lowerings[torch.ops.onerank.random_words.default] = functools.partial(_random_words, cipher)
         overrides.callback(lowering.lowerings.pop, torch.ops.onerank.random_words.default)
         module = _functional_graph(function, examples, written, symbols)

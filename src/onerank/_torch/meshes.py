@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 from torch.distributed import distributed_c10d as c10d
-from torch.distributed._mesh_layout import _FlatLayout, _MeshLayout
 from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
 
+from onerank._torch import releases
 from onerank._torch.overrides import Overrides, stock
 
 # Where one mesh dimension lies in its root's list of ranks: sizes, then strides.
@@ -26,12 +26,12 @@ def ranks_of(root: DeviceMesh) -> tuple[int, ...]:
 
 
 def layout_of(mesh: DeviceMesh, dim: int) -> Layout:
-    return tuple(mesh._layout[dim].shape), tuple(mesh._layout[dim].stride)
+    return releases.sizes_and_strides(mesh._layout[dim])
 
 
 def rows_along(root: DeviceMesh, layout: Layout) -> list[list[int]]:
     """Every line of ranks along one dimension, each in the order of its coordinates."""
-    return _MeshLayout([_FlatLayout(*layout)]).remap_to_tensor(root._rank_map).tolist()
+    return releases.one_dim_layout(*layout).remap_to_tensor(root._rank_map).tolist()
 
 
 def mesh_tensor(mesh: DeviceMesh, rank: int) -> torch.Tensor:
@@ -66,7 +66,7 @@ def flatten(root: DeviceMesh, name: str, layout: Layout, connect: bool = True) -
     if name not in root._flatten_mapping:
         root._flatten_mapping[name] = DeviceMesh(
             root.device_type,
-            _layout=_MeshLayout([_FlatLayout(*layout)]),
+            _layout=releases.one_dim_layout(*layout),
             _rank_map=root._rank_map,
             mesh_dim_names=(name,),
             _root_mesh=root,
@@ -103,13 +103,16 @@ class _UnconnectedGroup(dist.ProcessGroup):
 def defer_flattening(overrides: Overrides, flattened: Callable[[DeviceMesh], object]) -> None:
     """Let a trace flatten a mesh without the other ranks, and tell `flattened` of each such mesh."""
 
-    def create(mesh: DeviceMesh, name: str, *options: Any) -> None:
-        root, collapsed = mesh._get_root_mesh(), mesh._layout.collapse()
+    def create(mesh: DeviceMesh, name: str | None, *options: Any) -> DeviceMesh:
+        name = name or "_".join(mesh.mesh_dim_names or ())
+        if mesh.mesh_dim_names == (name,):
+            return mesh
+        root, collapsed = mesh._get_root_mesh(), releases.collapsed(mesh._layout)
         with real_tensors():
             if name in root._flatten_mapping or name in (root.mesh_dim_names or ()):
                 original(mesh, name, *options)  # only checks
             else:
-                flat = flatten(root, name, (collapsed.shape, collapsed.stride), connect=False)
+                flat = flatten(root, name, releases.sizes_and_strides(collapsed), connect=False)
                 overrides.callback(root._flatten_mapping.pop, name)
                 group = _UnconnectedGroup(0, flat.size())  # type: ignore[call-arg]
                 group.group_name = f"onerank-{id(flat)}"
@@ -117,6 +120,7 @@ def defer_flattening(overrides: Overrides, flattened: Callable[[DeviceMesh], obj
                 overrides.callback(lambda: native._unregister_process_group(group.group_name))
                 flat._dim_group_names = [group.group_name]
             flattened(root._flatten_mapping[name])
+        return root._flatten_mapping[name]
 
     original = overrides.method(DeviceMesh, "_create_flatten_mesh", create)
 

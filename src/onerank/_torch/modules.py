@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import _get_scalar_dtype
 
@@ -75,14 +76,28 @@ def step_counter(group: dict[str, Any], parameter: torch.Tensor) -> torch.Tensor
 
 
 def update_one_tensor_at_a_time(overrides: Overrides) -> None:
-    """Trace `foreach` and `fused` updates by their plain definitions; lowering does the fusing."""
-    overrides.method(clip_grad, "_has_foreach_support", lambda *_, **__: False)
+    """Trace `foreach` and `fused` updates by their plain definitions; lowering does the fusing.
+
+    On a GPU a fused update keeps its kernel: the plain one would fetch each parameter's step count to the host.
+    """
+
+    def plain_on_cpu(module: Any, name: str, plain: Callable[..., None]) -> None:
+        def update(parameters: list[torch.Tensor], *args: Any, **kwargs: Any) -> None:
+            (plain if all(each.is_cpu for each in parameters) else fused)(parameters, *args, **kwargs)
+
+        fused = overrides.method(module, name, update)
+
+    def joins_norms(tensors: list[torch.Tensor], device: torch.device) -> bool:
+        return device.type == "cuda" and not any(isinstance(each, DTensor) for each in tensors)
+
+    overrides.method(clip_grad, "_has_foreach_support", joins_norms)
     for name, module in list(sys.modules.items()):
         algorithm = name.removeprefix("torch.optim.")
         if algorithm != name and (plain := getattr(module, f"_single_tensor_{algorithm}", None)):
-            for variant in (f"_multi_tensor_{algorithm}", f"_fused_{algorithm}"):
-                if hasattr(module, variant):
-                    overrides.method(module, variant, plain)
+            if hasattr(module, f"_multi_tensor_{algorithm}"):
+                overrides.method(module, f"_multi_tensor_{algorithm}", plain)
+            if hasattr(module, f"_fused_{algorithm}"):
+                plain_on_cpu(module, f"_fused_{algorithm}", plain)
 
 
 def override_truncated_normal(overrides: Overrides, fill: Callable[..., torch.Tensor]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from onerank._torch.overrides import Overrides
 
@@ -95,3 +95,8 @@ def plain_eager() -> Iterator[None]:
             yield
     finally:
         torch._C._set_mkldnn_enabled(had_onednn)
+
+
+def is_active(mode: TorchDispatchMode) -> bool:
+    """False within the mode's own handler, as while an operator's shape rule runs."""
+    return mode in _get_current_dispatch_mode_stack()

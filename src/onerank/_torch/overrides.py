@@ -49,6 +49,19 @@ def _completed(args: tuple[Any, ...], kwargs: dict[str, Any], original: Any, rep
     return *args, *(kwargs.pop(name) for name in itertools.takewhile(kwargs.__contains__, missing))
 
 
+def class_called_as(kind: type, constructor: Function) -> type:
+    """A class that passes for the native class `kind`, whose own constructor cannot be overridden."""
+
+    class Constructing(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return constructor(*args, **kwargs)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, kind)
+
+    return Constructing(kind.__name__, (kind,), {})
+
+
 class Overrides(contextlib.ExitStack):
     """A stack of overrides."""
 
@@ -65,7 +78,7 @@ class Overrides(contextlib.ExitStack):
     def method(self, owner: Any, name: str, replacement: Function) -> Function:
         """Replace a callable that is always looked up on `owner`, and return the original."""
         original = getattr(owner, name)
-        switch = self._switch(replacement, original)
+        switch = self.switch(replacement, original)
         static = isinstance(inspect.getattr_static(owner, name), staticmethod)
         self.attribute(owner, name, staticmethod(switch) if static else switch)
         return original
@@ -78,11 +91,12 @@ class Overrides(contextlib.ExitStack):
         original.__kwdefaults__ = keywords
         self.callback(setattr, function, "__code__", code)
         self.callback(setattr, function, "__kwdefaults__", keywords)
-        function.__kwdefaults__ = {**(keywords or {}), "_onerank_target": self._switch(replacement, original)}
+        function.__kwdefaults__ = {**(keywords or {}), "_onerank_target": self.switch(replacement, original)}
         function.__code__ = _forward.__code__.replace(co_freevars=code.co_freevars)
         return original
 
-    def _switch(self, replacement: Function, original: Function) -> Function:
+    def switch(self, replacement: Function, original: Function) -> Function:
+        """A function that calls `replacement` on this thread until exit, and otherwise `original`."""
         threads = {threading.get_ident()}
         self.callback(threads.clear)  # a module that is first imported meanwhile may keep the switch
 
@@ -95,3 +109,14 @@ class Overrides(contextlib.ExitStack):
 
         switch.original = original  # type: ignore[attr-defined]
         return switch
+
+
+def log_with_stock_functions(overrides: Overrides) -> None:
+    """PyTorch's logs ask for the rank, and must get a plain number."""
+    from torch._logging import _internal
+
+    def unpatched(override: Callable[..., Function], owner: Any, name: str) -> None:
+        original: Function = override(owner, name, stock()(lambda *args, **kwargs: original(*args, **kwargs)))
+
+    unpatched(overrides.function, _internal, "trace_structured")
+    unpatched(overrides.method, _internal.TorchLogsFormatter, "format")

@@ -14,6 +14,7 @@ from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from onerank._torch import meshes
 from onerank._torch.overrides import Overrides
 
 
@@ -133,12 +134,23 @@ def override_shard_rules(overrides: Overrides, rules: Any) -> None:
     overrides.function(_utils, "_compute_local_shape_and_global_offset", shape_and_offset)
     overrides.function(_collective_utils, "mesh_broadcast", broadcast)
     overrides.function(functional, "_maybe_view_chunk_cat", rules.unstack)
-    overrides.function(
-        functional,
-        "_chunk_or_narrow_cat",
-        lambda tensor, parts, narrow_dim, **_: rules.stack(tensor, parts, narrow_dim),
-    )
+    _stack_before_scatter(overrides, rules.stack)
     _keep_global_strides(overrides, rules.shards.dense_strides)
+
+
+def _stack_before_scatter(overrides: Overrides, stack: Callable[..., torch.Tensor]) -> None:
+    """A functional reduce-scatter along a later dimension would take one op for each rank."""
+
+    def scatter(tensor: torch.Tensor, reduction: str, dim: int, group: Any, tag: str = "") -> torch.Tensor:
+        parts = meshes.group_named(functional._resolve_group_name(group, tag)).size()
+        return original(stack(tensor, parts, dim), reduction, 0, group, tag)
+
+    if hasattr(functional, "_chunk_or_narrow_cat"):
+        overrides.function(
+            functional, "_chunk_or_narrow_cat", lambda tensor, parts, narrow_dim, **_: stack(tensor, parts, narrow_dim)
+        )
+    else:
+        original = overrides.function(functional, "reduce_scatter_tensor", scatter)
 
 
 def _keep_global_strides(overrides: Overrides, dense_strides: Callable[..., tuple[Any, ...]]) -> None:

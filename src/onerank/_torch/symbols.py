@@ -13,11 +13,20 @@ from sympy.printing.precedence import PRECEDENCE
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import fake_tensor
+from torch.distributed.tensor import DTensor
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    statically_known_true,
+)
 from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges
+
+from onerank._torch import releases
+from onerank._torch.overrides import Overrides
 
 FakeTensor = fake_tensor.FakeTensor
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -45,6 +54,17 @@ def identity(number: Any) -> Any:
 def has_known_value(tensor: torch.Tensor) -> bool:
     """Whether a fake tensor carries real data, as small literals do."""
     return getattr(tensor, "constant", None) is not None
+
+
+def forget_known_value(tensor: Any) -> None:
+    """For a write that no operator makes."""
+    if has_known_value(tensor):
+        tensor.fake_mode.fake_tensor_converter.invalidate_constant_aliases(tensor.constant)
+
+
+def is_aligned(tensor: torch.Tensor) -> bool:
+    """Whether it starts a multiple of 16 bytes into its storage, whatever the symbols are."""
+    return statically_known_true(tensor.storage_offset() * tensor.dtype.itemsize % 16 == 0)
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
@@ -124,6 +144,7 @@ class Symbols:
         self._guards = self.env.guards = _NotedGuards(note)
         self._ranges: dict[sympy.Symbol, ValueRanges[Any]] = {}
         self.fake_mode = fake_tensor.FakeTensorMode(shape_env=self.env)
+        self.fake_mode._allow_unsafe_data_ptr_access = False  # so that a C++ extension cannot take a null pointer
 
     def new(self, name: str, value: float, low: int | None = None, high: int | None = None) -> Any:
         """A backed symbol that is never taken to be 0 or 1 without a guard."""
@@ -174,3 +195,26 @@ class Symbols:
             self.fake_mode,
         ):
             yield
+
+
+def allow_symbolic_dtensors(overrides: Overrides) -> None:
+    """Before torch 2.13, the native `linear` and `matmul` ask a DTensor for plain sizes. The Python ones do not."""
+
+    def replace(owner: Any, name: str) -> None:
+        def product(*args: Any, **kwargs: Any) -> Any:
+            shapes = (each.shape for each in args if isinstance(each, DTensor))
+            if not any(isinstance(size, torch.SymInt) for shape in shapes for size in shape):
+                return original(*args, **kwargs)
+            with enable_python_dispatcher():
+                return original(*args, **kwargs)
+
+        original = overrides.method(owner, name, product)
+
+    if releases.IS_BEFORE_2_13:
+        for owner, name in (
+            (torch.nn.functional, "linear"),
+            (torch, "matmul"),
+            (DTensor, "matmul"),
+            (DTensor, "__matmul__"),
+        ):
+            replace(owner, name)

@@ -12,12 +12,12 @@ from typing import Any, BinaryIO
 from onerank.artifact.program import Program
 from onerank.errors import ArtifactError, NewerFormatError
 
-VERSION = 1
+VERSION = 2
 MANIFEST_LIMIT = 64 * 2**20
 SIZE_LIMIT = 4 * 2**30
 
-MEMBERS = ("graph.py", "program.py", "program.bytecode", "kernels.so", "constants.bin")
-GRAPH, CODE, BYTECODE, KERNELS, CONSTANTS = MEMBERS
+MEMBERS = ("graph.py", "program.py", "program.bytecode", "kernels.so", "kernels.cubin", "constants.bin")
+GRAPH, CODE, BYTECODE, KERNELS, GPU_KERNELS, CONSTANTS = MEMBERS
 
 _MAGIC = b"ONERANK\n"
 _HEADER = struct.Struct("<8sIQ32s")  # magic, version, the manifest's length, the manifest's SHA-256
@@ -76,10 +76,10 @@ class Reader:
             raise self._damaged("it does not begin as an onerank artifact does")
         if len(header) < _HEADER.size:
             raise self._damaged("it is truncated within its header")
-        _, version, length, checksum = _HEADER.unpack(header)
-        if version != VERSION:
+        _, self.version, length, checksum = _HEADER.unpack(header)
+        if not 1 <= self.version <= VERSION:
             raise NewerFormatError(
-                f"{self._name} has format version {version}, and this onerank reads version {VERSION}. "
+                f"{self._name} has format version {self.version}, and this onerank reads versions 1 to {VERSION}. "
                 "Upgrade onerank, or delete the file and compile again."
             )
         _check_limits(self._name, length, 0)

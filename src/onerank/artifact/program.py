@@ -12,6 +12,7 @@ from onerank.report import name_ranks
 Recipe = list[Any]  # JSON that says how to find or build something, such as ["coordinate", ...]
 
 SEED = "<seed>"  # the input that holds the key which a call draws for its random ops
+GPU_SEED = "<GPU seed>"  # likewise, from the GPU's generator
 
 
 def digest(value: Any) -> str:

@@ -96,8 +96,8 @@ class Collectives:
             "recv": self._receive,
             "irecv": lambda **named: self._point_to_point("recv", **named),
         }
-        for name, body in bodies.items():
-            self._replace(overrides, name, body)
+        for name in filter(vars(dist).__contains__, bodies):
+            self._replace(overrides, name, bodies[name])
         overrides.function(dist, "batch_isend_irecv", self._batch)
         for name in _WITH_PYTHON_OBJECTS:
             overrides.function(dist, name, lambda *_, name=name, **__: self._unsupported(name))
@@ -237,12 +237,15 @@ class Collectives:
     def _batch(self, p2p_op_list: list[Any]) -> list[_Work]:
         kinds = ["send" if each.op is dist.isend else "recv" for each in p2p_op_list]
         messages = [(kind, each.tensor, each.group_peer, each.tag) for kind, each in zip(kinds, p2p_op_list)]
-        return [self._exchange(p2p_op_list[0].group, messages)] * len(messages)
+        return [self._exchange(p2p_op_list[0].group, messages, is_batch=True)] * len(messages)
 
-    def _exchange(self, group: dist.ProcessGroup, messages: list[tuple[str, Tensor, Size, int]]) -> _Work:
+    def _exchange(
+        self, group: dist.ProcessGroup, messages: list[tuple[str, Tensor, Size, int]], is_batch: bool = False
+    ) -> _Work:
         targets = [tensor for kind, tensor, _, _ in messages if kind == "recv"]
         arrivals = [self._empty(each.shape, each) for each in targets]
-        self._record(EXCHANGE, (messages,), group, arrivals)
+        # On NCCL a batch, even of one, goes through another communicator than a plain send.
+        self._record(EXCHANGE, (messages, True) if is_batch and len(messages) == 1 else (messages,), group, arrivals)
         self._receives.append(_Work(lambda: list(map(_fill, targets, arrivals))))
         return self._receives[-1]
 

@@ -9,7 +9,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from onerank._torch import ambient, modules
+from onerank._torch import ambient, devices, modules
 from onerank._torch import tensors as inside
 from onerank._torch.overrides import Overrides
 from onerank.artifact.program import Recipe
@@ -41,6 +41,7 @@ class Effects:
         self._generators = _generator_states()
         overrides.callback(random.setstate, random.getstate())
         overrides.callback(np.random.set_state, np.random.get_state())
+        self._device = devices.current_device()
         self._ambient = ambient.ambient_state()
         reads.on_noted, reads.before_attribute = self._defer_scheduler, self._check_scheduler_read
 
@@ -70,6 +71,9 @@ class Effects:
         for name, value in ambient.ambient_state().items():
             if value != self._ambient[name] and name != "loss_parallel":
                 raise StateChange(f"the {name} and leaves it changed", ("ambient", name))
+        if self._device and devices.current_device() != self._device:
+            torch.cuda.set_device(self._device)
+            raise StateChange("the current device and leaves it changed")
         effects = [*self._tensor_effects(results), *self._container_effects(results)]
         effects += [["stepped", self._path(optimizer)] for optimizer in dict.fromkeys(self._stepped)]
         for scheduler, args, kwargs in self._scheduled:

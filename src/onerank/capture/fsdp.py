@@ -118,6 +118,8 @@ class ShardedModules:
             for tensor in block.gathered:
                 inside.mark_parameter(tensor)
             block.install(block.gathered)
+            if block.is_root and block.unit.device.type != "cpu":
+                args, kwargs = fsdp.map_tensors(lambda each: each.to(block.unit.device), (args, kwargs))
         policy = block.unit.policy
         if policy.cast_forward_inputs and policy.param_dtype:
             return fsdp.map_tensors(functools.partial(_cast, policy.param_dtype), (args, kwargs))

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from onerank._torch import symbols as symbolic
-from onerank._torch.overrides import Overrides
+from onerank._torch.overrides import Overrides, class_called_as
 from onerank.graph.ir import leaves
 from onerank.signature.code import is_user_frame
 
 _PLAIN: dict[Any, Any] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_ARITHMETIC = ("__add__", "__radd__", "__sub__", "__rsub__", "__mul__", "__rmul__")
 
 
 def _as_number(value: Any) -> Any:
@@ -23,6 +24,10 @@ def _as_number(value: Any) -> Any:
 
 def _divmod(left: Any, right: Any) -> Any:
     return (left // right, left % right) if torch.SymInt in (type(left), type(right)) else divmod(left, right)
+
+
+def _len(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
 
 def _isinstance(value: Any, kind: Any) -> bool:
@@ -42,20 +47,17 @@ def _extreme(builtin: Callable[..., Any], on_symbols: Callable[[Any, Any], Any])
 def _conversion(builtin: type, on_symbol: Callable[[Any], Any]) -> type:
     """A class, so that another thread which meets it can still use it as one."""
 
-    class Converting(type):
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            is_symbol = len(args) == 1 and type(args[0]) in _PLAIN
-            return on_symbol(_as_number(args[0])) if is_symbol else builtin(*args, **kwargs)
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        is_symbol = len(args) == 1 and type(args[0]) in _PLAIN
+        return on_symbol(_as_number(args[0])) if is_symbol else builtin(*args, **kwargs)
 
-        def __instancecheck__(cls, value: Any) -> bool:
-            return isinstance(value, builtin)
-
-    return Converting(builtin.__name__, (builtin,), {})
+    return class_called_as(builtin, convert)
 
 
 # Put among the globals of the user's modules for the length of a trace.
 BUILTINS = {
     "isinstance": _isinstance,
+    "len": _len,
     "divmod": _divmod,
     "min": _extreme(min, torch.sym_min),
     "max": _extreme(max, torch.sym_max),
@@ -70,8 +72,9 @@ def install(overrides: Overrides) -> None:
             _give_value_to_users(overrides, kind, name, plain)
     for name in ("tensor", "as_tensor"):
         _build_from_symbols(overrides, name)
-    for name in ("__add__", "__radd__", "__sub__", "__rsub__", "__mul__", "__rmul__"):
+    for name in _ARITHMETIC:
         _count_truth_values(overrides, name)
+    _add_truth_values(overrides)
     for name in symbolic.MATH_FUNCTIONS:
         _apply_to_symbols(overrides, name)
     _index_by_symbols(overrides)
@@ -93,6 +96,18 @@ def _count_truth_values(overrides: Overrides, name: str) -> None:
         return getattr(_as_number(truth), name)(int(other) if type(other) is bool else _as_number(other))
 
     original = overrides.method(torch.SymBool, name, method)
+
+
+def _add_truth_values(overrides: Overrides) -> None:
+    """Some releases would put `False` itself into a sum."""
+
+    def replace(name: str) -> None:
+        original = overrides.method(
+            torch.SymInt, name, lambda number, other: original(number, int(other) if type(other) is bool else other)
+        )
+
+    for name in _ARITHMETIC:
+        replace(name)
 
 
 def _apply_to_symbols(overrides: Overrides, name: str) -> None:

@@ -51,6 +51,21 @@ class Position(Shards):
         if (key := json.dumps(recipe)) not in self._made:
             self._made[key] = self._fixed(self._name(stem), recipe, self.place.value(recipe))
 
+    def pin_device(self, index: int) -> None:
+        """Let only ranks that use the GPU with this index run the program."""
+        if "device" not in self._made:
+            self._made["device"] = self._fixed(self._name("device_index"), ["device index"], index)
+
+    def object(self, stem: str, path: str) -> Formula:
+        """An object that the program is handed, such as a stream."""
+        if path not in self._made:
+            self._made[path] = self.variable(stem)
+            self.recipes[self._made[path].text] = ["object", path]
+        return self._made[path]
+
+    def variable(self, stem: str) -> Formula:
+        return Formula(name := self._name(stem), frozenset([name]))
+
     def number(self, path: str, value: float, low: int | None = None) -> Any:
         stem = "size" if low else type(value).__name__
         if low and value < low:  # PyTorch treats sizes of 0 and 1 apart
@@ -103,6 +118,9 @@ class Position(Shards):
         used.update(name for test in found for name in compile(test, "", "eval").co_names)
         for name in self._domains.keys() - self._derived.keys() - used:  # read only by PyTorch's logging, say
             del self.recipes[name], self.values[name]
+        # PyTorch may read the rank early on one rank alone. A formula stays after the symbols that it uses.
+        plain = sorted(name for name in self.recipes if name not in self._derived)
+        self.recipes = {name: self.recipes[name] for name in (*plain, *self._derived)}
         return [{"test": test, "line": line} for test, line in found.items()]
 
     def is_even(self, size: Size, parts: int) -> bool:

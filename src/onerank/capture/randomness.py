@@ -1,7 +1,8 @@
 """Turns random ops into draws from a counter-based generator, keyed by the call and indexed by global position."""
 
+import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from onerank._torch import meshes, modules, sharding
 from onerank._torch import tensors as inside
 from onerank._torch.ops import Operator, Traits
 from onerank._torch.overrides import Overrides
-from onerank.artifact.program import SEED
+from onerank.artifact.program import GPU_SEED, SEED
 from onerank.capture.collectives import Collectives
 from onerank.capture.doors import Doors
 from onerank.capture.recorder import Recorder
@@ -36,36 +37,45 @@ _DISTRIBUTIONS: dict[str, Callable[[Draw, Named, torch.dtype], Tensor]] = {
 }
 
 
+_KEYS_AT_ONCE = 256  # on a GPU, where one launch makes them all
+_SECOND_GENERATOR = 2**20  # where its ops' numbers start, since `manual_seed` gives both generators one seed
+
+
 class Randomness:
+    """The CPU and the GPU each have a generator, as in eager. In a trace its state is the number of its last op."""
+
     def __init__(self, recorder: Recorder, doors: Doors, collectives: Collectives) -> None:
         self._recorder, self._doors, self._collectives = recorder, doors, collectives
-        self._stream = 0
-        self._seeds: dict[Any, Tensor] = {}
-        self._saved: list[tuple[Tensor, int]] = []
+        self._counts: collections.Counter[str] = collections.Counter()  # by device type
+        self._first_numbers: dict[str, int] = {}
+        self._made: dict[Any, Any] = {}  # seeds, and blocks of keys
+        self._saved: list[tuple[Tensor, str, int]] = []
 
     def install(self, overrides: Overrides) -> None:
-        def no_seeding(*_: Any) -> None:
+        def no_seeding(*_: Any, **__: Any) -> None:
             raise self._recorder.refuse("a compiled step draws its key before it runs. Seed the generator outside it.")
 
         self._recorder.rules.append(self._rule)
-        overrides.function(torch.random, "get_rng_state", self._save)
-        overrides.function(torch.random, "set_rng_state", self._restore)
-        overrides.function(torch.random, "manual_seed", no_seeding)
-        overrides.function(torch.random, "seed", no_seeding)
+        for kind, module in (("cpu", torch.random), ("cuda", torch.cuda.random)):
+            overrides.function(module, "get_rng_state", lambda *_, kind=kind, **__: self._save(kind))
+            overrides.function(module, "set_rng_state", lambda state, *_, **__: self._restore(state))
+            for name in filter(vars(module).__contains__, ("manual_seed", "manual_seed_all", "seed", "seed_all")):
+                overrides.function(module, name, no_seeding)
         sharding.override_random_factories(overrides)
         modules.override_truncated_normal(overrides, _truncated_normal)
 
-    def _save(self) -> Tensor:
-        """Activation checkpointing replays a mask by saving and restoring the generator, here the stream count."""
+    def _save(self, kind: str) -> Tensor:
+        """Activation checkpointing replays a mask by saving and restoring the generators."""
         with meshes.real_tensors():
-            self._saved.append((torch.get_rng_state(), self._stream))
+            self._saved.append((torch.get_rng_state(), kind, self._counts[kind]))
         return self._saved[-1][0]
 
     def _restore(self, new_state: Tensor) -> None:
-        streams = [stream for state, stream in self._saved if state is new_state]
-        if not streams:
+        found = [(kind, count) for state, kind, count in self._saved if state is new_state]
+        if not found:
             raise self._recorder.refuse("this generator state was not taken in the step. Restore it outside the step.")
-        self._stream = streams[0]
+        kind, count = found[0]
+        self._counts[kind] = count
 
     def _rule(self, op: Operator, traits: Traits, args: Any, kwargs: Any) -> Any:
         if not traits.is_random:
@@ -86,7 +96,9 @@ class Randomness:
                     f"the random op `{traits.family}` has no rule for DTensors, so shards might draw equal values. "
                     "Build it from rand_like or randn_like; for attention dropout, use the MATH back end."
                 )
-            key = self._key(None, torch.device("cpu"))
+            places = (getattr(each, "device", each) for each in leaves(named))
+            kind = "cuda" if any(isinstance(each, torch.device) and each.type == "cuda" for each in places) else "cpu"
+            key = torch.ops.onerank.stream_key(self._own_seed(kind), self._next_number(kind))
         return self._recorder.run(op, args, kwargs, seed=key)
 
     def _draw(self, traits: Traits, named: Named) -> Any:
@@ -111,7 +123,7 @@ class Randomness:
                 target, inside.make_spec(target.device_mesh, whole, target.shape, target.stride(), target.dtype)
             )
             if target.device_mesh.get_coordinate() is None:
-                self._stream += 1
+                self._next_number(target.device.type)
                 return target
         named = {name: _local_like(value, target) for name, value in named.items() if name != "self"}
         local = inside.local_of(target)
@@ -145,23 +157,38 @@ class Randomness:
             positions = shards.global_positions(positions, *where)
         return flat_index(positions, target.shape, local.device)
 
-    def _key(self, mesh: DeviceMesh | None, device: torch.device) -> Tensor:
-        self._stream += 1
-        return torch.ops.onerank.stream_key(self._seed(mesh), self._stream).to(device)
+    def _next_number(self, kind: str) -> int:
+        self._counts[kind] += 1
+        return self._first_numbers.setdefault(kind, len(self._first_numbers) * _SECOND_GENERATOR) + self._counts[kind]
 
-    def _seed(self, mesh: DeviceMesh | None) -> Tensor:
-        """The rank's own seed for this call, or that of the mesh's first rank."""
-        owner = mesh and mesh_identity(mesh)
-        if owner not in self._seeds:
-            if mesh is None:
-                seed = self._recorder.fake((2,), (1,), torch.int32, "cpu")
-                self._recorder.add_input(SEED, seed)
-            else:
-                seed = self._seed(None).to(mesh.device_type)
+    def _key(self, mesh: DeviceMesh | None, device: torch.device) -> Sequence[Tensor]:
+        """The two words of the next op's key."""
+        number, seed = self._next_number(device.type), self._seed(mesh, device)
+        if device.type != "cuda":
+            return torch.ops.onerank.stream_key(seed, number).to(device).unbind()
+        first = number - number % _KEYS_AT_ONCE
+        if (id(seed), first) not in self._made:
+            numbers = torch.arange(first, first + _KEYS_AT_ONCE, device=device)
+            self._made[id(seed), first] = torch.ops.onerank.random_words(numbers, *seed.unbind())
+        return [words[number - first] for words in self._made[id(seed), first]]
+
+    def _own_seed(self, kind: str) -> Tensor:
+        """What this rank draws from one generator for this call. It lies on the host."""
+        if (path := GPU_SEED if kind == "cuda" else SEED) not in self._made:
+            self._made[path] = self._recorder.fake((2,), (1,), torch.int32, "cpu")
+            self._recorder.add_input(path, self._made[path])
+        return self._made[path]
+
+    def _seed(self, mesh: DeviceMesh | None, device: torch.device) -> Tensor:
+        """The rank's own seed, or that of the mesh's first rank."""
+        if (owner := (mesh and mesh_identity(mesh), device.type)) not in self._made:
+            seed = self._own_seed(device.type)
+            seed = seed.to(device, non_blocking=True) if device.type == "cuda" else seed
+            if mesh is not None:
                 for dim in (dim for dim in range(mesh.ndim) if mesh.size(dim) > 1):
                     seed = self._collectives("broadcast", seed, mesh.get_group(dim), self._doors.origin(mesh, dim))
-            self._seeds[owner] = seed.cpu()
-        return self._seeds[owner]
+            self._made[owner] = seed
+        return self._made[owner]
 
 
 def _check_arguments(family: str, named: Named) -> None:

@@ -29,6 +29,7 @@ class Reads:
     def __init__(self, stand_ins: StandIns, doors: Doors, overrides: Overrides) -> None:
         self._stand_ins, self._doors, self._overrides = stand_ins, doors, overrides
         self.found: list[Recipe] = []
+        self.names_a_device = False
         self.on_line: Callable[[types.FrameType], None] | None = None
         self.on_noted: Callable[[Any, str], None] = lambda *_: None
         self.before_attribute: Callable[[Any, str], None] = lambda *_: None
@@ -112,6 +113,7 @@ class Reads:
         if (found := self._stand_ins.name_of_namespace(namespace)) is None:  # generated, as for a namedtuple
             return None
         module = found
+        self.names_a_device |= code.names_a_device(body)
         if "globals" in body.co_names:
             self._namespaces.append(
                 (["global", module], dict.fromkeys(namespace.keys() - _UNREAD_NAMES - self._builtins.keys()))

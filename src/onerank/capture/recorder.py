@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from onerank._torch import devices, flags
 from onerank._torch import symbols as symbolic
 from onerank._torch.meshes import real_tensors
 from onerank._torch.ops import DispatchMode, Operator, Traits, out_of_place, traits_of
 from onerank._torch.tensors import inner_of, storage_id
 from onerank.capture.position import Position
 from onerank.errors import Refusal
-from onerank.graph.ir import CHECK, Formula, Op, Value, leaves, map_leaves, rewritten
+from onerank.graph.ir import CHECK, Formula, Helper, Op, Value, leaves, map_leaves, rewritten
 from onerank.signature.code import user_line
 
 aten = torch.ops.aten
@@ -38,6 +39,10 @@ class Recorder(DispatchMode):
         self.constants: dict[Value, torch.Tensor] = {}
         self.inputs: dict[str, Value] = {}
         self.refusal: Refusal | None = None  # kept, in case the step swallows it
+        self.may_share_storage: list[tuple[int, tuple[Value, Value]]] = []  # from which op on
+        self.device: torch.device | None = None  # the accelerator, once the trace has met it
+        self._flags = flags.kernel_flags()
+        self._copies_in_background = False
         self._known: dict[int, dict[Any, Value]] = {}
         self._literals: set[int] = set()
         self._kept: list[Any] = []  # storage ids are unique only among live storages
@@ -65,6 +70,8 @@ class Recorder(DispatchMode):
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     def add_input(self, path: str, tensor: torch.Tensor) -> None:
+        if (device := symbolic.device_of(tensor)).type not in ("cpu", "meta"):
+            self.device = self.device or device
         self.inputs[path] = self._define(tensor)
 
     def allow_literal(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -92,6 +99,21 @@ class Recorder(DispatchMode):
         op.results = [self._define(each) for each in leaves(results)]
         self.ops.append(op)
 
+    def record_write(self, op: Op, tensors: Sequence[torch.Tensor]) -> None:
+        """Add an op that has no shape rule and no result, and may write to `tensors`."""
+        self.record_flags()
+        op.written = tuple(map(self.value, tensors))
+        for tensor in tensors:
+            symbolic.forget_known_value(tensor)
+        self.position.symbols.forget_values()
+        self.ops.append(op)
+
+    def record_flags(self) -> None:
+        """If the step has changed a flag such as `allow_tf32`, the program changes it at the same point."""
+        if (now := flags.kernel_flags()) != self._flags:
+            self._flags = now
+            self.ops.append(Op(Helper("set_kernel_flags"), (), now, is_barrier=True))
+
     def rebind(self, old: torch.Tensor, new: torch.Tensor) -> None:
         """From now on take `old` and its views from `new`, an equal tensor, so that `old` can be freed."""
         twins = {self.value(old).base: self.value(new).base}
@@ -106,6 +128,11 @@ class Recorder(DispatchMode):
 
     def finished_ops(self) -> list[Op]:
         """The ops, with each assumption about data checked as soon as its symbols are known."""
+        for at, pair in self.may_share_storage:
+            if any(value.base in pair for op in self.ops[at:] for value in op.written):
+                raise Refusal(
+                    "The step writes to a tensor after `pin_memory()`, which may or may not copy it. Clone the result first."
+                )
         defined_at = {name: at for at, op in enumerate(self.ops) for name in op.writes if isinstance(name, str)}
         checks: dict[int, list[Op]] = {}
         for test in self.position.run_time_checks():
@@ -188,6 +215,8 @@ class Recorder(DispatchMode):
 
     def _run(self, op: Operator, traits: Traits, args: Any, kwargs: Any, tensors: list[Any], seed: Any) -> Any:
         node = Op(op, self.operands(args), self.operands(kwargs), seed=self.operands(seed))
+        if not traits.is_view and not traits.is_pointwise:
+            self.record_flags()
         if traits.written:
             node.written = self._written(traits, node)
             self.position.symbols.forget_values()
@@ -238,9 +267,22 @@ class Recorder(DispatchMode):
                 raise self.refuse(f"`{traits.name}` returns nested lists, which a graph cannot hold.")
             node.results.append(entry)
         node.sizes = tuple(sizes)
+        if self.device:
+            self._order_around_copies(node, traits)
         if node.sizes or not is_view:
             self.ops.append(node)
         return result
+
+    def _order_around_copies(self, node: Op, traits: Traits) -> None:
+        """After a non-blocking copy, a step may rely on any op that waits for the GPU, so those keep their places."""
+        kinds = {each.device for each in (*node.operands, *node.values) if isinstance(each, Value)}
+        crosses = traits.family in ("_to_copy", "copy_") and len(kinds) > 1
+        if crosses and traits.bind(node.args, node.kwargs)["non_blocking"]:
+            self._copies_in_background |= (
+                node.args[0].device == "cpu" if node.written else node.values[0].device == "cpu"
+            )
+        elif self._copies_in_background and "cuda" in kinds:
+            node.is_barrier = crosses or bool(node.sizes) or traits.family == "_local_scalar_dense"
 
     def _unshared(self, result: Any) -> Any:
         """A shape rule may hand back its input where the real kernel makes a new tensor."""
@@ -261,7 +303,14 @@ class Recorder(DispatchMode):
     def _define(self, tensor: torch.Tensor, view: Op | None = None) -> Value:
         shape: tuple[int | Formula, ...] = tuple(map(self.position.formula, tensor.shape))
         strides = tuple(map(self.position.formula, tensor.stride()))
-        value = Value(shape, strides, tensor.dtype, symbolic.device_of(tensor).type, view)
+        if (device := symbolic.device_of(tensor)).type not in ("cpu", "meta"):
+            self.device = self.device or devices.current_device() or device
+            if device != self.device:
+                raise self.refuse(
+                    f"this tensor is on {device}, and this rank uses {self.device}. Use one device a rank."
+                )
+        value = Value(shape, strides, tensor.dtype, device.type, view)
+        value.is_aligned = device.type != "cuda" or symbolic.is_aligned(tensor)
         if view is None:
             self._kept.append(tensor.untyped_storage())
         self._known.setdefault(storage_id(tensor), {})[_geometry(tensor)] = value

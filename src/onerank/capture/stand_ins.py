@@ -18,6 +18,7 @@ from onerank._torch import fsdp, meshes
 from onerank._torch import tensors as inside
 from onerank._torch.overrides import Overrides, stock
 from onerank.capture.recorder import Recorder
+from onerank.capture.streams import Streams
 from onerank.errors import Refusal
 from onerank.signature import holders
 from onerank.signature.call import Signature, size_path
@@ -80,6 +81,7 @@ class StandIns(Signature):
     """The walk that capture makes. Its facts are those of the plain walk."""
 
     recorder: Recorder
+    streams: Streams
     on_noted: Callable[[Any, str], None]
     on_memoised_call: Callable[..., Any]
 
@@ -196,8 +198,9 @@ class StandIns(Signature):
     def noted(self, value: Any, path: str) -> Any:
         if isinstance(value, collections.abc.Iterator):
             return self.opaque(value, path)
-        self.on_noted(value, path)
-        return value
+        if (stand_in := self.streams.stand_in(value, path)) is value:
+            self.on_noted(value, path)
+        return stand_in
 
     def opaque(self, value: Any, path: str) -> Any:
         if hasattr(type(value), "cache_clear"):
@@ -206,7 +209,7 @@ class StandIns(Signature):
         if isinstance(value, stateful) and not isinstance(value, io.IOBase):
             problem = f"the step draws from `{path}`, but its body runs only once. Pass the drawn value as an argument."
             return Forbidden(lambda: self.recorder.refuse(problem))
-        return value
+        return self.streams.stand_in(value, path)
 
     def hashed(self, function_code: types.CodeType) -> None:
         self.code.add(function_code)

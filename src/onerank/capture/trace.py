@@ -13,19 +13,21 @@ import torch
 
 from onerank._torch import ambient, explaining_moved_names, modules, ops, sharding
 from onerank._torch import symbols as symbolic
-from onerank._torch.overrides import Overrides
+from onerank._torch.overrides import Overrides, log_with_stock_functions
 from onerank.artifact.program import Recipe
 from onerank.capture import numbers
 from onerank.capture.collectives import Collectives
 from onerank.capture.doors import Doors
 from onerank.capture.effects import Effects, StateChange
 from onerank.capture.fsdp import ShardedModules
+from onerank.capture.memory import DirectAccess
 from onerank.capture.position import Position
 from onerank.capture.randomness import Randomness
 from onerank.capture.reads import Reads
 from onerank.capture.recorder import Recorder
 from onerank.capture.results import Results
 from onerank.capture.stand_ins import StandIns
+from onerank.capture.streams import Streams
 from onerank.errors import Error, Refusal, error_like, kind_of
 from onerank.graph.ir import Graph
 from onerank.signature.arguments import Arguments
@@ -118,6 +120,7 @@ class _Session:
         self._stand_ins = stand_ins = StandIns(request.dynamic, request.symbolic, self._overrides)
         self._position = Position(Place(stand_ins.topology, request.rank), concrete)
         self._recorder = stand_ins.recorder = Recorder(self._position)
+        self._streams = stand_ins.streams = Streams(self._recorder)
         self._doors = Doors(stand_ins.topology, self._recorder)
         self._collectives = Collectives(self._recorder, self._doors)
         self._rules = Redistributor(self._position, self._collectives)
@@ -136,6 +139,8 @@ class _Session:
                     returned = self.reads.follow(lambda: fn(*args, **kwargs))
                 self._collectives.finish()
                 self._sharded.finish()
+                self._streams.finish()
+                self._recorder.record_flags()
                 results = Results(self._stand_ins, self._doors)
                 effects = self.effects.recipes(results)
                 result = results.recipe(returned, "The step's result")
@@ -146,10 +151,14 @@ class _Session:
     def _install(self) -> None:
         overrides, product = self._overrides, functools.partial(grouped_mm, self._position)
         overrides.method(Wrapper, "is_traced", lambda _: True)
+        log_with_stock_functions(overrides)
         numbers.install(overrides)
+        symbolic.allow_symbolic_dtensors(overrides)
         self._doors.install(overrides)
         self._collectives.install(overrides)
         self._sharded.install(overrides)
+        self._streams.install(overrides)
+        DirectAccess(self._recorder, self._stand_ins).install(overrides)
         Randomness(self._recorder, self._doors, self._collectives).install(overrides)
         sharding.isolate_propagation(overrides, self._recorder.paused)
         sharding.override_shard_rules(overrides, self._rules)
@@ -174,13 +183,15 @@ class _Session:
         recorder, position, doors = self._recorder, self._position, self._doors
         for path, first in self._stand_ins.shared.items():
             recorder.inputs[path].alias = f"storage of {first}"
+        if recorder.device and self.reads.names_a_device:
+            position.pin_device(recorder.device.index)
         ops, conditions = recorder.finished_ops(), position.finish()
         graph = Graph(
             recorder.inputs, list(position.recipes), list(doors.groups), recorder.constants, ops, results.outputs
         )
         return Trace(
             graph,
-            self.reads.found,
+            [*self.reads.found, ["settings"]],
             position.recipes,
             position.values,
             conditions,

@@ -11,7 +11,7 @@ from typing import Any
 from onerank import settings
 from onerank.artifact import toolchain
 from onerank.artifact.cache import SUFFIX, reading
-from onerank.artifact.format import GRAPH, VERSION
+from onerank.artifact.format import GRAPH
 from onerank.artifact.program import Difference, Program, differences
 from onerank.cli.tables import size, table
 from onerank.errors import ArtifactError, Error
@@ -42,7 +42,11 @@ def _report(path: Path, with_graph: bool) -> dict[str, Any]:
     report: dict[str, Any] = {"file": str(path), "checksums": "ok"}
     try:
         with reading(path) as reader:
-            report |= _describe(reader.program) | {"bytes": path.stat().st_size, "members": reader.listing}
+            report |= _describe(reader.program) | {
+                "format_version": reader.version,
+                "bytes": path.stat().st_size,
+                "members": reader.listing,
+            }
             graph = reader.artifact().members[GRAPH].decode(errors="replace")
     except ArtifactError as error:
         return report | {"checksums": str(error)}
@@ -55,7 +59,6 @@ def _describe(program: Program) -> dict[str, Any]:
     facts = {**program.facts, **program.read_facts}
     return {
         "step": program.name,
-        "format_version": VERSION,
         "backend": program.backend,
         "world_size": program.world_size,
         "ranks": program.ranks,

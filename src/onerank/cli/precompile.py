@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import importlib
 import itertools
 import multiprocessing
@@ -170,6 +171,7 @@ class _Search:
         if outcome is None or outcome.error:
             problem = outcome.error if outcome else f"The script died with exit code {process.exitcode}."
             raise Error(f"As rank {rank}: {problem}")
+        self._script = dataclasses.replace(self._script, gpus=outcome.gpus)
         self._programs |= outcome.programs
         self._compiled |= outcome.compiled
         return outcome

@@ -34,6 +34,7 @@ class Script:
     world_size: int
     ranks_per_node: int
     calls: int | None
+    gpus: int = 0  # on this machine, if the script uses one
 
 
 @dataclasses.dataclass
@@ -45,6 +46,7 @@ class Outcome:
     reads_position: bool = False  # outside its steps, so that what it stores may differ by rank
     sides: list[int] = dataclasses.field(default_factory=list)  # a rank for each way that its tests of the rank go
     lines: list[list[int]] = dataclasses.field(default_factory=list)  # the ranks beside it along each mesh axis
+    gpus: int = 0
     error: str = ""
 
 
@@ -58,6 +60,8 @@ class Probe:
     def run(self) -> NoReturn:
         script, per_node = self._script, self._script.ranks_per_node
         os.environ.update(_torchrun_environment(self._rank, script.world_size, per_node))
+        if script.gpus:  # which may be fewer than the job's hosts have
+            os.environ["LOCAL_RANK"] = str(self._rank % per_node % script.gpus)
         sys.argv = [script.target, *script.arguments]
         sys.path.insert(0, os.getcwd() if script.is_module else str(Path(script.target).resolve().parent))
         rehearsal.listener = self
@@ -93,6 +97,7 @@ class Probe:
     def _stop(self, error: str = "") -> NoReturn:
         """At once: no `finally` block or exit handler of the script's may save anything."""
         tracker = self._tracker
+        self._outcome.gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
         self._pipe.send(
             dataclasses.replace(
                 self._outcome, error=error, reads_position=tracker.was_read, sides=tracker.sides(), lines=tracker.lines

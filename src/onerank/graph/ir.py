@@ -36,6 +36,7 @@ class Value:
     device: str
     view: Op | None = None  # takes this value from its first argument
     alias: str | None = None  # shared by inputs that may overlap in memory
+    is_aligned: bool = True  # it starts a multiple of 16 bytes into its storage
 
     @functools.cached_property
     def base(self) -> Value:
@@ -61,9 +62,16 @@ class Value:
         return total
 
 
+@dataclasses.dataclass(frozen=True)
+class Helper:
+    """A function that the loader provides, for work that is no operator."""
+
+    name: str
+
+
 @dataclasses.dataclass(eq=False)
 class Op:
-    target: Any  # an operator, the name of a collective, CHECK, or a lowered region
+    target: Any  # an operator, the name of a collective, CHECK, a helper, or a lowered region
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
     results: list[Value | str | None] = dataclasses.field(default_factory=list)  # a str is a symbol
@@ -73,6 +81,7 @@ class Op:
     group: str | None = None
     seed: Value | None = None  # for a stock random op, which runs from this key
     line: str = ""
+    is_barrier: bool = False  # no other op may move past it
 
     @property
     def traits(self) -> Traits | None:
@@ -111,6 +120,11 @@ class Graph:
     constants: dict[Value, torch.Tensor]
     ops: list[Op]
     outputs: list[Value | Formula]
+
+    @property
+    def uses_gpu(self) -> bool:
+        values = (*self.inputs.values(), *(value for op in self.ops for value in op.values))
+        return any(value.device == "cuda" for value in values)
 
 
 class Footprint:

@@ -65,6 +65,8 @@ class _Printer:
         changed = {value.storage for value in op.written}
         for other in [each for each in self._in_flight if not changed.isdisjoint(each.reads)]:
             self._wait(other)
+        for other in [each for each in self._in_flight if op.is_barrier and each.target != EXCHANGE]:
+            self._wait(other)
         if op.group and op.target != EXCHANGE:
             self._make_room()
         used: list[str] = []
@@ -78,7 +80,7 @@ class _Printer:
             self._statements.append(_Statement(f"{handle} = {call}", [*used, handle]))
         else:
             function = op.traits.name if op.traits else op.target.name
-            function = function if function.startswith(("aten.", "region")) else f"ops.{function}"
+            function = f"ops.{function}" if op.traits and op.traits.namespace != "aten" else function
             if op.seed:
                 function, arguments = "seeded", [self._text(op.seed, used), function, *arguments]
             self._assign(op, f"{function}({', '.join(arguments)})", used)
@@ -127,6 +129,8 @@ class _Printer:
                 return f"[{', '.join(self._text(each, used) for each in thing)}]"
             case tuple():
                 return f"({', '.join(self._text(each, used) for each in thing)}{',' * (len(thing) == 1)})"
+            case dict():
+                return "{" + ", ".join(f"{key!r}: {self._text(each, used)}" for key, each in thing.items()) + "}"
         return literal(thing)
 
 

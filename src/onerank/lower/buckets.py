@@ -69,6 +69,8 @@ def bucket_collectives(graph: Graph) -> tuple[Graph, dict[Op, int]]:
                 bucket.bytes += size
                 bucket.footprint.add(op)
                 continue
+        elif op.is_barrier:
+            close()
         elif bucket.members:
             bucket.heavy_ops += not is_light(op)
             if bucket.footprint.conflicts(op) and is_light(op):

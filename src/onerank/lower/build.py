@@ -11,7 +11,7 @@ import torch
 
 from onerank._torch import explaining_moved_names
 from onerank.artifact import bytecode, toolchain
-from onerank.artifact.format import BYTECODE, CODE, CONSTANTS, GRAPH, KERNELS, Artifact
+from onerank.artifact.format import BYTECODE, CODE, CONSTANTS, GPU_KERNELS, GRAPH, KERNELS, Artifact
 from onerank.artifact.program import Program
 from onerank.capture.trace import Trace
 from onerank.graph.ir import EXCHANGE, Formula, Graph, Op, Value
@@ -36,7 +36,8 @@ class Draft:
         signature, read_facts = extended(signature, trace.reads)
         varying = {recipe[1] for recipe in trace.symbols.values() if recipe[0] == "number"}
         tests = [condition["test"] for condition in trace.conditions]
-        written = {value.base for op in self._graph.ops for value in op.written}
+        # As in eager, a user's own kernel leaves version counters alone.
+        written = {value.base for op in self._graph.ops if op.traits for value in op.written}
         self.program = Program(
             name=name,
             key=key,
@@ -92,8 +93,10 @@ class Draft:
                 stage(f"building {len(wrappers.cpp_kernels)} C++ kernels")
                 members[KERNELS] = native.build_library(list(wrappers.cpp_kernels.values()), isa)
                 needs["instruction set"] = isa.name
-            if wrappers.uses_gpu:
-                needs["gpu"] = toolchain.gpu()
+            if wrappers.gpu_binaries:
+                members[GPU_KERNELS] = bytes(wrappers.gpu_binaries)
+        if graph.uses_gpu:  # the trace chose its attention kernels, say, for this architecture
+            needs["gpu"] = toolchain.gpu()
         members[CODE] = "\n\n".join([*sources, as_python(_named(graph), "step", to_run=True)]).encode()
         members[BYTECODE] = bytecode.compiled(members[CODE])
         if graph.constants:
@@ -116,6 +119,8 @@ def _explain(recipe: list[Any]) -> str:
     match recipe:
         case ["rank"]:
             return "the global rank"
+        case ["object", path]:
+            return path
         case ["formula", text]:
             return text
         case ["number", path]:

@@ -48,7 +48,7 @@ class _Compiled:
 
 
 def region_source(region: Region, values: Mapping[str, Any], isa: InstructionSet, wrappers: Wrappers) -> str:
-    """Whatever Inductor assumes about sizes is tested on each call, so that it never costs the job a program."""
+    """Whatever Inductor assumes about sizes and addresses is tested on each call, so that it never costs the job a program."""
     try:
         compiled = _compile(region, values, isa, wrappers)
     except Exception as error:
@@ -88,7 +88,10 @@ def _compile(region: Region, values: Mapping[str, Any], isa: InstructionSet, wra
         if not sizes(size) >= 2:
             raise ValueError(f"the size {size.text} is below 2")
     with symbols.faking():
-        inputs = [inductor.example(sizes(v.shape), sizes(v.strides), v.dtype, v.device) for v in graph.inputs.values()]
+        inputs = [
+            inductor.example(sizes(v.shape), sizes(v.strides), v.dtype, v.device, v.is_aligned)
+            for v in graph.inputs.values()
+        ]
         floats = [
             torch.empty((), dtype=torch.float64, device=region.device) for name in graph.symbols if name not in ints
         ]
@@ -103,6 +106,8 @@ def _compile(region: Region, values: Mapping[str, Any], isa: InstructionSet, wra
         threefry,
     )
     guards = [f"({symbolic.as_python(test, names)})" for test, _ in symbols.guards()]
+    if addresses := [f"{name}.data_ptr()" for name, value in graph.inputs.items() if value.is_aligned]:
+        guards.append(f"not ({' | '.join(addresses)}) & 15")
     return _Compiled(wrappers.add(source), guards, misplaced)
 
 

@@ -22,7 +22,9 @@ def prune(graph: Graph) -> Graph:
 
 
 def _must_run(op: Op) -> bool:
-    return op.traits is None or op.traits.namespace not in ("aten", "prims", "onerank") or not op.writes
+    return (
+        op.is_barrier or op.traits is None or op.traits.namespace not in ("aten", "prims", "onerank") or not op.writes
+    )
 
 
 def _used_inputs(graph: Graph, ops: list[Op]) -> dict[str, Any]:

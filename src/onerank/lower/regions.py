@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from onerank.graph.ir import CHECK, Formula, Graph, Op, Value, needs, rewritten
+from onerank.graph.ir import CHECK, Formula, Graph, Helper, Op, Value, needs, rewritten
 from onerank.graph.printer import as_python
 
 # Beside the operators that are tagged pointwise. Gathers and scatters stay out: Inductor wraps a negative index
@@ -48,6 +48,11 @@ def _tensors(op: Op) -> list[Value]:
     return [each for each in (*op.operands, *op.values) if isinstance(each, Value)]
 
 
+def _loads_vectors(value: Value) -> bool:
+    """Whether a GPU kernel gains by counting on the tensor's alignment, and is likely to be right."""
+    return value.device == "cuda" and value.is_aligned and bool(value.shape)
+
+
 def _is_scalar_work(op: Op) -> bool:
     """Cheaper to run as it is, and it would tie together regions that only share a number."""
     operands = [each for each in op.operands if isinstance(each, Value)]
@@ -58,6 +63,8 @@ def _is_scalar_work(op: Op) -> bool:
 def _is_fusible(op: Op) -> bool:
     traits, tensors = op.traits, _tensors(op)
     if traits is None or traits.namespace not in ("aten", "onerank") or op.seed or op.sizes or not tensors:
+        return False
+    if op.is_barrier or op.kwargs.get("pin_memory"):
         return False
     family = traits.family.removesuffix("_")
     if not (traits.is_pointwise or family in _FUSIBLE) or _is_scalar_work(op) or len(op.operands) > _MOST_OPERANDS:
@@ -76,7 +83,7 @@ def _is_fusible(op: Op) -> bool:
 
 
 def is_light(op: Op) -> bool:
-    return op.target == CHECK or _is_scalar_work(op) or _is_fusible(op)
+    return op.target == CHECK or (_is_scalar_work(op) and not isinstance(op.target, Helper)) or _is_fusible(op)
 
 
 class _Cluster:
@@ -96,6 +103,8 @@ class _Scheduler:
         self._heavy_ops = 0
 
     def add(self, position: int, op: Op) -> None:
+        if op.is_barrier:
+            self.close()
         writers = [self._writer[each] for each in op.reads if each in self._writer]
         readers = [cluster for each in op.writes for cluster in self._readers.get(each, ())]
         tied = sorted({each for each in (*writers, *readers) if each in self._open}, key=lambda each: each.ops[0][0])
@@ -147,7 +156,11 @@ class _Extraction:
 
     def key(self) -> str:
         ends = [*self.graph.inputs.values(), *self.graph.outputs]
-        layouts = [(each.shape, each.strides, each.dtype, each.device) for each in ends if isinstance(each, Value)]
+        layouts = [
+            (each.shape, each.strides, each.dtype, each.device, each.is_aligned)
+            for each in ends
+            if isinstance(each, Value)
+        ]
         return as_python(self.graph, "region") + re.sub(r"frozenset\(.*?\)", "", repr(layouts))
 
     def _operand(self, thing: Any) -> Any:
@@ -162,7 +175,7 @@ class _Extraction:
 
     def _result(self, value: Value) -> Value:
         shape, strides = (tuple(map(self._operand, sizes)) for sizes in (value.shape, value.strides))
-        self._copies[value] = Value(shape, strides, value.dtype, value.device)
+        self._copies[value] = Value(shape, strides, value.dtype, value.device, is_aligned=_loads_vectors(value))
         return self._copies[value]
 
     def _formula(self, formula: Formula) -> Formula:

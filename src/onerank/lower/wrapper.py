@@ -6,6 +6,8 @@ import dataclasses
 import re
 from typing import Any
 
+from onerank._torch.triton import GpuKernel, compile_kernel
+
 _DEVICE_SETTERS = ("_DeviceGuard", "set_device", "get_raw_stream")
 
 
@@ -21,13 +23,10 @@ class Wrappers:
 
     def __init__(self) -> None:
         self.cpp_kernels: dict[str, CppKernel] = {}  # by source
-        self._triton_kernels: dict[str, str] = {}
+        self.gpu_binaries = bytearray()
+        self._gpu_kernels: dict[str, str] = {}  # their names, by source
         self._preamble: dict[str, None] = {}
         self._functions: list[str] = []
-
-    @property
-    def uses_gpu(self) -> bool:
-        return bool(self._triton_kernels)
 
     def source(self) -> str:
         return "\n".join(self._preamble) + "".join(f"\n\n\n{each}" for each in self._functions) + "\n"
@@ -66,14 +65,26 @@ class Wrappers:
     def _kernel(self, definition: Any) -> CppKernel | str:
         first, source = map(ast.literal_eval, definition.args[:2])
         if definition.func.attr == "triton":
-            source = re.sub(r"(type='cuda', index=)\d+", r"\1DEVICE_INDEX", source)
-            name = self._triton_kernels.setdefault(source, f"triton{len(self._triton_kernels)}")
-            self._preamble[f"{name} = triton_kernel({first!r}, {source!r}, device)"] = None
-            return name
+            if source not in self._gpu_kernels:
+                self._gpu_kernels[source] = self._launcher(compile_kernel(first, source))
+            return self._gpu_kernels[source]
         kernel = self.cpp_kernels.setdefault(source, CppKernel(f"kernel{len(self.cpp_kernels)}", tuple(first), source))
         kinds = "".join("p" if "*" in each else "f" if each in ("float", "double") else "i" for each in first)
         self._preamble[f"{kernel.name} = cpp_kernel({kernel.name!r}, {kinds!r})"] = None
         return kernel
+
+    def _launcher(self, kernel: GpuKernel) -> str:
+        """Add a function that works out the grid and launches the kernel. Returns its name."""
+        name, start = f"triton{len(self._gpu_kernels)}", len(self.gpu_binaries)
+        self.gpu_binaries += kernel.binary
+        codes = "".join(kernel.parameters.values()) + "P" * kernel.scratch_pointers
+        details = kernel.name, (start, len(self.gpu_binaries)), codes, kernel.threads, kernel.shared_bytes
+        values = [f"{each}.data_ptr()" if code == "P" else each for each, code in kernel.parameters.items()]
+        launch = f"{name}_kernel({', '.join([*kernel.grid, 'stream', *values, *'0' * kernel.scratch_pointers])})"
+        body = "".join(f"\n    {line}" for line in (*kernel.grid_statements, launch))
+        self._preamble[f"{name}_kernel = gpu_kernel{details!r}"] = None
+        self._preamble[f"def {name}({', '.join(kernel.arguments)}, stream):{body}"] = None
+        return name
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -86,6 +97,8 @@ class _Rewriter(ast.NodeTransformer):
         name = node.func.id if isinstance(node.func, ast.Name) else getattr(node.func, "attr", "")
         if name == "device":
             return _expression("'cpu'" if "'cpu'" in ast.unparse(node) else "device")
+        if name == "run" and isinstance(node.func, ast.Attribute) and ast.unparse(node.func.value) in self._kernels:
+            node.func = node.func.value
         if name in _DEVICE_SETTERS:
             node.args = [_expression("device.index")]
         if isinstance(kernel := self._kernels.get(name), CppKernel):

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from onerank._torch import tensors as inside
-from onerank.artifact.program import SEED, Program
+from onerank.artifact.program import GPU_SEED, SEED, Program
 from onerank.runtime.groups import Group
 from onerank.runtime.handshake import Channel
 from onerank.runtime.results import Results
+from onerank.runtime.seeds import draw_gpu_seed, draw_seed
 from onerank.signature.fit import Fit
 from onerank.signature.place import find_group, find_mesh
 from onerank.signature.tensors import FirstState
@@ -27,6 +28,7 @@ class Binding:
         self._groups = [
             Group(find_group(topology, how), name not in unbucketed) for name, how in program.groups.items()
         ]
+        self._device: Any = fit.signature.accelerator
         self._specs: dict[int, Any] = {}
         unread = program.facts.keys() - set(program.inputs)
         replaced = [effect[1] for effect in program.effects if effect[0] == "gradient"]
@@ -38,7 +40,7 @@ class Binding:
         for path in self.program.inputs:
             if isinstance(pending := objects.get(path), FirstState):
                 objects[path] = pending.create()
-        inputs = [input_at(path, objects) for path in self.program.inputs]
+        inputs = [self.input_at(path, objects) for path in self.program.inputs]
         return self.run(inputs, [objects[path] for path in self.program.mutated], fit.values, objects)
 
     def run(self, inputs: list[Any], mutated: list[Any], values: Mapping[str, Any], objects: Mapping[str, Any]) -> Any:
@@ -49,16 +51,12 @@ class Binding:
         torch.autograd.graph.increment_version(mutated)
         with inside.replaying():
             outputs = self._function(*inputs, *map(values.__getitem__, self.program.symbols), *self._groups)
-        results = Results(self.program.name, outputs, objects, self._topology, self._specs)
+        results = Results(self.program.name, outputs, objects, self._topology, self._specs, self._device)
         for effect in self.program.effects:
             results.apply(effect)
         return results.build(self.program.result)
 
-
-def input_at(path: str, objects: Mapping[str, Any]) -> torch.Tensor:
-    return draw_seed() if path == SEED else inside.local_of(objects[path])
-
-
-def draw_seed() -> torch.Tensor:
-    """One draw from torch's generator for each call, so that seeding, saving and restoring it work as ever."""
-    return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device="cpu")
+    def input_at(self, path: str, objects: Mapping[str, Any]) -> torch.Tensor:
+        if path == GPU_SEED:
+            return draw_gpu_seed(self._device)
+        return draw_seed() if path == SEED else inside.local_of(objects[path])

@@ -85,7 +85,7 @@ class Claims:
         signature, read_facts = extended(self.signature, draft["reads"])
         may_fit = digest(read_facts) == draft["read_facts"]
         if may_fit:
-            values = own_place(signature.topology).values(draft["symbols"], signature.numbers)
+            values = own_place(signature.topology).values(draft["symbols"], signature)
             may_fit = all(holds(test, values) for test in draft["tests"])
             varying = {recipe[1] for recipe in draft["symbols"].values() if recipe[0] == "number"}
             ours = {path: repr(number) for path, number in signature.numbers.items() if path not in varying}

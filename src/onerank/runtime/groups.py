@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from onerank._torch import releases
+
 Tensor = torch.Tensor
 
 # Gloo's rings take one round a member, and its reduce-scatter is a whole all-reduce. Its all-to-all takes one round.
@@ -36,14 +38,14 @@ class Group:
 
     def all_gather_into_tensor(self, tensor: Tensor) -> Pending:
         rows = torch.atleast_1d(tensor).contiguous()
-        return self._start(dist.all_gather_single, rows.new_empty((self._size * len(rows), *rows.shape[1:])), rows)
+        return self._start(releases.all_gather_single, rows.new_empty((self._size * len(rows), *rows.shape[1:])), rows)
 
     def reduce_scatter_tensor(self, tensor: Tensor, reduction: str) -> Pending:
         shape = (len(tensor) // self._size, *tensor.shape[1:])
         if reduction == "sum" and self._goes_direct(tensor):
             return self.all_to_all_single(tensor).then(lambda parts: parts.view(self._size, *shape).sum(0))
         out = tensor.new_empty(shape)
-        return self._start(dist.reduce_scatter_single, out, tensor.contiguous(), _operation(reduction))
+        return self._start(releases.reduce_scatter_single, out, tensor.contiguous(), _operation(reduction))
 
     def all_to_all_single(self, tensor: Tensor, incoming: Any = None, outgoing: Any = None) -> Pending:
         out = tensor.new_empty(tensor.shape if incoming is None else (sum(incoming), *tensor.shape[1:]))
@@ -56,7 +58,7 @@ class Group:
         dist.barrier(self._group)
         return Pending([], list)
 
-    def exchange(self, messages: list[tuple[str, Tensor, int, int]]) -> Pending:
+    def exchange(self, messages: list[tuple[str, Tensor, int, int]], is_batch: bool = False) -> Pending:
         """Sends and receives. A receive's tensor only gives the shape of what arrives."""
         buffers = [
             tensor.contiguous() if kind == "send" else tensor.new_empty(tensor.shape) for kind, tensor, *_ in messages
@@ -66,7 +68,9 @@ class Group:
             for (kind, _, peer, tag), buffer in zip(messages, buffers)
         ]
         works = (
-            dist.batch_isend_irecv(ops) if len(ops) > 1 else [op.op(op.tensor, op.peer, op.group, op.tag) for op in ops]
+            dist.batch_isend_irecv(ops)
+            if is_batch or len(ops) > 1
+            else [op.op(op.tensor, op.peer, op.group, op.tag) for op in ops]
         )
         return Pending(works, lambda: [buffer for (kind, *_), buffer in zip(messages, buffers) if kind == "recv"])
 

@@ -11,15 +11,18 @@ from typing import Any
 import torch
 
 import onerank.spmd.operators  # noqa: F401
-from onerank._torch.triton import triton_kernel
+from onerank._torch.flags import set_kernel_flags
+from onerank._torch.triton import kernel_from_source
 from onerank.artifact import bytecode
-from onerank.artifact.format import BYTECODE, CODE, CONSTANTS, KERNELS, Artifact
+from onerank.artifact.format import BYTECODE, CODE, CONSTANTS, GPU_KERNELS, KERNELS, Artifact
 from onerank.errors import ArtifactError, Error, error_like
+from onerank.runtime import gpu
+from onerank.runtime.seeds import seeded
 
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
 
 
-def load(artifact: Artifact, device: torch.device | None) -> Callable[..., list[Any]]:
+def load(artifact: Artifact, device: Any) -> Callable[..., list[Any]]:
     library = _open_library(artifact.members[KERNELS]) if KERNELS in artifact.members else None
     namespace: dict[str, Any] = {
         "torch": torch,
@@ -31,9 +34,16 @@ def load(artifact: Artifact, device: torch.device | None) -> Callable[..., list[
         "conform": _conform,
         "restrided": _restrided,
         "scalar": lambda number, device: torch.scalar_tensor(number, dtype=torch.float64, device=device),
-        "seeded": _seeded,
+        "seeded": functools.partial(seeded, device),
         "cpp_kernel": functools.partial(_cpp_kernel, library),
-        "triton_kernel": triton_kernel,
+        "gpu_kernel": functools.partial(gpu.Kernel, artifact.members.get(GPU_KERNELS, b""), device),
+        "triton_kernel": kernel_from_source,
+        "launch_triton": functools.partial(gpu.launch_triton, device),
+        "triton_dtype": gpu.triton_dtype,
+        "current_stream": functools.partial(torch.cuda.current_stream, device),
+        "default_stream": functools.partial(torch.cuda.default_stream, device),
+        "invoke": lambda owner, method, *args: getattr(owner, method)(*args),
+        "set_kernel_flags": set_kernel_flags,
     }
     data, start = artifact.members.get(CONSTANTS, b""), 0
     for number, entry in enumerate(artifact.program.constants):
@@ -100,13 +110,3 @@ def _conform(tensor: Any, strides: tuple[int, ...], dtype: torch.dtype) -> Any:
         return tensor
     same = all(size == 1 or ours == theirs for size, ours, theirs in zip(tensor.shape, tensor.stride(), strides))
     return tensor if same and tensor.dtype == dtype else _restrided(tensor, strides, dtype)
-
-
-def _seeded(key: torch.Tensor, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Run a stock random op from a key, leaving the generators as they were."""
-    low, high = (word & 0xFFFFFFFF for word in key.tolist())
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(gpus):
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)):
-            generator.manual_seed(high << 32 | low)
-        return op(*args, **kwargs)

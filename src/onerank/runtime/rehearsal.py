@@ -36,7 +36,7 @@ def in_step() -> Iterator[None]:
         listener.in_step = False
 
 
-def stand_in_for(program: Program) -> Callable[..., list[Any]]:
+def stand_in_for(program: Program, device: torch.device | None) -> Callable[..., list[Any]]:
     def step(*arguments: Any) -> list[Any]:
         values = collections.defaultdict(int, zip(program.symbols, arguments[len(program.inputs) :]))
         return [made_up(output, values) for output in program.outputs]
@@ -52,7 +52,7 @@ def stand_in_for(program: Program) -> Callable[..., list[Any]]:
         storage = torch.zeros(
             1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides)),
             dtype=getattr(torch, output["dtype"]),
-            device=output["device"],
+            device=device if output["device"] == "cuda" else output["device"],
         )
         return storage.as_strided(shape, strides)
 

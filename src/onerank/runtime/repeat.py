@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onerank._torch import tensors as inside
-from onerank.runtime.binding import Binding, input_at
+from onerank.runtime.binding import Binding
 from onerank.signature.arguments import Arguments
 from onerank.signature.fit import Fit, failed_conditions
 from onerank.signature.shortcut import Shortcut
@@ -35,7 +35,7 @@ class Repeat:
             return None
         inputs = self._inputs.copy()
         for position, path in self._new_inputs:
-            inputs[position] = input_at(path, tensors)
+            inputs[position] = self._binding.input_at(path, tensors)
         mutated = [*self._mutated, *(tensors[path] for path in self._new_mutated)]
         needed = {path: tensors[path] for path in self._binding.program.objects_needed if path in tensors}
         return lambda: self._binding.run(inputs, mutated, values, collections.ChainMap(needed, self.shortcut.objects))

@@ -14,7 +14,7 @@ from onerank._torch import explaining_moved_names
 from onerank._torch.tensors import dynamic_dims
 from onerank.artifact import toolchain
 from onerank.artifact.cache import Cache, file_name, reading
-from onerank.artifact.format import VERSION, Artifact
+from onerank.artifact.format import Artifact
 from onerank.artifact.program import Difference, Program, digest
 from onerank.errors import ArtifactError, Refusal
 from onerank.report import Progress, log
@@ -84,7 +84,8 @@ class Resolver:
             dynamic[path] = frozenset(dim for dim in self._dynamic[path] if dim < leaf.ndim)
         signature = Signature(dynamic)
         signature.walk(self._fn, arguments)
-        facts = {"backend": self._backend, "format version": str(VERSION), **toolchain.software(), **signature.facts}
+        # Keys are spelled as in format version 1, so that its artifacts are still found.
+        facts = {"backend": self._backend, "format version": "1", **toolchain.software(), **signature.facts}
         return Call(arguments, signature, facts, digest(facts))
 
     def draft(self, call: Call, rank: int) -> Any:
@@ -122,7 +123,7 @@ class Resolver:
         loose = set()
         for loaded in reversed(self._loaded):
             if loaded.program.key == call.key:
-                if (found := fit(loaded.program, call.signature)) and loaded.device == _device(found.signature):
+                if (found := fit(loaded.program, call.signature)) and loaded.device == found.signature.accelerator:
                     return loaded, found
                 loose.update(found.loose)
         self._loose |= loose
@@ -210,8 +211,8 @@ class Resolver:
                 f"What `{self._name}` reads changed while it was being compiled: "
                 f"{misses.listed(found.differences, 5, ' | ')}. Keep these still during the call."
             )
-        device = _device(found.signature)
-        function = rehearsal.stand_in_for(program) if rehearsal.listener else load(artifact, device)
+        device = found.signature.accelerator
+        function = rehearsal.stand_in_for(program, device) if rehearsal.listener else load(artifact, device)
         self._loose.update(program.varying)
         self._loaded.append(_Loaded(program, function, device))
         return self._loaded[-1], found
@@ -220,10 +221,3 @@ class Resolver:
 def _groups_of(found: Fit) -> Any:
     topology = found.signature.topology
     return tuple(topology.groups.values()), tuple(topology.mesh_labels)
-
-
-def _device(signature: Signature) -> torch.device | None:
-    """The accelerator that this rank's tensors are on, or else its current one."""
-    if signature.device is None and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
-    return signature.device

@@ -37,9 +37,16 @@ class Results:
     """One call's outputs. `specs` keeps DTensor layouts from call to call."""
 
     def __init__(
-        self, step: str, outputs: list[Any], objects: Mapping[str, Any], topology: Topology, specs: dict[int, Any]
+        self,
+        step: str,
+        outputs: list[Any],
+        objects: Mapping[str, Any],
+        topology: Topology,
+        specs: dict[int, Any],
+        device: Any,
     ) -> None:
         self._step, self._outputs, self._objects, self._topology, self._specs = step, outputs, objects, topology, specs
+        self._device = device
         self._tensors: dict[int, torch.Tensor] = {}
 
     def apply(self, effect: Recipe) -> None:
@@ -87,7 +94,7 @@ class Results:
             case ["torch", name]:
                 return getattr(torch, name)
             case ["device", kind]:
-                return torch.empty(0, device=kind).device
+                return self._device if kind == "cuda" else torch.device(kind)
             case ["placement", encoded]:
                 return inside.decode_placement(encoded)
             case ["mesh", mesh]:

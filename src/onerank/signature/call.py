@@ -11,15 +11,16 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from onerank._torch import ambient, fsdp, meshes, modules
+from onerank._torch import ambient, devices, flags, fsdp, meshes, modules
 from onerank._torch import tensors as inside
+from onerank.artifact.program import Recipe
 from onerank.errors import Refusal
 from onerank.signature import code
 from onerank.signature.arguments import Arguments
 from onerank.signature.holders import Items
 from onerank.signature.tensors import FirstState, TensorInfo, describe
 from onerank.signature.topology import Topology, world_size
-from onerank.signature.values import is_number
+from onerank.signature.values import indexed_device, is_number
 from onerank.signature.walk import Walk
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
@@ -35,11 +36,29 @@ class Signature(Walk):
         self.gradients: dict[str, str] = {}  # a tensor's path to its gradient's
         self.shared: dict[str, str] = {}  # a tensor's path to the first path with the same storage
         self.device: torch.device | None = None
+        self.named_devices: dict[str, torch.device] = {}  # values such as "cuda:1", whose facts leave out the index
         self._storages: dict[int, str] = {}
 
     @property
     def facts(self) -> dict[str, str]:
         return {**self.notes, **self.topology.facts}
+
+    @property
+    def accelerator(self) -> torch.device | None:
+        """The one that this rank's tensors are on, or else its current one."""
+        return self.device or devices.current_device()
+
+    def read(self, what: Recipe) -> None:
+        if what != ["settings"]:
+            return super().read(what)
+        self.probes += [flags.kernel_flags, devices.current_device]
+        self.notes.update({f"the flag {name}": str(value) for name, value in flags.kernel_flags().items()})
+        own = self.accelerator
+        self.notes.update(
+            {f"{path}.index": str(each.index) for path, each in self.named_devices.items() if each != own}
+        )
+        if own != devices.current_device():
+            self.notes["the current device"] = "not the tensors' device"
 
     def fork(self) -> Self:
         twin = copy.copy(self)
@@ -70,6 +89,8 @@ class Signature(Walk):
         elif isinstance(value, dist.ProcessGroup):
             self.notes[path] = self.topology.group(value)
         else:
+            if (device := indexed_device(value)) is not None:
+                self.named_devices[path] = device
             return super().visit(value, path)
         return value
 

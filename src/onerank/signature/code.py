@@ -6,6 +6,7 @@ import hashlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -18,6 +19,7 @@ from typing import Any
 _LIBRARIES = frozenset(
     {"torch", "functorch", "pybind11_builtins", "onerank", "sympy", "mpmath", "numpy", "typing_extensions", "triton"}
 )
+_OURS = ("onerank._torch.", "onerank.capture.", "onerank.signature.")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -36,6 +38,14 @@ def module_name(name: Any) -> str:
 
 def is_user_frame(frame: types.FrameType) -> bool:
     return not is_library(module_name(frame.f_globals.get("__name__")))
+
+
+def called_by_user(*through: str) -> bool:
+    """Whether the user's code called the running override, directly or `through` the named modules."""
+    frame = inspect.currentframe()
+    while frame and ((name := module_name(frame.f_globals.get("__name__"))) in through or name.startswith(_OURS)):
+        frame = frame.f_back
+    return frame is not None and is_user_frame(frame)
 
 
 def short_hash(data: bytes) -> str:
@@ -82,6 +92,22 @@ def global_names(code: types.CodeType) -> dict[str, bool]:
             is_called = each.opname == "LOAD_GLOBAL" and bool((each.arg or 0) & 1)
             names[each.argval] = names.get(each.argval, True) and is_called
     return names
+
+
+def names_a_device(code: types.CodeType) -> bool:
+    """Whether the code spells out a GPU's index, as in `"cuda:1"`, `.cuda(1)`, `device("cuda", 1)` or `device=1`."""
+    if any(isinstance(each, str) and re.fullmatch(r"cuda:\d+", each) for each in code.co_consts):
+        return True
+    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for at, each in enumerate(steps[:-1]):
+        if each.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(each.argval) is int:
+            after = steps[at + 1]
+            keywords = code.co_consts[after.arg or 0] if after.opname in ("KW_NAMES", "LOAD_CONST") else None
+            if steps[at - 1].argval in ("cuda", "to", "device") or (
+                type(keywords) is tuple and keywords[-1:] == ("device",)
+            ):
+                return True
+    return False
 
 
 def imported_modules(code: types.CodeType, package: str | None) -> list[str]:

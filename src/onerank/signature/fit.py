@@ -40,7 +40,7 @@ def fit(program: Program, signature: Signature) -> Fit:
         return Fit(signature, {}, found, [])
     found = differences(program.pins, {path: repr(signature.numbers[path]) for path in program.pins})
     loose = [each.field for each in found]
-    values = own_place(signature.topology).values(program.symbols, signature.numbers)
+    values = own_place(signature.topology).values(program.symbols, signature)
     return Fit(signature, values, found + failed_conditions(program, values), loose)
 
 
@@ -70,7 +70,7 @@ def served_ranks(
     """The ranks that pass `tests`, given this call's numbers. What cannot be known of a rank is taken from `like`."""
     served, known = [], {}  # type: ignore[var-annotated]
     for rank in signature.topology.peers():
-        values = Place(signature.topology, rank, known).values(symbols, signature.numbers) if tests else {}
+        values = Place(signature.topology, rank, known).values(symbols, signature) if tests else {}
         if all(holds(test, {**like, **values}) for test in tests):
             served.append(rank)
     return served

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from onerank._torch import meshes as inside
 from onerank.artifact.program import Recipe, digest
+from onerank.signature.call import Signature
 from onerank.signature.topology import Axis, Topology, own_rank
 
 _FORMULA_NAMES = {"math": math, **{name: getattr(builtins, name) for name in ("abs", "float", "max", "min", "round")}}
@@ -62,14 +63,18 @@ class Place:
         self._topology, self.rank = topology, rank
         self._groups = {} if known is None else known  # may be shared among the places of many ranks
 
-    def values(self, symbols: Mapping[str, Recipe], numbers: Mapping[str, Any]) -> dict[str, Any]:
+    def values(self, symbols: Mapping[str, Recipe], signature: Signature) -> dict[str, Any]:
         """Symbols that this process cannot work out for the rank are left out."""
         values: dict[str, Any] = {}
         for name, recipe in symbols.items():
             try:
                 match recipe:
                     case ["number", path]:
-                        values[name] = numbers[path]
+                        values[name] = signature.numbers[path]
+                    case ["object", path]:
+                        values[name] = signature.objects[path]
+                    case ["device index"]:
+                        values[name] = getattr(signature.accelerator, "index", None)
                     case ["formula", formula]:
                         values[name] = evaluate(formula, values)
                     case _:

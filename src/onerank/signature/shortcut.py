@@ -16,7 +16,7 @@ from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature, size_path
 from onerank.signature.tensors import describe
 from onerank.signature.topology import mesh_identity
-from onerank.signature.values import is_number, plain_text
+from onerank.signature.values import indexed_device, is_number, plain_text
 from onerank.signature.watch import ContainerWatch, TensorWatch, hook_tables
 
 
@@ -67,7 +67,11 @@ class Shortcut:
             elif path in self._varying:
                 fits = self._take_number(path, leaf, numbers)
             else:
-                fits = leaf is before or ((text := plain_text(leaf)) is not None and text == plain_text(before))
+                fits = leaf is before or (
+                    (text := plain_text(leaf)) is not None
+                    and text == plain_text(before)
+                    and indexed_device(leaf) == indexed_device(before)
+                )
             if not fits:
                 return False
         return True

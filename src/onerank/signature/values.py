@@ -50,13 +50,19 @@ def class_name(kind: type) -> str:
     return f"{module_name(kind.__module__)}.{kind.__qualname__}"
 
 
+def indexed_device(value: Any) -> torch.device | None:
+    if isinstance(value, str) and re.fullmatch(r"cuda:(0|[1-9]\d?)", value):
+        return torch.device(value)
+    return value if isinstance(value, torch.device) and value.type == "cuda" and value.index is not None else None
+
+
 def plain_text(value: Any) -> str | None:
     """A description that is equal exactly for equal values, or None if `value` is not of a plain type."""
     if isinstance(value, enum.Enum):
         return f"{class_name(type(value))}.{value.name} = {plain_text(value.value) or ''}"
     if isinstance(value, _SHOWN_BY_REPR) or is_number(value) or isinstance(value, np.generic):
         return repr(value)
-    if isinstance(value, torch.device) or (isinstance(value, str) and re.fullmatch(r"cuda:\d+", value)):
+    if isinstance(value, torch.device) or indexed_device(value):
         return f"{type(value).__name__} {torch.device(value).type}"  # each rank has its own index
     if isinstance(value, str | bytes | pathlib.PurePath):
         text = repr(value)

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onerank._torch import fsdp
+from onerank._torch import fsdp, triton
 from onerank._torch.overrides import stock_code
 from onerank.artifact.program import Recipe, digest
 from onerank.signature import code
@@ -327,7 +327,13 @@ class Walk:
         package = kind.__module__.partition(".")[0]
         is_standard = package in sys.stdlib_module_names and package not in ("argparse", "collections", "contextlib")
         is_native = kind.__flags__ & _IMMUTABLE_TYPE or "pybind11" in type(kind).__name__
-        if is_standard or is_native or kind.__module__.startswith(("torch._", "numpy")) or fsdp.is_state(value):
+        if (
+            is_standard
+            or is_native
+            or triton.is_kernel(value)
+            or kind.__module__.startswith(("torch._", "numpy"))
+            or fsdp.is_state(value)
+        ):
             self.notes[path] += f" {opaque_text(value)}"
             return self.opaque(value, path)
         slots = [name for base in kind.__mro__ for name, each in vars(base).items() if _is_slot(name, each)]

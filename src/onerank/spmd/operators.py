@@ -63,9 +63,9 @@ def _stock_kernel_applies(a: torch.Tensor, b: torch.Tensor) -> bool:
         rows_or_columns = len(outer) == tensor.ndim - 1 and 1 in tensor.stride()[-2:] and min(tensor.shape) > 1
         return rows_or_columns and all(stride and stride % 8 == 0 for stride in outer) and tensor.data_ptr() % 16 == 0
 
-    return (
-        a.dtype == torch.bfloat16 and (a.ndim, b.ndim) == (2, 3) and b.size(-1) % 8 == 0 and aligned(a) and aligned(b)
-    )
+    # Groups of a column-major `a` would start off a 16-byte boundary, and the GPU's kernel asserts on that.
+    is_usual = a.dtype == torch.bfloat16 and (a.ndim, b.ndim) == (2, 3) and a.stride(1) == 1
+    return is_usual and b.size(-1) % 8 == 0 and aligned(a) and aligned(b)
 
 
 def _grouped_mm(a: torch.Tensor, b: torch.Tensor, bounds: torch.Tensor) -> torch.Tensor:

@@ -29,8 +29,8 @@ def flat_index(positions: Sequence[torch.Tensor], shape: Sequence[Size], device:
 class Draw:
     """64 random bits for each element, and the distributions made of them."""
 
-    def __init__(self, index: torch.Tensor, key: torch.Tensor) -> None:
-        self._first, self._second = torch.ops.onerank.random_words(index, *key.unbind())
+    def __init__(self, index: torch.Tensor, key: Sequence[torch.Tensor]) -> None:
+        self._first, self._second = torch.ops.onerank.random_words(index, *key)
 
     def unit(self, dtype: torch.dtype) -> torch.Tensor:
         """Uniform on [0, 1), with only as many bits as `dtype` holds, so that rounding never gives 1."""

@@ -1,0 +1,94 @@
+"""What a step does to tensors' memory outside PyTorch's dispatcher: Triton kernels, fused updates, addresses."""
+
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from onerank._torch import devices, ops, triton
+from onerank._torch import tensors as inside
+from onerank._torch.overrides import Overrides
+from onerank.capture.recorder import Recorder
+from onerank.capture.stand_ins import StandIns
+from onerank.graph.ir import Formula, Helper, Op, leaves, map_leaves
+from onerank.signature.code import called_by_user
+
+
+class DirectAccess:
+    def __init__(self, recorder: Recorder, stand_ins: StandIns) -> None:
+        self._recorder, self._stand_ins = recorder, stand_ins
+
+    def install(self, overrides: Overrides) -> None:
+        triton.override_launches(overrides, self._launch)
+        devices.override_fused_updates(overrides, self._fused_update)
+        devices.override_addresses(overrides, self._address_asked, self._refuse_address)
+        devices.override_pinning(overrides, self._pin, self._is_pinned)
+
+    def _launch(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The program launches the user's own kernel object, so Triton specialises and tunes it as in eager."""
+        recorder = self._recorder
+        if grid is None or not ops.is_active(recorder):  # within a custom operator, which is recorded whole
+            return
+        tensors = [each for each in leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        if any(isinstance(each, DTensor) for each in tensors):
+            raise recorder.refuse("a Triton kernel was given a DTensor. Pass `to_local()`.")
+        grids = (
+            [({}, tuple(grid))]
+            if not callable(grid)
+            else [
+                (chosen, tuple(grid(shown)))
+                for chosen, shown in triton.launch_options(kernel, {**dict(zip(kernel.arg_names, args)), **kwargs})
+            ]
+        )
+        tensors = list(map(inside.local_of, tensors))
+        operands = recorder.operands(map_leaves(self._operand, (kernel, grids, *args)))
+        recorder.record_write(
+            Op(Helper("launch_triton"), operands, recorder.operands(map_leaves(self._operand, kwargs))), tensors
+        )
+
+    def _operand(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return inside.local_of(value)
+        if triton.is_kernel(value):
+            if (path := self._stand_ins.path_of(value)) is None:
+                raise self._recorder.refuse("this Triton kernel is made in the step. Define it at the top of a module.")
+            return self._recorder.position.object("triton_function", path)
+        if (name := triton.dtype_name(value)) is not None:
+            return Formula(f"triton_dtype({name!r})", frozenset())
+        return triton.plain_constant(value)
+
+    def _fused_update(self, op: ops.Operator, lists: tuple[Any, ...], options: dict[str, Any]) -> bool:
+        """Recorded here, since the dispatcher would fix the learning rate to its value."""
+        layouts = ({each.placements for each in row if isinstance(each, DTensor)} for row in zip(*filter(None, lists)))
+        if any(
+            len(each) > 1 or any(placement.is_partial() for placements in each for placement in placements)
+            for each in layouts
+        ):
+            return False  # DTensor must redistribute first
+        lists, options = map_leaves(lambda x: inside.local_of(x) if torch.is_tensor(x) else x, (lists, options))
+        self._recorder.record_write(Op(op, *self._recorder.operands((lists, options))), list(leaves(lists)))
+        return True
+
+    def _address_asked(self, how: str) -> None:
+        if called_by_user():
+            self._refuse_address(how)
+
+    def _refuse_address(self, how: str) -> None:
+        raise self._recorder.refuse(
+            f"the step takes a tensor's address, by {how}, and a traced tensor has none. Wrap the code that needs it "
+            "in `torch.library.custom_op`, or move it outside the step."
+        )
+
+    def _pin(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A tensor that is pinned already is its own result, which shows only when the program runs."""
+        recorder = self._recorder
+        source = recorder.value(tensor)
+        result = recorder.fake(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+        recorder.record(Op(torch.ops.aten.pin_memory.default, (source,)), result)
+        recorder.may_share_storage.append((len(recorder.ops), (source.base, recorder.value(result))))
+        return result
+
+    def _is_pinned(self) -> bool:
+        if called_by_user():
+            raise self._recorder.refuse("a traced tensor cannot tell whether it is pinned. Ask outside the step.")
+        return False
