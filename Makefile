@@ -4,13 +4,19 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-cuda gpu-check lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/onerank demo
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest
+
+test-cuda:  # $(PYTHON) needs a CUDA build of torch, pytest and onerank, but no GPU
+	tests/cuda/run $(PYTHON) -m pytest tests/cuda
+
+gpu-check:  # $(PYTHON) needs a CUDA build of torch and a GPU, and nothing is installed
+	$(PYTHON) tests/cuda/check.py
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
