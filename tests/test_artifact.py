@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from cluster import ROOT, python
+from cluster import ROOT, python, torchrun
 from support import assert_same, logged, replayed
 
 import onerank
@@ -136,7 +136,7 @@ DAMAGE = {
     "truncated": lambda data: data[:-10],
     "checksum of program.py": lambda data: data.replace(b"conform(", b"cONFORM(", 1),
     "checksum of its manifest": lambda data: data.replace(b"float32", b"float64", 1),
-    "format version 2": lambda data: with_manifest(data, lambda manifest: None, version=2),
+    "format version 3": lambda data: with_manifest(data, lambda manifest: None, version=3),
     "over the limit": lambda data: data[:12] + struct.pack("<Q", 2**40) + data[20:],
     "members.*over the limit": lambda data: with_manifest(data, lambda each: each["members"][0].update(size=2**40)),
     "malformed": lambda data: with_manifest(data, lambda each: each["members"][0].update(name="../../escaped.py")),
@@ -233,6 +233,18 @@ def test_format_version_1_still_opens_and_runs(backend):
     if backend == "eager":  # no native code, so it runs on any toolchain
         x, weight = torch.randn(2, 3), torch.randn(3, 3)
         assert_same(load(artifact, None)(x, weight, 0.5), [(x @ weight).relu() * 0.5 + torch.tensor([1.0, 2.0, 3.0])])
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_version_1_programs_for_several_ranks_still_run(backend, cache):
+    """Likewise `fixtures/version1_ranks.py`, which compares with eager. The random values are the first release's."""
+    shutil.copytree(FIXTURES / "version1_ranks" / backend, cache)
+    programs = [artifacts.from_bytes(path.read_bytes(), path.name).program for path in cache.iterdir()]
+    assert sorted(each.name for each in programs) == ["draw", "positions", "positions", "train"]
+    if any(toolchain.mismatches(each.toolchain) for each in programs):
+        pytest.skip("they open, and were made with another toolchain")
+    done = torchrun(4, FIXTURES / "version1_ranks.py", backend, ONERANK_COMPILE="never")
+    assert done.stdout == "[0, 2, 0, 0, 0, 2, 0, 0, 0, 0, 0, 2] [5, 4, 0, 1, 3, 2]\n"
 
 
 def test_bytecode_serves_only_its_own_source_and_python():
