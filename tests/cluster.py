@@ -18,6 +18,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from onerank.graph.verify import verify
+from onerank.lower import passes
+
 LOOPBACK = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 ROOT = Path(__file__).parent.parent
 
@@ -25,6 +28,14 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     ["onerank.step", "onerank.lower.kernels", "onerank.lower.build", "torch.distributed.fsdp"]
 )
+
+
+def _verified(each, graph):
+    verify(result := each(graph), graph)
+    return result
+
+
+passes.run_pass = _verified  # here, so that it holds on every rank too
 
 
 def _serve(rank, size, port, timeout, pipe):

@@ -1,5 +1,6 @@
 import logging
 
+import cluster  # noqa: F401  (it has every pass verified)
 import pytest
 import torch
 

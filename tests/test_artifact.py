@@ -132,6 +132,10 @@ def test_a_forbidden_miss_names_the_nearest_artifact_and_each_difference(cache, 
     )
 
 
+def main_of(manifest):
+    return manifest["program"]["entries"]["step"]
+
+
 DAMAGE = {
     "truncated": lambda data: data[:-10],
     "checksum of program.py": lambda data: data.replace(b"conform(", b"cONFORM(", 1),
@@ -139,6 +143,13 @@ DAMAGE = {
     "format version 3": lambda data: with_manifest(data, lambda manifest: None, version=3),
     "over the limit": lambda data: data[:12] + struct.pack("<Q", 2**40) + data[20:],
     "members.*over the limit": lambda data: with_manifest(data, lambda each: each["members"][0].update(size=2**40)),
+    "'guess' is none of": lambda data: with_manifest(
+        data, lambda each: each["program"]["guards"]["reads"].append(["guess"])
+    ),
+    "'undo' is none of": lambda data: with_manifest(data, lambda each: main_of(each)["effects"].append(["undo", "x"])),
+    "'ragged' is none of": lambda data: with_manifest(
+        data, lambda each: main_of(each).update(result=["placement", ["ragged"]])
+    ),
     "malformed": lambda data: with_manifest(data, lambda each: each["members"][0].update(name="../../escaped.py")),
 }
 
@@ -222,7 +233,7 @@ def test_format_version_1_still_opens_and_runs(backend):
     """The fixtures are what `fixtures/version1.py` wrote with the first release. They must never be made anew."""
     path = only_file(FIXTURES / "version1" / backend)
     artifact = artifacts.from_bytes(path.read_bytes(), path.name)
-    assert (artifact.program.name, artifact.program.inputs) == ("step", ["x", "weight"])
+    assert (artifact.program.name, artifact.program.main.inputs) == ("step", ("x", "weight"))
     assert b"aten.mm" in artifact.members["graph.py"]
     differences = toolchain.mismatches(artifact.program.toolchain)
     done = python(

@@ -255,6 +255,19 @@ def test_a_collective_stays_when_one_rank_ignores_it_and_buckets_may_differ():
     assert_matches_eager(lambda compile: [compile(step)(own_values())], programs=2)
 
 
+@on_ranks()
+def test_small_collectives_go_as_one():
+    def step(tensors):
+        return [functional.all_reduce(each, "sum", dist.group.WORLD) + 1 for each in tensors]
+
+    compiled, tensors = replayed(step), [own_values(size) for size in (2, 3, 4)]
+    compiled(tensors)
+    with torch.profiler.profile() as profile:
+        got = compiled(tensors)
+    assert_same(got, step(tensors))
+    assert sum(each.name.startswith("c10d::") for each in profile.events()) == 1
+
+
 def other_size(x):
     dist.all_reduce(x[:2] if dist.get_rank() == 2 else x)
 

@@ -84,7 +84,7 @@ def swallows_the_refusal(model, loss):
         return loss
 
 
-MENDS = {
+FIXES = {
     branches: "torch.where",
     converts: "torch.where",
     counts: "CALLS.*outside the step",
@@ -100,7 +100,7 @@ MENDS = {
 }
 
 
-@pytest.mark.parametrize("offence", MENDS, ids=lambda offence: offence.__name__)
+@pytest.mark.parametrize("offence", FIXES, ids=lambda offence: offence.__name__)
 def test_refusals_name_the_line_and_leave_everything_untouched(offence):
     def step(model, optimizer, x):
         loss = model(x).sum()
@@ -114,7 +114,7 @@ def test_refusals_name_the_line_and_leave_everything_untouched(offence):
         copy.deepcopy(model.state_dict()),
         model[0].weight,
     )
-    with pytest.raises(onerank.Error, match=rf"test_refusals.py:\d+, `.*# here`.*{MENDS[offence]}"):
+    with pytest.raises(onerank.Error, match=rf"test_refusals.py:\d+, `.*# here`.*{FIXES[offence]}"):
         replayed(step)(model, optimizer, torch.randn(2, 8))
     assert_same(model.state_dict(), before, 0)
     assert model[0].weight is weight and weight.requires_grad and weight.grad is None and model.training

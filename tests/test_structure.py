@@ -3,13 +3,14 @@
 import ast
 import re
 
-from cluster import ROOT
+from cluster import ROOT, python
 
 SOURCE = ROOT / "src" / "onerank"
 STAGES = [
     "errors",
     "settings",
     "report",
+    "program",
     "_torch",
     "artifact",
     "spmd",
@@ -50,3 +51,16 @@ def test_private_pytorch_names_live_in_one_package():
         for node in ast.walk(tree):
             if isinstance(node, ast.Attribute) and re.match(r"_[a-zA-Z]", node.attr):
                 assert not re.match(r"(torch|dist)\b", ast.unparse(node.value)), f"{path}:{node.lineno}"
+
+
+def test_private_pytorch_names_are_overridden_in_that_package_too():
+    for path, tree in modules():
+        for node in ast.walk(tree) if path.parts[0] != "_torch" else ():
+            if isinstance(node, ast.Call) and re.search(
+                r"overrides\.(attribute|function|method)$", ast.unparse(node.func)
+            ):
+                assert not re.match(r"'_[a-zA-Z]", ast.unparse(node.args[1])), f"{path}:{node.lineno}"
+
+
+def test_a_program_is_plain_data():
+    assert python("-c", "import sys, onerank.artifact.format; print('torch' in sys.modules)").stdout == "False\n"

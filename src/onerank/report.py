@@ -66,10 +66,10 @@ class Progress:
             log.info("%s", line)
 
 
-def spans(ranks: Iterable[int]) -> list[list[int]]:
-    """Ranks as runs of `[first, last]`."""
+def spans(ranks: Iterable[int]) -> tuple[tuple[int, int], ...]:
+    """Ranks as runs of `(first, last)`."""
     runs = itertools.groupby(enumerate(sorted(ranks)), key=lambda pair: pair[1] - pair[0])
-    return [[run[0][1], run[-1][1]] for run in (list(pairs) for _, pairs in runs)]
+    return tuple((run[0][1], run[-1][1]) for run in (list(pairs) for _, pairs in runs))
 
 
 def name_ranks(ranks: Iterable[int], most: int = 12) -> str:

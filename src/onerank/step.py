@@ -3,31 +3,29 @@
 import dataclasses
 import functools
 import gc
-import inspect
 import os
 import types
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar
 
 from onerank.errors import error_like
-from onerank.runtime import rehearsal
 from onerank.runtime.job import Job
 from onerank.runtime.resolver import Resolver, Stats
 from onerank.signature.arguments import Arguments, parameters_of
 from onerank.signature.tensors import FirstState
 from onerank.signature.topology import own_rank
-from onerank.signature.walk import Wrapper
+from onerank.signature.walk import CompiledCallable
 
 if TYPE_CHECKING:
-    from onerank.runtime.repeat import Repeat
+    from onerank.runtime.fast_path import FastPath
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
 
 _BACKENDS = ("inductor", "eager")
-_MOST_REPEATS = 4
+_MOST_FAST_PATHS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +47,10 @@ class Capture:
         return "\n\n".join(map(str, self.programs))
 
 
-class Step(Wrapper, Generic[Params, Result]):
+class Step(CompiledCallable, Generic[Params, Result]):
     """Call it as you would call the function that it wraps."""
+
+    resolver_class: ClassVar[type[Resolver]] = Resolver
 
     def __init__(self, fn: Callable[Params, Result], backend: str, cache_dir: str | os.PathLike[str] | None) -> None:
         if not callable(fn):
@@ -61,15 +61,10 @@ class Step(Wrapper, Generic[Params, Result]):
             raise error_like("builtins:TypeError", f"`cache_dir` is a {type(cache_dir).__name__}. Pass a path.")
         functools.update_wrapper(self, fn, updated=())
         self.fn = fn
-        body = inspect.unwrap(getattr(fn, "func", fn))
-        name = getattr(body, "__name__", type(body).__name__)
-        self._label = (
-            f"{getattr(body, '__qualname__', name)}:{getattr(getattr(body, '__code__', 0), 'co_firstlineno', 0)}"
-        )
         self._parameters = parameters_of(fn)
         folder = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
-        self._resolver = Resolver(fn, name, self._label, backend, folder)
-        self._repeats: list[Repeat] = []
+        self._resolver = self.resolver_class(fn, backend, folder)
+        self._fast_paths: list[FastPath] = []
         _steps.add(self)
 
     @property
@@ -80,7 +75,7 @@ class Step(Wrapper, Generic[Params, Result]):
     def __call__(self, *args: Params.args, **kwargs: Params.kwargs) -> Result:
         if self.is_traced():
             return self.fn(*args, **kwargs)
-        Job.calls[self._label] += 1
+        Job.calls[self._resolver.label] += 1
         return self._prepare(Arguments(self._parameters, args, kwargs))()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -103,31 +98,31 @@ class Step(Wrapper, Generic[Params, Result]):
 
     def _prepare(self, arguments: Arguments) -> Callable[[], Result]:
         """Check the signature, and return what runs the call."""
-        for repeat in self._repeats:
-            if run := repeat.prepare(arguments):
+        for fast_path in self._fast_paths:
+            if run := fast_path.prepare(arguments):
                 return run
-        with rehearsal.in_step():
-            binding, fit, is_known = self._resolver.resolve(arguments)
-        self._repeats = [each for each in self._repeats if not each.shortcut.stale][: _MOST_REPEATS - 1]
-        if rehearsal.listener:
-            rehearsal.listener.called(self._resolver.cache().folder, binding.program, fit.signature, not is_known)
-        elif is_known and not any(
-            isinstance(fit.signature.objects.get(path), FirstState) for path in binding.program.inputs
+        found = self._resolver.resolve(arguments)
+        self._fast_paths = [each for each in self._fast_paths if not each.check.stale][: _MOST_FAST_PATHS - 1]
+        inputs = map(found.fit.signature.objects.get, found.binding.entry.inputs)
+        if (
+            found.is_repeat
+            and self._resolver.runs_programs
+            and not any(isinstance(each, FirstState) for each in inputs)
         ):
-            from onerank.runtime.repeat import Repeat  # a first call has no use for it
+            from onerank.runtime.fast_path import FastPath  # a first call has no use for it
 
-            self._repeats.insert(0, Repeat(binding, fit, arguments))
-        return functools.partial(binding.run_fit, fit)
+            self._fast_paths.insert(0, FastPath(found.binding, found.fit, arguments))
+        return functools.partial(found.binding.run_fit, found.fit)
 
 
 _steps: weakref.WeakSet[Step[Any, Any]] = weakref.WeakSet()
 
 
 def _let_go(phase: str, details: dict[str, int]) -> None:
-    """Repeats hold on to the model. They are cheap to make again, so `del model; gc.collect()` may free it."""
+    """Fast paths hold on to the model. They are cheap to make again, so `del model; gc.collect()` may free it."""
     if phase == "start" and details["generation"] == 2:
         for step in _steps:
-            step._repeats = []
+            step._fast_paths = []
 
 
 gc.callbacks.append(_let_go)

@@ -91,7 +91,7 @@ guessed = triton.heuristics({"block": lambda named: 8 * named["source"].element_
 
 def launch(kernel, x, factor, **options):
     y = torch.empty_like(x)
-    kernel[lambda meta: (triton.cdiv(len(x), meta["block"]),)](x, y, len(x), factor, tl.float32, **options)
+    kernel[lambda meta: (triton.cdiv(x.numel(), meta["block"]),)](x, y, x.numel(), factor, tl.float32, **options)
     return y
 
 

@@ -1,6 +1,7 @@
 """Shows that thousands of dicts and tensors are untouched, by comparing the words that they are made of.
 
-Asking each object through Python takes milliseconds; one gather over their addresses takes a tenth of that. A match
+Asking each object, even through PyTorch's native guards, takes milliseconds; one gather over their addresses takes a
+fraction of one. A match
 proves that nothing changed, and a mismatch proves nothing: the caller then asks through Python. Both layouts are
 tried out before use, so an interpreter or a PyTorch that differs only loses the speed.
 """

@@ -20,7 +20,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from onerank._torch import releases
 from onerank._torch.overrides import Overrides
-from onerank._torch.symbols import Symbols, expression
+from onerank._torch.symbols import SymbolicEnv, expression
 
 _SETTINGS = {
     "comprehensive_padding": False,  # results must keep the strides that were traced
@@ -61,7 +61,7 @@ def generate(
     examples: list[Any],
     written: list[int],
     output_strides: list[Any],
-    symbols: Symbols,
+    symbols: SymbolicEnv,
     instruction_set: str,
     cipher: Callable[..., Any],
 ) -> tuple[str, list[int]]:
@@ -83,14 +83,16 @@ def generate(
             post_grad.view_to_reshape(module)
             post_grad.remove_noop_ops(module.graph)
             post_grad.post_grad_passes(module, is_inference=True)
-            graph = GraphLowering(module, examples, symbols.env, layout_opt=False, is_inference=True)
+            graph = GraphLowering(module, examples, symbols.shape_env, layout_opt=False, is_inference=True)
             with V.set_graph_handler(graph), V.set_extern_kernel_nodes([]):
                 graph.run(*examples)
                 misplaced = _misplaced(graph, output_strides)
                 return graph.codegen()[0].value, misplaced
 
 
-def _functional_graph(function: Any, examples: list[Any], written: list[int], symbols: Symbols) -> torch.fx.GraphModule:
+def _functional_graph(
+    function: Any, examples: list[Any], written: list[int], symbols: SymbolicEnv
+) -> torch.fx.GraphModule:
     def with_final_values(*inputs: Any) -> Any:
         return function(*inputs), [inputs[position] for position in written]
 

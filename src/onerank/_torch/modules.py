@@ -1,5 +1,6 @@
 """The insides of modules and optimizers."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -102,3 +103,13 @@ def update_one_tensor_at_a_time(overrides: Overrides) -> None:
 
 def override_truncated_normal(overrides: Overrides, fill: Callable[..., torch.Tensor]) -> None:
     overrides.function(torch.nn.init, "_no_grad_trunc_normal_", fill)
+
+
+def around_module_calls(
+    overrides: Overrides, context: Callable[[torch.nn.Module], contextlib.AbstractContextManager[Any]]
+) -> None:
+    def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with context(module):
+            return original(module, *args, **kwargs)
+
+    original = overrides.method(torch.nn.Module, "_call_impl", call)

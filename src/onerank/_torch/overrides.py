@@ -4,12 +4,14 @@ import contextlib
 import inspect
 import itertools
 import threading
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 Function = Callable[..., Any]
 _INHERITED = object()
+_SWITCH = "Overrides.switch.<locals>.switch"
 
 
 class _Suspension(threading.local):
@@ -37,6 +39,13 @@ def stock_code(function: types.FunctionType) -> types.CodeType:
     """A function's own code, even while it is overridden."""
     target = (function.__kwdefaults__ or {}).get("_onerank_target")
     return stock_code(target.original) if target else function.__code__
+
+
+def caller() -> types.FrameType:
+    """From within a replacement, the frame that called the overridden function."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    outer = itertools.dropwhile(lambda frame: frame.f_code.co_qualname != _SWITCH, frames)
+    return next(frame for frame in outer if frame.f_code.co_filename != _forward.__code__.co_filename)
 
 
 def _completed(args: tuple[Any, ...], kwargs: dict[str, Any], original: Any, replacement: Any) -> tuple[Any, ...]:

@@ -136,38 +136,38 @@ class _NotedGuards(list[Any]):
         super().append(guard)
 
 
-class Symbols:
+class SymbolicEnv:
     """One shape environment, and the fake mode over it. `note` says where each guard arose."""
 
     def __init__(self, note: Callable[[], str] = str) -> None:
-        self.env = ShapeEnv(allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True, duck_shape=False)
-        self._guards = self.env.guards = _NotedGuards(note)
+        self.shape_env = ShapeEnv(allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True, duck_shape=False)
+        self._guards = self.shape_env.guards = _NotedGuards(note)
         self._ranges: dict[sympy.Symbol, ValueRanges[Any]] = {}
-        self.fake_mode = fake_tensor.FakeTensorMode(shape_env=self.env)
+        self.fake_mode = fake_tensor.FakeTensorMode(shape_env=self.shape_env)
         self.fake_mode._allow_unsafe_data_ptr_access = False  # so that a C++ extension cannot take a null pointer
 
     def new(self, name: str, value: float, low: int | None = None, high: int | None = None) -> Any:
         """A backed symbol that is never taken to be 0 or 1 without a guard."""
         source = ConstantSource(name)
         positive = True if low is not None and low > 0 else None
-        symbol = self.env.create_symbol(value, source, DimDynamic.DYNAMIC, None, positive, True)
+        symbol = self.shape_env.create_symbol(value, source, DimDynamic.DYNAMIC, None, positive, True)
         if isinstance(value, float):
-            return self.env.create_symfloatnode(symbol, hint=value)
-        known = self.env.var_to_range[symbol]
+            return self.shape_env.create_symfloatnode(symbol, hint=value)
+        known = self.shape_env.var_to_range[symbol]
         bounds = ValueRanges(known.lower if low is None else low, known.upper if high is None else high)
-        self.env.var_to_range[symbol] = self._ranges[symbol] = bounds
-        return self.env.create_symintnode(symbol, hint=value)
+        self.shape_env.var_to_range[symbol] = self._ranges[symbol] = bounds
+        return self.shape_env.create_symintnode(symbol, hint=value)
 
     def guards(self) -> list[tuple[sympy.Basic, str]]:
         """Everything that was assumed about backed symbols, with the note on each."""
         found = dict(self._guards.notes)
-        backed = self.env.backed_var_to_val.keys()
-        implied = [check.expr for check in self.env.deferred_runtime_asserts.get(None, ())]
+        backed = self.shape_env.backed_var_to_val.keys()
+        implied = [check.expr for check in self.shape_env.deferred_runtime_asserts.get(None, ())]
         for symbol, before in self._ranges.items():
-            now = self.env.var_to_range[symbol]
+            now = self.shape_env.var_to_range[symbol]
             implied += [symbol >= now.lower] if now.lower != before.lower else []
             implied += [symbol <= now.upper] if now.upper != before.upper else []
-        implied += [sympy.Eq(symbol, same) for symbol, same in self.env.replacements.items()]
+        implied += [sympy.Eq(symbol, same) for symbol, same in self.shape_env.replacements.items()]
         for expr in implied:
             if expr.free_symbols and expr.free_symbols <= backed:
                 found.setdefault(expr, "")
@@ -175,11 +175,11 @@ class Symbols:
 
     def run_time_checks(self) -> list[sympy.Basic]:
         """What was assumed about values that depend on data."""
-        by_symbol = self.env.deferred_runtime_asserts
+        by_symbol = self.shape_env.deferred_runtime_asserts
         return [check.expr for symbol, checks in by_symbol.items() if symbol is not None for check in checks]
 
     def forget_new_unbacked(self) -> None:
-        self.env.pending_fresh_unbacked_symbols.clear()
+        self.shape_env.pending_fresh_unbacked_symbols.clear()
 
     def forget_values(self) -> None:
         """After a write, `item()` and `nonzero()` must give new symbols, even if no version counter has moved."""

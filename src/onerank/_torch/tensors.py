@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -15,6 +15,7 @@ from torch.distributed.tensor._ops._math_ops import _NormPartial
 from torch.distributed.tensor.placement_types import _MaskPartial, _StridedShard
 
 from onerank.errors import Refusal
+from onerank.program import results
 
 Spec = DTensorSpec
 StridedShard = _StridedShard
@@ -34,8 +35,7 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.trigger_wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 
 
 def make_spec(
@@ -93,38 +93,42 @@ def pending_mask(placement: Placement) -> torch.Tensor | None:
     return placement.mask_buffer.data if isinstance(placement, _MaskPartial) else None
 
 
-def encode_placement(placement: Placement) -> list[Any]:
+def describe_placement(placement: Placement) -> results.PlacementRef:
     match placement:
         case _StridedShard():
-            return ["strided", placement.dim, int(placement.split_factor)]
+            return results.StridedSharded(placement.dim, int(placement.split_factor))
         case Shard():
-            return ["shard", placement.dim]
+            return results.Sharded(placement.dim)
         case Replicate():
-            return ["replicate"]
+            return results.Replicated()
         case _NormPartial():
-            return ["norm", repr(placement.norm_type)]
+            return results.UnreducedNorm(repr(placement.norm_type))
         case _MaskPartial():
-            return ["masked", placement.reduce_op, list(placement.offset_shape or ()), placement.offset_dim]
+            return results.UnreducedLookup(
+                placement.reduce_op, tuple(placement.offset_shape or ()), placement.offset_dim
+            )
         case Partial() if type(placement) is Partial:
-            return ["partial", placement.reduce_op]
+            return results.Unreduced(placement.reduce_op)
     raise Refusal(f"The placement {placement!r} is not supported. Redistribute the tensor to Replicate or Shard.")
 
 
-def decode_placement(encoded: Sequence[Any], mask: torch.Tensor | None = None) -> Placement:
-    match encoded:
-        case ["strided", dim, split_factor]:
+def build_placement(described: results.PlacementRef, mask: torch.Tensor | None = None) -> Placement:
+    match described:
+        case results.StridedSharded(dim, split_factor):
             return _StridedShard(dim, split_factor=split_factor)
-        case ["shard", dim]:
+        case results.Sharded(dim):
             return Shard(dim)
-        case ["norm", order]:
+        case results.Replicated():
+            return Replicate()
+        case results.UnreducedNorm(order):
             return _NormPartial(float(order))
-        case ["partial", reduction]:
+        case results.Unreduced(reduction):
             return Partial(reduction)
-        case ["masked", reduction, shape, dim]:
+        case results.UnreducedLookup(reduction, shape, dim):
             masked = _MaskPartial(reduction, offset_shape=torch.Size(shape), offset_dim=dim)
             masked.mask_buffer.materialize_mask(mask)
             return masked
-    return Replicate()
+    assert_never(described)
 
 
 @contextlib.contextmanager

@@ -7,9 +7,10 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from onerank.artifact.codec import program_id
 from onerank.artifact.format import Reader
-from onerank.artifact.program import Program
 from onerank.errors import ArtifactError
+from onerank.program.program import Program
 from onerank.report import log
 
 SUFFIX = ".onerank"
@@ -38,7 +39,7 @@ def _slug(step: str) -> str:
 
 
 def file_name(program: Program) -> str:
-    return f"{_slug(program.name)}-{program.key}-{program.id}{SUFFIX}"
+    return f"{_slug(program.name)}-{program.key}-{program_id(program)}{SUFFIX}"
 
 
 class Cache:

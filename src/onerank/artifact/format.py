@@ -3,14 +3,13 @@
 import dataclasses
 import hashlib
 import io
-import itertools
 import json
 import struct
-import typing
 from typing import Any, BinaryIO
 
-from onerank.artifact.program import Program
+from onerank.artifact import codec
 from onerank.errors import ArtifactError, NewerFormatError
+from onerank.program.program import Program
 
 VERSION = 2
 MANIFEST_LIMIT = 64 * 2**20
@@ -33,8 +32,9 @@ class Artifact:
             {"name": name, "size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
             for name, data in self.members.items()
         ]
-        fields = {field.name: getattr(self.program, field.name) for field in dataclasses.fields(Program)}
-        manifest = json.dumps({"format_version": VERSION, "members": listing, "program": fields}).encode()
+        manifest = json.dumps(
+            {"format_version": VERSION, "members": listing, "program": codec.encode(self.program)}
+        ).encode()
         _check_limits("the new artifact", len(manifest), sum(map(len, self.members.values())))
         header = _HEADER.pack(_MAGIC, VERSION, len(manifest), hashlib.sha256(manifest).digest())
         return b"".join([header, manifest, *self.members.values()])
@@ -50,13 +50,13 @@ class Reader:
         manifest = self._read_manifest(size)
         try:
             self.listing: list[dict[str, Any]] = manifest["members"]
-            self.program = _program_from(manifest["program"])
+            self.program = codec.decode_program(manifest["program"], self.version)
             names, sizes = [each["name"] for each in self.listing], [each["size"] for each in self.listing]
             if not {GRAPH, CODE} <= set(names) <= set(MEMBERS) or len(set(names)) < len(names):
                 raise ValueError(f"its members are {names}")
             if not all(type(each["size"]) is int and each["size"] >= 0 and each["sha256"] for each in self.listing):
                 raise ValueError("a member lacks a size or a checksum")
-        except (KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
             raise self._damaged(f"its manifest is malformed ({error!r})") from None
         _check_limits(name, 0, sum(sizes))
         if (expected := file.tell() + sum(sizes)) != size:
@@ -108,25 +108,3 @@ def _check_limits(name: str, manifest: int, members: int) -> None:
                 f"The {what} of {name} would take {size:,} bytes, over the limit of {limit:,}. "
                 "Pass large constants to the step as tensors, or delete the file if it is damaged."
             )
-
-
-def _all_have_type(values: list[Any], kind: Any) -> bool:
-    if kind is Any:
-        return True
-    origin = typing.get_origin(kind)
-    if not set(map(type, values)) <= {origin or kind}:
-        return False
-    if origin is None:
-        return True
-    items = itertools.chain.from_iterable(map(dict.values, values) if origin is dict else values)
-    return _all_have_type(list(items), typing.get_args(kind)[-1])
-
-
-def _program_from(fields: dict[str, Any]) -> Program:
-    for field in dataclasses.fields(Program):
-        if not _all_have_type([fields[field.name]], field.type):
-            raise TypeError(f"{field.name} is not of type {field.type}")
-    program = Program(**{field.name: fields[field.name] for field in dataclasses.fields(Program)})
-    if not all(0 <= first <= last < program.world_size <= 2**24 for first, last in program.rank_spans):
-        raise ValueError("its ranks lie outside its world")
-    return program

@@ -10,8 +10,8 @@ import torch
 
 from onerank import settings
 from onerank._torch.tensors import processor_features
-from onerank.artifact.program import Difference
 from onerank.errors import Error
+from onerank.program.differences import Difference
 
 
 @dataclasses.dataclass(frozen=True)

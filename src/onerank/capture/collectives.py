@@ -11,10 +11,10 @@ from torch.distributed.tensor import DTensor
 from onerank._torch.meshes import group_named
 from onerank._torch.ops import Operator, Traits, assume
 from onerank._torch.overrides import Overrides
-from onerank.capture.doors import Doors
+from onerank.capture.rank_queries import RankQueries
 from onerank.capture.recorder import Recorder
 from onerank.errors import Refusal
-from onerank.graph.ir import EXCHANGE, Op
+from onerank.graph.ir import EXCHANGE, Collective, Op
 from onerank.signature.code import user_line
 from onerank.spmd.shards import Size, strides_in_order
 
@@ -53,8 +53,8 @@ class _Work:
 
 
 class Collectives:
-    def __init__(self, recorder: Recorder, doors: Doors) -> None:
-        self._recorder, self._doors = recorder, doors
+    def __init__(self, recorder: Recorder, ranks: RankQueries) -> None:
+        self._recorder, self._ranks = recorder, ranks
         self._receives: list[_Work] = []
 
     def __call__(self, kind: str, tensor: Tensor, group: dist.ProcessGroup, *options: Any) -> Tensor:
@@ -132,7 +132,7 @@ class Collectives:
         return self._recorder.fake(shape, strides_in_order(shape, range(len(shape))), like.dtype, like.device)
 
     def _record(self, kind: str, args: tuple[Any, ...], group: dist.ProcessGroup, results: Any) -> None:
-        op = Op(kind, self._recorder.operands(args), group=self._doors.group_name(group), line=user_line())
+        op = Op(Collective(kind, self._ranks.group_name(group)), self._recorder.operands(args))
         self._recorder.record(op, results)
 
     # Functional collectives, which arrive as operators.

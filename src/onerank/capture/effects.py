@@ -7,35 +7,33 @@ from typing import Any
 import numpy as np
 import torch
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from onerank._torch import ambient, devices, modules
-from onerank._torch import tensors as inside
+from onerank._torch import tensors as torch_tensors
 from onerank._torch.overrides import Overrides
-from onerank.artifact.program import Recipe
+from onerank.capture.fakes import Fakes, Forbidden
 from onerank.capture.reads import Reads
-from onerank.capture.results import Results
-from onerank.capture.stand_ins import Forbidden, StandIns, Watched
+from onerank.capture.results import ResultDescriber
+from onerank.capture.snapshots import Snapshot
 from onerank.errors import Refusal
 from onerank.graph.ir import leaves
-from onerank.signature.holders import ABSENT, Fields
-from onerank.signature.walk import attributes_of
+from onerank.program import results
+from onerank.signature.holders import ABSENT, Fields, attributes_of
 
-_MEND = "Only one rank runs a step's body, and only once. Make the change outside the step, or keep it in a tensor."
+_FIX = "Only one rank runs a step's body, and only once. Make the change outside the step, or keep it in a tensor."
 
 
 class StateChange(Refusal):
     """A change that cannot be replayed. `mark` lets a second trace find the line that makes it."""
 
     def __init__(self, what: str, mark: tuple[Any, ...] = ()) -> None:
-        super().__init__(f"the step changes {what}. {_MEND}")
+        super().__init__(f"the step changes {what}. {_FIX}")
         self.mark = mark
 
 
 class Effects:
-    def __init__(self, stand_ins: StandIns, reads: Reads, overrides: Overrides) -> None:
-        self._stand_ins, self._overrides = stand_ins, overrides
-        self._stepped: list[torch.optim.Optimizer] = []
+    def __init__(self, fakes: Fakes, reads: Reads, overrides: Overrides) -> None:
+        self._fakes, self._overrides = fakes, overrides
         self._scheduled: list[tuple[LRScheduler, tuple[Any, ...], dict[str, Any]]] = []
         self._deferred_kinds: set[type] = set()
         self._generators = _generator_states()
@@ -45,9 +43,6 @@ class Effects:
         self._ambient = ambient.ambient_state()
         reads.on_noted, reads.before_attribute = self._defer_scheduler, self._check_scheduler_read
 
-    def watching_optimizers(self) -> Any:
-        return register_optimizer_step_post_hook(lambda optimizer, *_: self._stepped.append(optimizer))
-
     def has_happened(self, mark: tuple[Any, ...]) -> bool:
         match mark:
             case ("generator",):
@@ -55,18 +50,18 @@ class Effects:
             case ("ambient", name):
                 return ambient.ambient_state()[name] != self._ambient[name]
             case ("buffer", path):
-                return path in self._stand_ins.changed_buffers()
+                return path in self._fakes.snapshots.changed_arrays()
             case ("tensor", path):
-                return path in self._stand_ins.tensors and self._tensor_problem(path) is not None
+                return path in self._fakes.tensors and self._tensor_problem(path) is not None
             case ("entry", number, key):
-                watched = list(self._stand_ins.watched.values())[number : number + 1]
+                watched = list(self._fakes.snapshots.by_holder.values())[number : number + 1]
                 return any(key in (None, changed) for each in watched for changed, _ in each.changes())
         return False
 
-    def recipes(self, results: Results) -> list[Recipe]:
+    def describe(self, describer: ResultDescriber, stepped: list[torch.optim.Optimizer]) -> list[results.Effect]:
         if _generator_states() != self._generators:
             raise StateChange("the state of `random` or `numpy.random`, so every call would draw alike", ("generator",))
-        for path in self._stand_ins.changed_buffers():
+        for path in self._fakes.snapshots.changed_arrays():
             raise StateChange(f"the array `{path}`", ("buffer", path))
         for name, value in ambient.ambient_state().items():
             if value != self._ambient[name] and name != "loss_parallel":
@@ -74,16 +69,18 @@ class Effects:
         if self._device and devices.current_device() != self._device:
             torch.cuda.set_device(self._device)
             raise StateChange("the current device and leaves it changed")
-        effects = [*self._tensor_effects(results), *self._container_effects(results)]
-        effects += [["stepped", self._path(optimizer)] for optimizer in dict.fromkeys(self._stepped)]
+        effects = [*self._tensor_effects(describer), *self._container_effects(describer)]
+        effects += [results.MarkStepped(self._path(optimizer)) for optimizer in dict.fromkeys(stepped)]
         for scheduler, args, kwargs in self._scheduled:
             effects.append(
-                ["schedule", self._path(scheduler), results.recipe((args, kwargs), "a scheduler's argument")]
+                results.StepScheduler(
+                    self._path(scheduler), describer.describe((args, kwargs), "a scheduler's argument")
+                )
             )
         return effects
 
     def _path(self, owner: Any) -> str:
-        if (path := self._stand_ins.path_of(owner)) is None:
+        if (path := self._fakes.path_of(owner)) is None:
             raise Refusal(f"The step makes its own {type(owner).__name__}. Make it once, outside the step.")
         return path
 
@@ -96,7 +93,7 @@ class Effects:
 
     def _schedule(self, scheduler: LRScheduler, *args: Any, **kwargs: Any) -> None:
         for group in attributes_of(scheduler)["optimizer"].param_groups:
-            self._stand_ins.replace(group, "lr", Forbidden(self._rate_is_unknown))
+            self._fakes.snapshots.take(group, "").put("lr", Forbidden(self._rate_is_unknown))
         self._scheduled.append((scheduler, args, kwargs))
 
     def _check_scheduler_read(self, owner: Any, name: str) -> None:
@@ -104,7 +101,7 @@ class Effects:
             raise self._rate_is_unknown()
 
     def _rate_is_unknown(self) -> Refusal:
-        return self._stand_ins.recorder.refuse(
+        return self._fakes.recorder.refuse(
             "the learning rate is used after `scheduler.step()`, which takes effect only when the compiled step ends. "
             "Call the scheduler last, or outside the step."
         )
@@ -112,65 +109,69 @@ class Effects:
     # Tensors.
 
     def _tensor_problem(self, path: str) -> str | None:
-        stand_in, recorder = self._stand_ins.tensors[path], self._stand_ins.recorder
-        if recorder.value(inside.local_of(stand_in.tensor)) is not recorder.inputs[path]:
+        fake, recorder = self._fakes.tensors[path], self._fakes.recorder
+        if recorder.value(torch_tensors.local_of(fake.tensor)) is not recorder.inputs[path]:
             return f"the shape or storage of `{path}` (as `.data = ...` does; `copy_` is fine)"
-        if stand_in.tensor.requires_grad != self._stand_ins.infos[path].requires_grad and stand_in.tensor.is_leaf:
+        if fake.tensor.requires_grad != self._fakes.signature.infos[path].requires_grad and fake.tensor.is_leaf:
             return f"`{path}.requires_grad`"
-        if self._stand_ins.attributes_changed(path):
+        if fake.has_new_extras():
             return f"an attribute or hook of the tensor `{path}`"
         return None
 
-    def _tensor_effects(self, results: Results) -> Iterator[Recipe]:
-        for path, stand_in in self._stand_ins.tensors.items():
-            tensor = stand_in.tensor
+    def _tensor_effects(self, describer: ResultDescriber) -> Iterator[results.Effect]:
+        for path, fake in self._fakes.tensors.items():
+            tensor = fake.tensor
             if problem := self._tensor_problem(path):
                 raise StateChange(problem, ("tensor", path))
-            if tensor.is_leaf and tensor.grad is not stand_in.gradient:
-                yield ["gradient", path, results.recipe(tensor.grad, f"{path}.grad")]
-            if stand_in.spec is not None and inside.spec_of(tensor).placements != stand_in.spec.placements:
-                yield ["layout", path, results.layout(tensor, path)]  # type: ignore[arg-type]
+            if tensor.is_leaf and tensor.grad is not fake.gradient:
+                yield results.SetGradient(path, describer.describe(tensor.grad, f"{path}.grad"))
+            if fake.spec is not None and torch_tensors.spec_of(tensor).placements != fake.spec.placements:
+                yield results.SetLayout(path, describer.layout(tensor, path))  # type: ignore[arg-type]
 
     # Containers.
 
-    def _container_effects(self, results: Results) -> Iterator[Recipe]:
+    def _container_effects(self, describer: ResultDescriber) -> Iterator[results.Effect]:
         handled: set[int] = set()
-        for home, owner in list(self._stand_ins.objects.items()):
+        for home, owner in list(self._fakes.signature.objects.items()):
             if isinstance(owner, torch.optim.Optimizer) and "param_groups" in vars(owner):
-                yield from self._state_effects(home, owner, results, handled)
-                yield from self._rate_effects(owner, results)
+                yield from self._state_effects(home, owner, describer, handled)
+                yield from self._rate_effects(owner, describer)
         owners = self._attribute_owners()
-        for number, watched in enumerate(list(self._stand_ins.watched.values())):
+        for number, watched in enumerate(list(self._fakes.snapshots.by_holder.values())):
             for key, value in () if id(watched.holder) in handled else watched.changes():
                 path = owners.get(id(watched.holder))
-                if _is_harmless(watched, key, value, self._stand_ins.objects.get(path or "")):
+                if _is_harmless(watched, key, value, self._fakes.signature.objects.get(path or "")):
                     continue
-                if path is None or not _swaps_tensors(watched, key, value, self._stand_ins.objects[path]):
+                if path is None or not _swaps_tensors(watched, key, value, self._fakes.signature.objects[path]):
                     entry = key if isinstance(key, str) else None
                     raise StateChange(f"`{_name(watched, key, path)}`", ("entry", number, entry))
-                yield ["attribute", path, key, results.recipe(value, f"{path}.{key}")]
+                yield results.SetAttribute(path, key, describer.describe(value, f"{path}.{key}"))
 
     def _attribute_owners(self) -> dict[int, str]:
         owners = {}
-        for path, owner in self._stand_ins.objects.items():
+        for path, owner in self._fakes.signature.objects.items():
             if type(owner).__dictoffset__ and not isinstance(owner, type | torch.Tensor) and not _is_namespace(owner):
-                owners[id(attributes_of(owner))] = path
+                owners[id(attributes_of(self._fakes.of(owner)))] = path
             if isinstance(owner, torch.nn.Module):
                 owners[id(vars(owner)[modules.BUFFERS])] = path
         return owners
 
-    def _rate_effects(self, optimizer: torch.optim.Optimizer, results: Results) -> Iterator[Recipe]:
+    def _rate_effects(self, optimizer: torch.optim.Optimizer, describer: ResultDescriber) -> Iterator[results.Effect]:
         """A step may set its own learning rates."""
         for group in optimizer.param_groups:
-            if (watched := self._stand_ins.watched.get(id(group))) and group.get("lr") is not watched.given.get("lr"):
+            if (watched := self._fakes.snapshots.by_holder.get(id(group))) and group.get("lr") is not watched.given.get(
+                "lr"
+            ):
                 watched.given["lr"] = group["lr"]
-                yield ["item", self._path(group), "lr", results.recipe(group["lr"], "A learning rate")]
+                yield results.SetItem(self._path(group), "lr", describer.describe(group["lr"], "A learning rate"))
 
-    def _state_effects(self, path: str, optimizer: Any, results: Results, handled: set[int]) -> Iterator[Recipe]:
+    def _state_effects(
+        self, path: str, optimizer: Any, describer: ResultDescriber, handled: set[int]
+    ) -> Iterator[results.Effect]:
         handled.add(id(optimizer.state))
         for parameter, table in list(optimizer.state.items()):
             handled.add(id(table))
-            watched = self._stand_ins.watched.get(id(table))
+            watched = self._fakes.snapshots.by_holder.get(id(table))
             for key, value in watched.changes() if watched else table.items():
                 if not isinstance(value, torch.Tensor | None) or not isinstance(parameter, torch.Tensor):
                     raise Refusal(
@@ -178,7 +179,9 @@ class Effects:
                         "compiled step cannot update. Keep it in a tensor, or step this optimizer outside."
                     )
                 where = f"{path}.state[{key!r}]"
-                yield ["state", path, results.recipe(parameter, where), key, results.recipe(value, where)]
+                yield results.SetOptimizerState(
+                    path, describer.describe(parameter, where), key, describer.describe(value, where)
+                )
 
 
 def _generator_states() -> tuple[Any, ...]:
@@ -190,7 +193,7 @@ def _is_namespace(owner: Any) -> bool:
     return type(owner).__name__ in ("module", "function")
 
 
-def _is_harmless(watched: Watched, key: Any, value: Any, owner: Any) -> bool:
+def _is_harmless(watched: Snapshot, key: Any, value: Any, owner: Any) -> bool:
     """Bookkeeping that no later call depends on."""
     if key == "__warningregistry__" or type(value).__name__ == "module":
         return True
@@ -205,7 +208,7 @@ def _is_harmless(watched: Watched, key: Any, value: Any, owner: Any) -> bool:
     return hasattr(type(owner), "__exit__") and type(owner).__module__.startswith("torch.")
 
 
-def _swaps_tensors(watched: Watched, key: Any, value: Any, owner: Any) -> bool:
+def _swaps_tensors(watched: Snapshot, key: Any, value: Any, owner: Any) -> bool:
     """Whether an attribute is given tensors, or has its tensors taken away."""
     if isinstance(owner, torch.nn.Module) and watched.holder is not vars(owner) and key not in watched.given:
         return False  # a new buffer
@@ -213,7 +216,7 @@ def _swaps_tensors(watched: Watched, key: Any, value: Any, owner: Any) -> bool:
     return all(isinstance(each, torch.Tensor | None) for each in new) and any(map(torch.is_tensor, new + old))
 
 
-def _name(watched: Watched, key: Any, owner_path: str | None) -> str:
+def _name(watched: Snapshot, key: Any, owner_path: str | None) -> str:
     if (isinstance(watched.holder, Fields) and key == "cell_contents") or not isinstance(key, str):
         return watched.path
     is_attribute = owner_path or isinstance(watched.holder, Fields) or "__name__" in watched.holder

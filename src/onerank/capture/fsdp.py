@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import Shard
 
 from onerank._torch import fsdp, modules
-from onerank._torch import tensors as inside
+from onerank._torch import tensors as torch_tensors
 from onerank._torch.overrides import Overrides
 from onerank.capture.collectives import Collectives
 from onerank.capture.recorder import Recorder
@@ -52,7 +52,7 @@ class _Block:
 
     def gather(self) -> list[Tensor]:
         # Casts go first, so that the gathers follow one another and can share a bucket.
-        locals_ = [_cast(p.compute_dtype, inside.local_of(t)) for p, t in zip(self.parameters, self.sharded)]
+        locals_ = [_cast(p.compute_dtype, torch_tensors.local_of(t)) for p, t in zip(self.parameters, self.sharded)]
         return list(map(self._gather, self.parameters, self.sharded, locals_))
 
     def _gather(self, parameter: fsdp.ShardedParameter, sharded: Tensor, local: Tensor) -> Tensor:
@@ -64,7 +64,9 @@ class _Block:
             local = self._rules.gather(local, Shard(parameter.dim), size, parameter.mesh, parameter.shard_axis)
         if spec is None:
             return local.detach()
-        return inside.wrap(local, inside.make_spec(spec.mesh, spec.placements, spec.shape, spec.stride, local.dtype))
+        return torch_tensors.wrap(
+            local, torch_tensors.make_spec(spec.mesh, spec.placements, spec.shape, spec.stride, local.dtype)
+        )
 
     def reduce(self, parameter: fsdp.ShardedParameter, sharded: Tensor, gradient: Any) -> Tensor | None:
         if gradient is None:
@@ -76,11 +78,11 @@ class _Block:
         if local.dtype == torch.float16:  # its sum could overflow
             local, divisor = local / divisor, 1
         if parameter.shard_axis is not None and mesh.size(parameter.shard_axis) > 1:
-            length = inside.local_of(sharded).size(parameter.dim)
+            length = torch_tensors.local_of(sharded).size(parameter.dim)
             local = self._rules.reduce_scatter(local, parameter.dim, "sum", mesh, parameter.shard_axis, length)
         if parameter.replicate_axis is not None and mesh.size(parameter.replicate_axis) > 1:
             local = self._collective("all_reduce", local, mesh.get_group(parameter.replicate_axis), "sum")
-        return inside.wrap((local.to(sharded.dtype) / divisor).contiguous(), inside.spec_of(sharded))
+        return torch_tensors.wrap((local.to(sharded.dtype) / divisor).contiguous(), torch_tensors.spec_of(sharded))
 
 
 class ShardedModules:
@@ -116,7 +118,7 @@ class ShardedModules:
             self._running.add(block)
             block.gathered = _Gather.apply(block, *block.sharded) if block.sharded else ()
             for tensor in block.gathered:
-                inside.mark_parameter(tensor)
+                torch_tensors.mark_parameter(tensor)
             block.install(block.gathered)
             if block.is_root and block.unit.device.type != "cpu":
                 args, kwargs = fsdp.map_tensors(lambda each: each.to(block.unit.device), (args, kwargs))
@@ -143,7 +145,7 @@ class ShardedModules:
         if was_freed:
             with torch.no_grad():
                 for old, new in zip(gathered, block.gather()):
-                    self._recorder.rebind(inside.local_of(old), inside.local_of(new))
+                    self._recorder.rebind(torch_tensors.local_of(old), torch_tensors.local_of(new))
         block.install(gathered)  # activation checkpointing looks for them on the module
         block.in_backward = True
         fsdp.after_backward(self.finish if block.is_root else block.rest)

@@ -6,17 +6,17 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from onerank._torch import devices, ops, triton
-from onerank._torch import tensors as inside
+from onerank._torch import tensors as torch_tensors
 from onerank._torch.overrides import Overrides
+from onerank.capture.fakes import Fakes
 from onerank.capture.recorder import Recorder
-from onerank.capture.stand_ins import StandIns
 from onerank.graph.ir import Formula, Helper, Op, leaves, map_leaves
 from onerank.signature.code import called_by_user
 
 
 class DirectAccess:
-    def __init__(self, recorder: Recorder, stand_ins: StandIns) -> None:
-        self._recorder, self._stand_ins = recorder, stand_ins
+    def __init__(self, recorder: Recorder, fakes: Fakes) -> None:
+        self._recorder, self._fakes = recorder, fakes
 
     def install(self, overrides: Overrides) -> None:
         triton.override_launches(overrides, self._launch)
@@ -40,7 +40,7 @@ class DirectAccess:
                 for chosen, shown in triton.launch_options(kernel, {**dict(zip(kernel.arg_names, args)), **kwargs})
             ]
         )
-        tensors = list(map(inside.local_of, tensors))
+        tensors = list(map(torch_tensors.local_of, tensors))
         operands = recorder.operands(map_leaves(self._operand, (kernel, grids, *args)))
         recorder.record_write(
             Op(Helper("launch_triton"), operands, recorder.operands(map_leaves(self._operand, kwargs))), tensors
@@ -48,13 +48,13 @@ class DirectAccess:
 
     def _operand(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return inside.local_of(value)
+            return torch_tensors.local_of(value)
         if triton.is_kernel(value):
-            if (path := self._stand_ins.path_of(value)) is None:
+            if (path := self._fakes.path_of(value)) is None:
                 raise self._recorder.refuse("this Triton kernel is made in the step. Define it at the top of a module.")
-            return self._recorder.position.object("triton_function", path)
+            return self._recorder.symbols.object("triton_function", path)
         if (name := triton.dtype_name(value)) is not None:
-            return Formula(f"triton_dtype({name!r})", frozenset())
+            return Formula(f"triton_dtype({name!r})")
         return triton.plain_constant(value)
 
     def _fused_update(self, op: ops.Operator, lists: tuple[Any, ...], options: dict[str, Any]) -> bool:
@@ -65,7 +65,7 @@ class DirectAccess:
             for each in layouts
         ):
             return False  # DTensor must redistribute first
-        lists, options = map_leaves(lambda x: inside.local_of(x) if torch.is_tensor(x) else x, (lists, options))
+        lists, options = map_leaves(lambda x: torch_tensors.local_of(x) if torch.is_tensor(x) else x, (lists, options))
         self._recorder.record_write(Op(op, *self._recorder.operands((lists, options))), list(leaves(lists)))
         return True
 

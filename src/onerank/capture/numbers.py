@@ -2,7 +2,6 @@
 
 import functools
 import math
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides, class_called_as
 from onerank.graph.ir import leaves
-from onerank.signature.code import is_user_frame
+from onerank.signature.code import called_by_user
 
 _PLAIN: dict[Any, Any] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _ARITHMETIC = ("__add__", "__radd__", "__sub__", "__rsub__", "__mul__", "__rmul__")
@@ -84,7 +83,7 @@ def _give_value_to_users(overrides: Overrides, kind: type, name: str, plain: typ
     """As a dict key or in a string, the user's code must get the value, and the program a condition."""
 
     def method(number: Any, *args: Any) -> Any:
-        return getattr(plain(number), name)(*args) if is_user_frame(sys._getframe(2)) else original(number, *args)
+        return getattr(plain(number), name)(*args) if called_by_user() else original(number, *args)
 
     original = overrides.method(kind, name, method)
 
@@ -112,7 +111,7 @@ def _add_truth_values(overrides: Overrides) -> None:
 
 def _apply_to_symbols(overrides: Overrides, name: str) -> None:
     def function(*args: Any) -> Any:
-        if len(args) == 1 and type(args[0]) in _PLAIN and is_user_frame(sys._getframe(2)):
+        if len(args) == 1 and type(args[0]) in _PLAIN and called_by_user():
             return symbolic.apply_math(name, _as_number(args[0]))
         return original(*args)
 

@@ -10,14 +10,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from onerank._torch import meshes, modules, sharding
-from onerank._torch import tensors as inside
+from onerank._torch import tensors as torch_tensors
 from onerank._torch.ops import Operator, Traits
 from onerank._torch.overrides import Overrides
-from onerank.artifact.program import GPU_SEED, SEED
 from onerank.capture.collectives import Collectives
-from onerank.capture.doors import Doors
+from onerank.capture.rank_queries import RankQueries
 from onerank.capture.recorder import Recorder
 from onerank.graph.ir import leaves
+from onerank.program.sources import GPU_SEED, SEED
 from onerank.signature.topology import mesh_identity
 from onerank.spmd.random import Draw, flat_index
 
@@ -44,8 +44,8 @@ _SECOND_GENERATOR = 2**20  # where its ops' numbers start, since `manual_seed` g
 class Randomness:
     """The CPU and the GPU each have a generator, as in eager. In a trace its state is the number of its last op."""
 
-    def __init__(self, recorder: Recorder, doors: Doors, collectives: Collectives) -> None:
-        self._recorder, self._doors, self._collectives = recorder, doors, collectives
+    def __init__(self, recorder: Recorder, ranks: RankQueries, collectives: Collectives) -> None:
+        self._recorder, self._ranks, self._collectives = recorder, ranks, collectives
         self._counts: collections.Counter[str] = collections.Counter()  # by device type
         self._first_numbers: dict[str, int] = {}
         self._made: dict[Any, Any] = {}  # seeds, and blocks of keys
@@ -119,14 +119,14 @@ class Randomness:
         mesh = target.device_mesh if isinstance(target, DTensor) else None
         if isinstance(target, DTensor):  # every element is overwritten, so nothing is left to reduce
             whole = [Replicate() if each.is_partial() else each for each in target.placements]
-            inside.set_spec(
-                target, inside.make_spec(target.device_mesh, whole, target.shape, target.stride(), target.dtype)
+            torch_tensors.set_spec(
+                target, torch_tensors.make_spec(target.device_mesh, whole, target.shape, target.stride(), target.dtype)
             )
             if target.device_mesh.get_coordinate() is None:
                 self._next_number(target.device.type)
                 return target
         named = {name: _local_like(value, target) for name, value in named.items() if name != "self"}
-        local = inside.local_of(target)
+        local = torch_tensors.local_of(target)
         draw = Draw(self._index(target), self._key(mesh, local.device))
         torch.ops.aten.copy_.default(local, _DISTRIBUTIONS[family](draw, named, target.dtype))
         return target
@@ -144,10 +144,10 @@ class Randomness:
         return torch.empty_like(tensors[0] if len(tensors) == 1 else tensors[0] + tensors[1], **options)
 
     def _index(self, target: Tensor) -> Tensor:
-        local = inside.local_of(target)
+        local = torch_tensors.local_of(target)
         positions = [torch.arange(size, device=local.device) for size in local.shape]
         if isinstance(target, DTensor):
-            mesh, shards = target.device_mesh, self._recorder.position
+            mesh, shards = target.device_mesh, self._recorder.symbols
             where = target.shape, target.placements, mesh.shape, mesh.get_coordinate() or ()
             if tuple(local.shape) != shards.local_shape(*where):
                 raise self._recorder.refuse(
@@ -170,7 +170,7 @@ class Randomness:
         if (id(seed), first) not in self._made:
             numbers = torch.arange(first, first + _KEYS_AT_ONCE, device=device)
             self._made[id(seed), first] = torch.ops.onerank.random_words(numbers, *seed.unbind())
-        return [words[number - first] for words in self._made[id(seed), first]]
+        return [words.select(0, number - first) for words in self._made[id(seed), first]]
 
     def _own_seed(self, kind: str) -> Tensor:
         """What this rank draws from one generator for this call. It lies on the host."""
@@ -186,7 +186,9 @@ class Randomness:
             seed = seed.to(device, non_blocking=True) if device.type == "cuda" else seed
             if mesh is not None:
                 for dim in (dim for dim in range(mesh.ndim) if mesh.size(dim) > 1):
-                    seed = self._collectives("broadcast", seed, mesh.get_group(dim), self._doors.origin(mesh, dim))
+                    seed = self._collectives(
+                        "broadcast", seed, mesh.get_group(dim), self._ranks.first_member(mesh, dim)
+                    )
             self._made[owner] = seed
         return self._made[owner]
 
@@ -209,7 +211,7 @@ def _local_like(parameter: Any, target: Tensor) -> Any:
         return parameter
     if not isinstance(parameter, DTensor):
         parameter = DTensor.from_local(parameter, target.device_mesh)
-    return inside.local_of(parameter.expand(target.shape).redistribute(placements=target.placements))
+    return torch_tensors.local_of(parameter.expand(target.shape).redistribute(placements=target.placements))
 
 
 def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -15,9 +15,10 @@ from onerank._torch import symbols as symbolic
 from onerank._torch.meshes import real_tensors
 from onerank._torch.ops import DispatchMode, Operator, Traits, out_of_place, traits_of
 from onerank._torch.tensors import inner_of, storage_id
-from onerank.capture.position import Position
+from onerank.capture.origins import Origins
+from onerank.capture.symbol_table import SymbolTable
 from onerank.errors import Refusal
-from onerank.graph.ir import CHECK, Formula, Helper, Op, Value, leaves, map_leaves, rewritten
+from onerank.graph.ir import Check, Formula, Helper, Op, Size, Symbol, Value, leaves, map_leaves, rewritten
 from onerank.signature.code import user_line
 
 aten = torch.ops.aten
@@ -31,9 +32,9 @@ class Recorder(DispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, position: Position) -> None:
+    def __init__(self, symbols: SymbolTable, origins: Origins) -> None:
         super().__init__()
-        self.position = position
+        self.symbols, self._origins = symbols, origins
         self.rules: list[Rule] = []
         self.ops: list[Op] = []
         self.constants: dict[Value, torch.Tensor] = {}
@@ -66,7 +67,7 @@ class Recorder(DispatchMode):
             sys.settrace(tracer)
 
     def fake(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: Any) -> torch.Tensor:
-        with self.paused(), self.position.symbols.fake_mode:
+        with self.paused(), self.symbols.env.fake_mode:
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     def add_input(self, path: str, tensor: torch.Tensor) -> None:
@@ -91,13 +92,17 @@ class Recorder(DispatchMode):
         )
 
     def operands(self, tree: Any) -> Any:
-        return map_leaves(lambda x: self.value(x) if isinstance(x, torch.Tensor) else self.position.formula(x), tree)
+        return map_leaves(lambda x: self.value(x) if isinstance(x, torch.Tensor) else self.symbols.formula(x), tree)
+
+    def append(self, op: Op) -> None:
+        op.origin = self._origins.now()
+        self.ops.append(op)
 
     def record(self, op: Op, results: Any) -> None:
         """Add an op that is not an operator, with the fake tensor or tensors that stand for its results."""
         op.returns_many = isinstance(results, list)
         op.results = [self._define(each) for each in leaves(results)]
-        self.ops.append(op)
+        self.append(op)
 
     def record_write(self, op: Op, tensors: Sequence[torch.Tensor]) -> None:
         """Add an op that has no shape rule and no result, and may write to `tensors`."""
@@ -105,14 +110,14 @@ class Recorder(DispatchMode):
         op.written = tuple(map(self.value, tensors))
         for tensor in tensors:
             symbolic.forget_known_value(tensor)
-        self.position.symbols.forget_values()
-        self.ops.append(op)
+        self.symbols.env.forget_values()
+        self.append(op)
 
     def record_flags(self) -> None:
         """If the step has changed a flag such as `allow_tf32`, the program changes it at the same point."""
         if (now := flags.kernel_flags()) != self._flags:
             self._flags = now
-            self.ops.append(Op(Helper("set_kernel_flags"), (), now, is_barrier=True))
+            self.append(Op(Helper("set_kernel_flags"), (), now, is_barrier=True))
 
     def rebind(self, old: torch.Tensor, new: torch.Tensor) -> None:
         """From now on take `old` and its views from `new`, an equal tensor, so that `old` can be freed."""
@@ -133,11 +138,11 @@ class Recorder(DispatchMode):
                 raise Refusal(
                     "The step writes to a tensor after `pin_memory()`, which may or may not copy it. Clone the result first."
                 )
-        defined_at = {name: at for at, op in enumerate(self.ops) for name in op.writes if isinstance(name, str)}
+        defined_at = {each: at for at, op in enumerate(self.ops) for each in op.writes if isinstance(each, Symbol)}
         checks: dict[int, list[Op]] = {}
-        for test in self.position.run_time_checks():
-            at = max(defined_at.get(name, 0) for name in test.names)
-            checks.setdefault(at, []).append(Op(CHECK, (test,)))
+        for test in self.symbols.run_time_checks():
+            at = max(defined_at.get(symbol, 0) for symbol in test.symbols)
+            checks.setdefault(at, []).append(Op(Check(), (test,), origin=self.ops[at].origin))
         return [each for at, op in enumerate(self.ops) for each in (op, *checks.get(at, ()))]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -219,9 +224,9 @@ class Recorder(DispatchMode):
             self.record_flags()
         if traits.written:
             node.written = self._written(traits, node)
-            self.position.symbols.forget_values()
+            self.symbols.env.forget_values()
         if traits.family == "as_strided" and len(args) > 3 and node.args[0].base in self.inputs.values():
-            self.ops.append(Op(torch.ops.onerank.require_no_offset.default, (node.args[0].base,)))
+            self.append(Op(torch.ops.onerank.require_no_offset.default, (node.args[0].base,)))
         if traits.is_pointwise and not any(map(symbolic.has_known_value, tensors)):
             # A float never changes the result's shape, and PyTorch's shape rules would only put guards on it.
             args, kwargs = map_leaves(lambda x: 1.5 if isinstance(x, torch.SymFloat) else x, (args, kwargs))
@@ -233,7 +238,7 @@ class Recorder(DispatchMode):
         else:
             with symbolic.symbolic_shape_rules():
                 result = op(*args, **kwargs)
-        self.position.symbols.forget_new_unbacked()
+        self.symbols.env.forget_new_unbacked()
         if result is None or traits.returns_tensors or traits.family == "_local_scalar_dense":
             return self._add(node, traits, result)
         return result
@@ -242,7 +247,7 @@ class Recorder(DispatchMode):
         if traits.changes_view:  # the tensor becomes another view of its storage, and the storage is untouched
             if traits.family.startswith(("resize", "set_")):
                 raise self.refuse(f"`{traits.family}` changes a tensor's storage. Make a new tensor instead.")
-            node.target = out_of_place(node.target)
+            node.target = out_of_place(cast(Operator, node.target))
             return ()
         named = traits.bind(node.args, node.kwargs)
         return tuple(each for each in leaves([named.get(name) for name in traits.written]) if isinstance(each, Value))
@@ -254,15 +259,15 @@ class Recorder(DispatchMode):
             result = map_leaves(self._unshared, result)
         sizes = []
         for each in result if node.returns_many else [result]:
-            entry: Value | str | None = None
+            entry: Value | Symbol | None = None
             if isinstance(each, torch.Tensor) and self._find(each) is None:
                 if not is_view and storage_id(each) in self._known:
                     raise self.refuse(f"`{traits.name}` resizes its `out` tensor. Assign its result instead.")
                 new = self._name_sizes(each)
                 entry = self._define(each, node if is_view else None)
-                sizes += [(name, entry, accessor) for name, accessor in new]
+                sizes += [Size(symbol, entry, accessor) for symbol, accessor in new]
             elif isinstance(each, symbolic.SYMBOLIC):
-                entry = self.position.bind_unbacked(each)
+                entry = self.symbols.bind_unbacked(each)
             elif isinstance(each, list):
                 raise self.refuse(f"`{traits.name}` returns nested lists, which a graph cannot hold.")
             node.results.append(entry)
@@ -270,7 +275,7 @@ class Recorder(DispatchMode):
         if self.device:
             self._order_around_copies(node, traits)
         if node.sizes or not is_view:
-            self.ops.append(node)
+            self.append(node)
         return result
 
     def _order_around_copies(self, node: Op, traits: Traits) -> None:
@@ -290,10 +295,10 @@ class Recorder(DispatchMode):
             return self.fake(result.shape, result.stride(), result.dtype, result.device)
         return result
 
-    def _name_sizes(self, tensor: torch.Tensor) -> list[tuple[str, str]]:
+    def _name_sizes(self, tensor: torch.Tensor) -> list[tuple[Symbol, str]]:
         found: list[tuple[Any, str]] = [(size, f"size({dim})") for dim, size in enumerate(tensor.shape)]
         found.append((tensor.storage_offset(), "storage_offset()"))
-        named = [(self.position.bind_unbacked(size), how) for size, how in found if isinstance(size, torch.SymInt)]
+        named = [(self.symbols.bind_unbacked(size), how) for size, how in found if isinstance(size, torch.SymInt)]
         return [(name, how) for name, how in named if name]
 
     def _find(self, tensor: torch.Tensor) -> Value | None:
@@ -301,8 +306,8 @@ class Recorder(DispatchMode):
         return table.get(_geometry(tensor)) if table else None
 
     def _define(self, tensor: torch.Tensor, view: Op | None = None) -> Value:
-        shape: tuple[int | Formula, ...] = tuple(map(self.position.formula, tensor.shape))
-        strides = tuple(map(self.position.formula, tensor.stride()))
+        shape: tuple[int | Formula, ...] = tuple(map(self.symbols.formula, tensor.shape))
+        strides = tuple(map(self.symbols.formula, tensor.stride()))
         if (device := symbolic.device_of(tensor)).type not in ("cpu", "meta"):
             self.device = self.device or devices.current_device() or device
             if device != self.device:

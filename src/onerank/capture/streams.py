@@ -14,8 +14,8 @@ from onerank._torch.symbols import FakeTensor
 from onerank.capture.recorder import Recorder
 from onerank.graph.ir import Formula, Helper, Op
 
-_CALLERS = Formula("current_stream()", frozenset())
-_DEFAULT = Formula("default_stream()", frozenset())
+_CALLERS = Formula("current_stream()")
+_DEFAULT = Formula("default_stream()")
 _STREAM, _EVENT = torch.Stream, torch.Event
 
 
@@ -103,15 +103,15 @@ class Streams:
         if not isinstance(value, _STREAM | _EVENT):
             return value
         kind, stem = (_Stream, "stream") if isinstance(value, _STREAM) else (_Event, "event")
-        return kind(self, type(value), self.recorder.position.object(f"cuda_{stem}", path), value.device)
+        return kind(self, type(value), self.recorder.symbols.object(f"cuda_{stem}", path), value.device)
 
     def finish(self) -> None:
         if self.current is not self._callers:
             raise self.recorder.refuse("the step leaves another stream current. Use `with torch.cuda.stream(...)`.")
 
     def new_event(self, kind: type) -> _Event:
-        event = _Event(self, kind, self.recorder.position.variable("cuda_event"), self.current.device)
-        self.recorder.ops.append(Op(Helper("torch.cuda.Event"), (), results=[event.name.text]))
+        event = _Event(self, kind, self.recorder.symbols.variable("cuda_event"), self.current.device)
+        self.recorder.append(Op(Helper("torch.cuda.Event"), (), results=[*event.name.symbols]))
         return event
 
     def switch(self, stream: Any) -> None:
@@ -136,7 +136,7 @@ class Streams:
             self._barrier("invoke", later.name, "wait_stream", earlier.name)
 
     def _barrier(self, function: str, *args: Any) -> None:
-        self.recorder.ops.append(Op(Helper(function), args, is_barrier=True))
+        self.recorder.append(Op(Helper(function), args, is_barrier=True))
 
     def _operand(self, thing: Any) -> Any:
         if isinstance(thing, torch.Tensor):

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from onerank import settings
-from onerank.artifact import toolchain
+from onerank.artifact import codec, toolchain
 from onerank.artifact.cache import SUFFIX, reading
 from onerank.artifact.format import GRAPH
-from onerank.artifact.program import Difference, Program, differences
 from onerank.cli.tables import size, table
 from onerank.errors import ArtifactError, Error
+from onerank.program.differences import Difference, differences
+from onerank.program.program import CollectiveCall, Program
 from onerank.report import name_ranks
 
 _MOST_INPUTS = 24
@@ -56,17 +57,17 @@ def _report(path: Path, with_graph: bool) -> dict[str, Any]:
 
 
 def _describe(program: Program) -> dict[str, Any]:
-    facts = {**program.facts, **program.read_facts}
+    facts = {**program.facts, **program.guards.read_facts}
     return {
         "step": program.name,
         "backend": program.backend,
         "world_size": program.world_size,
         "ranks": program.ranks,
-        "conditions": [{"test": each["test"], "line": each["line"]} for each in program.conditions],
-        "symbols": program.symbols,
+        "conditions": codec.encode(program.guards.conditions),
+        "symbols": codec.encode(program.guards.symbols),
         "inputs": [
-            {"path": path, "tensor": facts.get(path, "the call's random key"), "written": path in program.mutated}
-            for path in program.inputs
+            {"path": path, "tensor": facts.get(path, "the call's random key"), "written": path in program.main.mutated}
+            for path in program.main.inputs
         ],
         "collectives": [_collective(each) for each in program.collectives],
         "toolchain": program.toolchain,
@@ -74,12 +75,12 @@ def _describe(program: Program) -> dict[str, Any]:
     }
 
 
-def _collective(entry: dict[str, Any]) -> dict[str, Any]:
-    shape = [int(each) if each.isdecimal() else each for each in entry["shape"]]
-    bits = re.search(r"\d+", entry["dtype"])
+def _collective(entry: CollectiveCall) -> dict[str, Any]:
+    shape = [int(each) if each.isdecimal() else each for each in entry.shape]
+    bits = re.search(r"\d+", entry.dtype)
     known = all(isinstance(each, int) for each in shape)
     count = math.prod(shape) * (int(bits[0]) // 8 if bits else 1) if known else None
-    return {name: entry[name] for name in ("op", "group", "dtype", "line")} | {"shape": shape, "bytes": count}
+    return {name: getattr(entry, name) for name in ("op", "group", "dtype", "line")} | {"shape": shape, "bytes": count}
 
 
 def _readable(report: dict[str, Any]) -> str:
@@ -139,9 +140,9 @@ def _fields(path: Path) -> dict[str, str]:
         graph = next(each["sha256"][:12] for each in reader.listing if each["name"] == GRAPH)
     return {
         **program.facts,
-        **program.read_facts,
-        **dict.fromkeys(program.varying, "an input"),
-        **program.pins,
+        **program.guards.read_facts,
+        **dict.fromkeys(program.guards.varying, "an input"),
+        **program.guards.pins,
         **program.toolchain,
         "ranks": program.summary(),
         "collectives": str(len(program.collectives)),

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import importlib
 import itertools
 import multiprocessing
 import os
@@ -12,9 +11,10 @@ from pathlib import Path
 
 from onerank import settings
 from onerank.artifact import toolchain
-from onerank.artifact.program import Program
 from onerank.cli.probe import Outcome, Probe, Script
 from onerank.errors import Error
+from onerank.program.program import Program
+from onerank.program.sources import Environment
 from onerank.report import name_ranks
 
 _MOST_FRUITLESS_PROBES = 3
@@ -26,7 +26,6 @@ def main(options: argparse.Namespace) -> int:
     os.environ["ONERANK_CACHE_DIR"] = str((options.cache_dir or settings.cache_dir()).absolute())
     os.environ.update({"ONERANK_ISA": options.isa} if options.isa else {})
     toolchain.target(must_run_here=False)
-    importlib.import_module("onerank.lower.build")  # once, for all the probes that fork from this process
 
     search = _Search(script)
     search.cover(options.probe)
@@ -100,20 +99,23 @@ class _Search:
         return f"ranks whose modules and stored values are like those of {name_ranks(users)}"
 
     def _is_superseded(self, program: Program) -> bool:
-        return any(each.key == program.key and {*program.varying} < {*each.varying} for each in self._programs.values())
+        return any(
+            each.key == program.key and {*program.guards.varying} < {*each.guards.varying}
+            for each in self._programs.values()
+        )
 
     def _reads_environment(self) -> bool:
-        reads = [read for program in self._programs.values() for read in program.reads]
-        return any(read[0] == "environment" and read[1].endswith("RANK") for read in reads)
+        reads = [read for program in self._programs.values() for read in program.guards.reads]
+        return any(isinstance(read, Environment) and read.name.endswith("RANK") for read in reads)
 
     def _kind(self, rank: int) -> frozenset[str]:
         """Equal for ranks that need the same programs, whichever numbers those take as inputs."""
         return frozenset(
-            f"{each.key} {each.read_facts} {each.rank_spans}" for each in self._probe(rank).programs.values()
+            f"{each.key} {each.guards.read_facts} {each.rank_spans}" for each in self._probe(rank).programs.values()
         )
 
     def _search_line(self, line: list[int]) -> None:
-        """Try the first ranks while they are new, and the last; then halve each stretch whose ends differ."""
+        """Try the first ranks while they are new, and the last; then bisect each range whose ends differ."""
         kinds, position = {self._kind(line[0])}, 0
         while position + 1 < len(line):
             position += 1
@@ -121,15 +123,15 @@ class _Search:
                 break
             kinds.add(self._kind(line[position]))
         kinds.add(self._kind(line[-1]))
-        stretches, patience = [(position, len(line) - 1)], len(line).bit_length()
+        ranges, patience = [(position, len(line) - 1)], len(line).bit_length()
         fruitless = 0
-        while stretches and fruitless <= len(kinds) * patience:
-            low, high = stretches.pop(0)
+        while ranges and fruitless <= len(kinds) * patience:
+            low, high = ranges.pop(0)
             if high - low > 1 and self._kind(line[low]) != self._kind(line[high]):
                 middle = (low + high) // 2
                 fruitless = fruitless + 1 if self._kind(line[middle]) in kinds else 0
                 kinds.add(self._kind(line[middle]))
-                stretches += [(low, middle), (middle, high)]
+                ranges += [(low, middle), (middle, high)]
 
     def _cover_conditions(self) -> None:
         """Run as each rank that the conditions of some step's programs all leave out."""

@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,13 +18,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from onerank._torch import meshes
 from onerank._torch.overrides import Overrides
-from onerank.artifact.cache import file_name
-from onerank.artifact.program import Program
+from onerank.cli.dry_run import DryResolver
 from onerank.cli.rank_tracking import RankTracker
 from onerank.errors import Error
-from onerank.runtime import rehearsal
-from onerank.signature.call import Signature
-from onerank.signature.code import is_user_frame, user_line
+from onerank.program.program import Program
+from onerank.runtime.resolver import Resolution
+from onerank.signature.code import called_by_user, user_line
+from onerank.step import Step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Probe:
         self._script, self._rank, self._pipe = script, rank, pipe
         self._outcome, self._calls = Outcome(), 0
         self._tracker = RankTracker(script.world_size, rank)
-        self.in_step = False
+        self._in_step = False
 
     def run(self) -> NoReturn:
         script, per_node = self._script, self._script.ranks_per_node
@@ -64,7 +65,7 @@ class Probe:
             os.environ["LOCAL_RANK"] = str(self._rank % per_node % script.gpus)
         sys.argv = [script.target, *script.arguments]
         sys.path.insert(0, os.getcwd() if script.is_module else str(Path(script.target).resolve().parent))
-        rehearsal.listener = self
+        Step.resolver_class, DryResolver.listener = DryResolver, self
         sys.addaudithook(self._on_audit)
         try:
             with Overrides() as overrides:
@@ -82,16 +83,23 @@ class Probe:
             self._stop(f"The script raised {type(error).__name__}: {error}")
         self._stop()
 
-    def compiled(self, folder: Path, program: Program) -> None:
-        self._outcome.compiled.add(folder / file_name(program))
+    @contextlib.contextmanager
+    def onerank_at_work(self) -> Iterator[None]:
+        before, self._in_step = self._in_step, True
+        try:
+            yield
+        finally:
+            self._in_step = before
 
-    def called(self, folder: Path, program: Program, signature: Signature, is_new: bool) -> None:
+    def called(self, path: Path, resolution: Resolution, was_compiled: bool) -> None:
         """Told of each call of a compiled step, before any made-up result is returned."""
         self._calls += 1
-        self._outcome.programs[folder / file_name(program)] = program
-        for root, layout in signature.topology.axes.values():
-            self._tracker.note_axis(signature.topology.meshes[root], layout)
-        if self._calls == self._script.calls or (self._script.calls is None and not is_new):
+        self._outcome.programs[path] = resolution.binding.program
+        self._outcome.compiled.update([path] * was_compiled)
+        topology = resolution.fit.signature.topology
+        for axis in topology.axes.values():
+            self._tracker.note_axis(topology.meshes[axis.root], (axis.sizes, axis.strides))
+        if self._calls == self._script.calls or (self._script.calls is None and resolution.is_repeat):
             self._stop()
 
     def _stop(self, error: str = "") -> NoReturn:
@@ -109,7 +117,7 @@ class Probe:
         os._exit(0)
 
     def _before_write(self, path: Any) -> None:
-        if self._calls and not self.in_step:
+        if self._calls and not self._in_step:
             print(f"Stopped at {user_line()}, before the script could save made-up results to {path}.", file=sys.stderr)
             self._stop()
 
@@ -142,7 +150,7 @@ class Probe:
         def track(owner: Any, name: str, values: Any, everywhere: bool = False) -> None:
             def tracked(*args: Any, **kwargs: Any) -> Any:
                 value = original(*args, **kwargs)
-                by_user = not self.in_step and _called_by_user()
+                by_user = not self._in_step and called_by_user("os", "collections.abc")
                 return values(value, *args, **kwargs) if by_user else value
 
             original = (overrides.function if everywhere else overrides.method)(owner, name, tracked)
@@ -159,16 +167,6 @@ class Probe:
         track(DeviceMesh, "get_local_rank", tracker.local_rank)
         track(DeviceMesh, "get_coordinate", tracker.coordinate)
         track(type(os.environ), "__getitem__", environment)
-
-
-def _called_by_user() -> bool:
-    frame: Any = sys._getframe(2)
-    while frame.f_globals.get("__name__") in ("os", "collections.abc", __name__) or frame.f_code.co_name in (
-        "switch",
-        "_forward",
-    ):
-        frame = frame.f_back
-    return is_user_frame(frame)
 
 
 def _run_as_main(path: str) -> None:

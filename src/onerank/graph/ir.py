@@ -1,12 +1,13 @@
 """A step as a list of ops on local tensors.
 
-Ops keep eager's meaning: they may write in place, and views share their base's storage. A view is not an op in the
-list. It remembers how it was taken, and is taken again wherever it is needed.
+Ops keep eager's meaning: they may write in place, and views share their base's storage. Until waits are placed, a view is not
+an op in the list: it remembers how it was taken, so that passes need not move it.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -15,17 +16,36 @@ import torch
 
 from onerank._torch.ops import Operator, Traits, traits_of
 
-CHECK = "check"  # the target of an op that tests a formula at run time
-EXCHANGE = "exchange"  # point-to-point sends and receives
+EXCHANGE = "exchange"  # the collective that is a batch of sends and receives
+
+
+@dataclasses.dataclass(frozen=True)
+class Symbol:
+    """A variable that is no tensor: an input of the graph, or the result of an op."""
+
+    name: str
+    kind: type = int  # or bool, float or object
 
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
-    """A number computed from symbols, as Python text."""
+    """Something computed from symbols, as Python text."""
 
     text: str
-    names: frozenset[str]
+    symbols: frozenset[Symbol] = dataclasses.field(default=frozenset(), repr=False)
     is_float: bool = False
+
+    @staticmethod
+    def of(symbol: Symbol) -> Formula:
+        return Formula(symbol.name, frozenset([symbol]), symbol.kind is float)
+
+    @property
+    def names(self) -> set[str]:
+        return {symbol.name for symbol in self.symbols}
+
+
+class Handle:
+    """A collective that is under way."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -62,26 +82,107 @@ class Value:
         return total
 
 
+# What an op may do, besides calling one of PyTorch's operators.
+
+
+@dataclasses.dataclass(frozen=True)
+class Collective:
+    """Once waits are placed it only starts, and its result is a handle."""
+
+    kind: str  # a method of `runtime.groups.Group`
+    group: str
+
+    @property
+    def is_point_to_point(self) -> bool:
+        return self.kind == EXCHANGE
+
+
+@dataclasses.dataclass(frozen=True)
+class Wait:
+    """Takes a handle, and gives the collective's results."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Free:
+    """Drops its arguments."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """Raises unless its formula holds."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Measure:
+    """Defines a symbol as a size of its tensor that depends on data."""
+
+    accessor: str  # such as `size(0)`
+
+
+@dataclasses.dataclass(frozen=True)
+class Conform:
+    """Replaces its tensor by a copy, if the kernel that made it did not keep to the traced layout."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Helper:
-    """A function that the loader provides, for work that is no operator."""
+    """Calls a function that the loader provides."""
 
     name: str
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """Calls a region, which lowering fuses into kernels."""
+
+    name: str
+    graph: Graph
+    outer_names: dict[str, str]  # of its int symbols, in the graph where it was first met
+
+
+Target = Operator | Collective | Wait | Free | Check | Measure | Conform | Helper | Call
+
+
+class Phase(enum.StrEnum):
+    FORWARD = enum.auto()
+    BACKWARD = enum.auto()
+    OPTIMIZER = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Where an op came from. One in a backward pass has the line and the module of its forward op."""
+
+    line: str = ""  # such as `train.py:12`
+    module: str = ""  # such as `model.layers.0`
+    phase: Phase = Phase.FORWARD
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """A symbol that is read off an op's result."""
+
+    symbol: Symbol
+    value: Value
+    accessor: str
+
+
 @dataclasses.dataclass(eq=False)
 class Op:
-    target: Any  # an operator, the name of a collective, CHECK, a helper, or a lowered region
+    target: Target
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
-    results: list[Value | str | None] = dataclasses.field(default_factory=list)  # a str is a symbol
+    results: list[Value | Symbol | Handle | None] = dataclasses.field(default_factory=list)  # None is unused
     returns_many: bool = False
     written: tuple[Value, ...] = ()
-    sizes: tuple[tuple[str, Value, str], ...] = ()  # symbols read off results: name, result, and such as "size(0)"
-    group: str | None = None
+    sizes: tuple[Size, ...] = ()
     seed: Value | None = None  # for a stock random op, which runs from this key
-    line: str = ""
     is_barrier: bool = False  # no other op may move past it
+    origin: Origin = Origin()
+
+    @property
+    def collective(self) -> Collective | None:
+        return self.target if isinstance(self.target, Collective) else None
 
     @property
     def traits(self) -> Traits | None:
@@ -109,13 +210,13 @@ class Op:
     def writes(self) -> frozenset[Hashable]:
         """The storage that it changes or creates, and the symbols that it defines."""
         created = [each for each in self.results if each is not None and getattr(each, "view", None) is None]
-        return frozenset([*(value.storage for value in self.written), *created, *(name for name, _, _ in self.sizes)])
+        return frozenset([*(value.storage for value in self.written), *created, *(each.symbol for each in self.sizes)])
 
 
 @dataclasses.dataclass
 class Graph:
     inputs: dict[str, Value]  # by a name to print
-    symbols: list[str]
+    symbols: list[Symbol]
     groups: list[str]
     constants: dict[Value, torch.Tensor]
     ops: list[Op]
@@ -143,7 +244,7 @@ class Footprint:
 
 
 def needs(operand: Value | Formula) -> frozenset[Hashable]:
-    return operand.needs if isinstance(operand, Value) else operand.names
+    return operand.needs if isinstance(operand, Value) else operand.symbols
 
 
 def leaves(tree: Any) -> Iterator[Any]:

@@ -7,8 +7,8 @@ the last. Ranks check at load that their buckets agree, and send one by one if t
 import dataclasses
 from typing import Any
 
-from onerank.graph.ir import Footprint, Graph, Op
-from onerank.lower.regions import is_light
+from onerank.graph.ir import Collective, Footprint, Graph, Op
+from onerank.lower.fusible import is_light
 
 _KINDS = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor")
 _SMALL_BYTES = 2**20
@@ -18,14 +18,14 @@ _MOST_HEAVY_OPS_BETWEEN = 16  # so that a gather does not drag in the next block
 
 def _size(op: Op) -> int | None:
     """The bytes on the larger side of a collective that can go in a bucket."""
-    if op.target not in _KINDS:
+    if not op.collective or op.collective.kind not in _KINDS:
         return None
     sizes: list[Any] = [op.args[0].nbytes, op.values[0].nbytes]
     return max(sizes) if None not in sizes and 0 < max(sizes) <= _SMALL_BYTES else None
 
 
 def _kind(op: Op) -> Any:
-    return op.target, op.group, op.args[1:], op.args[0].dtype, op.args[0].device
+    return op.target, op.args[1:], op.args[0].dtype, op.args[0].device
 
 
 class _Bucket:
@@ -46,12 +46,12 @@ class _Bucket:
         first = self.members[0]
         tensors = [member.args[0] for member in self.members]
         results: list[Any] = [member.values[0] for member in self.members]
-        joined = Op(f"{first.target}_bucket", (tensors, *first.args[1:]), {}, results, True, group=first.group)
-        return [joined, *self.put_off]
+        assert first.collective
+        target = Collective(f"{first.collective.kind}_bucket", first.collective.group)
+        return [Op(target, (tensors, *first.args[1:]), {}, results, True, origin=first.origin), *self.put_off]
 
 
-def bucket_collectives(graph: Graph) -> tuple[Graph, dict[Op, int]]:
-    """Also returns, for each collective, the number of the bucket that it went into."""
+def bucket_collectives(graph: Graph) -> Graph:
     ops: list[Op] = []
     buckets = [_Bucket()]
 
@@ -62,7 +62,7 @@ def bucket_collectives(graph: Graph) -> tuple[Graph, dict[Op, int]]:
 
     for op in graph.ops:
         bucket = buckets[-1]
-        if op.group:
+        if op.collective:
             bucket = bucket if bucket.admits(op) else close()
             if size := _size(op):
                 bucket.members.append(op)
@@ -81,5 +81,4 @@ def bucket_collectives(graph: Graph) -> tuple[Graph, dict[Op, int]]:
                 close()
         ops.append(op)
     close()
-    numbers = {op: number for number, each in enumerate(buckets) if len(each.members) > 1 for op in each.members}
-    return dataclasses.replace(graph, ops=ops), numbers
+    return dataclasses.replace(graph, ops=ops)

@@ -4,17 +4,19 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from onerank._torch import inductor
 from onerank._torch import symbols as symbolic
+from onerank._torch.ops import Operator
 from onerank.artifact.toolchain import InstructionSet
-from onerank.graph.ir import Formula, Op, Value, map_leaves
+from onerank.graph.ir import Call, Formula, Graph, Op, Value, map_leaves
 from onerank.graph.printer import as_python, literal
-from onerank.lower.regions import Region
-from onerank.lower.wrapper import Wrappers
+from onerank.lower.kernel_code import KernelCode
+from onerank.lower.passes import passes_from, run_passes
+from onerank.lower.waits import place_waits
 from onerank.report import log
 from onerank.spmd.threefry import threefry
 
@@ -47,20 +49,20 @@ class _Compiled:
     misplaced: list[int]  # outputs that Inductor lays out otherwise than the trace, or shares with something else
 
 
-def region_source(region: Region, values: Mapping[str, Any], isa: InstructionSet, wrappers: Wrappers) -> str:
+def region_source(region: Call, values: Mapping[str, Any], isa: InstructionSet, kernels: KernelCode) -> str:
     """Whatever Inductor assumes about sizes and addresses is tested on each call, so that it never costs the job a program."""
     try:
-        compiled = _compile(region, values, isa, wrappers)
+        compiled = _compile(region, values, isa, kernels)
     except Exception as error:
         names = sorted({op.traits.family for op in region.graph.ops if op.traits})
         log.warning("Inductor cannot fuse %s (%s), so these ops run one by one.", names, str(error).partition("\n")[0])
-        log.debug("The region:\n%s", as_python(region.graph, region.name), exc_info=True)
-        return as_python(region.graph, region.name, to_run=True)
+        log.debug("The region:\n%s", _unfused(region.graph, region.name), exc_info=True)
+        return _unfused(region.graph, region.name)
     graph = region.graph
-    parameters = [*graph.inputs, *graph.symbols]
+    parameters, device = [*graph.inputs, *(each.name for each in graph.symbols)], literal(torch.device(_device(graph)))
     arguments = [
-        f"scalar({name}, {literal(torch.device(region.device))})" if name.startswith("f") else name
-        for name in parameters
+        *graph.inputs,
+        *(f"scalar({each.name}, {device})" if each.kind is float else each.name for each in graph.symbols),
     ]
     lines = [f"def {region.name}({', '.join(parameters)}):"]
     if compiled.guards:
@@ -71,12 +73,20 @@ def region_source(region: Region, values: Mapping[str, Any], isa: InstructionSet
         strides = [getattr(each, "text", each) for each in graph.outputs[position].strides]  # type: ignore[union-attr]
         lines += [f"    out[{position}] = restrided(out[{position}], [{', '.join(map(str, strides))}])"]
     source = "\n".join([*lines, "    return out\n"])
-    return source + "\n\n" + as_python(graph, f"{region.name}_unfused", to_run=True) if compiled.guards else source
+    return source + "\n\n" + _unfused(graph, f"{region.name}_unfused") if compiled.guards else source
 
 
-def _compile(region: Region, values: Mapping[str, Any], isa: InstructionSet, wrappers: Wrappers) -> _Compiled:
-    graph, symbols = region.graph, symbolic.Symbols()
-    ints = {name: symbols.new(name, values.get(origin, _TYPICAL_COUNT)) for name, origin in region.symbols.items()}
+def _unfused(graph: Graph, name: str) -> str:
+    return as_python(run_passes(graph, passes_from(place_waits)), name)
+
+
+def _device(graph: Graph) -> str:
+    return next(each for each in (*graph.ops[0].operands, *graph.ops[0].values) if isinstance(each, Value)).device
+
+
+def _compile(region: Call, values: Mapping[str, Any], isa: InstructionSet, kernels: KernelCode) -> _Compiled:
+    graph, symbols = region.graph, symbolic.SymbolicEnv()
+    ints = {name: symbols.new(name, values.get(origin, _TYPICAL_COUNT)) for name, origin in region.outer_names.items()}
     names = {symbolic.expression(number): name for name, number in ints.items()}
 
     def sizes(formulas: Any) -> Any:
@@ -93,7 +103,7 @@ def _compile(region: Region, values: Mapping[str, Any], isa: InstructionSet, wra
             for v in graph.inputs.values()
         ]
         floats = [
-            torch.empty((), dtype=torch.float64, device=region.device) for name in graph.symbols if name not in ints
+            torch.empty((), dtype=torch.float64, device=_device(graph)) for each in graph.symbols if each.kind is float
         ]
     written = {value.base for op in graph.ops for value in op.written}
     source, misplaced = inductor.generate(
@@ -108,17 +118,17 @@ def _compile(region: Region, values: Mapping[str, Any], isa: InstructionSet, wra
     guards = [f"({symbolic.as_python(test, names)})" for test, _ in symbols.guards()]
     if addresses := [f"{name}.data_ptr()" for name, value in graph.inputs.items() if value.is_aligned]:
         guards.append(f"not ({' | '.join(addresses)}) & 15")
-    return _Compiled(wrappers.add(source), guards, misplaced)
+    return _Compiled(kernels.add(source), guards, misplaced)
 
 
 def _evaluate(formula: Formula, numbers: Mapping[str, Any]) -> Any:
     return eval(formula.text, _SYMBOLIC_BUILTINS, numbers)
 
 
-def _replay(region: Region, *arguments: Any) -> list[torch.Tensor]:
+def _replay(region: Call, *arguments: Any) -> list[torch.Tensor]:
     graph = region.graph
     tensors = dict(zip(graph.inputs.values(), arguments))
-    numbers = dict(zip(graph.symbols, arguments[len(tensors) :]))
+    numbers = dict(zip((each.name for each in graph.symbols), arguments[len(tensors) :]))
     viewed = {each.base for op in graph.ops for each in op.operands if isinstance(each, Value) and each.view}
 
     def operand(thing: Any) -> Any:
@@ -133,7 +143,7 @@ def _replay(region: Region, *arguments: Any) -> list[torch.Tensor]:
     def run(op: Op) -> None:
         args, kwargs = map_leaves(operand, (op.args, op.kwargs))
         has_floats = any(isinstance(each, Formula) and each.is_float for each in op.operands)
-        result = _run_with_floats(op, args, kwargs) if has_floats else op.target(*args, **kwargs)
+        result = _run_with_floats(op, args, kwargs) if has_floats else cast(Operator, op.target)(*args, **kwargs)
         for value, tensor in zip(op.results, result if op.returns_many else [result]):
             if isinstance(value, Value):
                 tensors[value] = (

@@ -15,7 +15,7 @@ import torch
 
 from onerank.artifact.toolchain import InstructionSet
 from onerank.errors import Error
-from onerank.lower.wrapper import CppKernel
+from onerank.lower.kernel_code import CppKernel
 
 _TORCH = Path(torch.__file__).parent
 _CHARACTERS_WORTH_A_FILE = 120_000

@@ -14,7 +14,7 @@ def prune(graph: Graph) -> Graph:
     for op in reversed(graph.ops):
         if _must_run(op) or not (live.isdisjoint(op.writes) and used.isdisjoint(op.writes)):
             if op.traits and not any(value.view for value in op.values):
-                measured = [value for _, value, _ in op.sizes]
+                measured = [each.value for each in op.sizes]
                 op.results = [each if each in used or each in measured else None for each in op.results]
             used |= op.reads
             kept.append(op)

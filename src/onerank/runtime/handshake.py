@@ -8,17 +8,17 @@ import math
 from typing import Any
 
 from onerank._torch.meshes import timeout_of
-from onerank.artifact.program import Program, digest
 from onerank.errors import Error
+from onerank.program.program import CollectiveCall, Program, digest
+from onerank.program.sources import WORLD, FlatMesh, NamedGroup
 from onerank.report import name_ranks
-from onerank.runtime.job import Board, Job, Pulse
-from onerank.runtime.meeting import Meeting
+from onerank.runtime.job import Heartbeat, Job, Keys
+from onerank.runtime.rendezvous import Rendezvous
 from onerank.signature.fit import Fit
-from onerank.signature.place import evaluate, own_place
-from onerank.signature.topology import WORLD
+from onerank.signature.position import evaluate, own_position
 
 _LAST_CHANCE = 3.0  # seconds
-_MEND = "Every member of a group must call the same collectives in the same order, so move it out of the branch."
+_FIX = "Every member of a group must call the same collectives in the same order, so move it out of the branch."
 
 
 class Channel:
@@ -42,33 +42,36 @@ class Channel:
 
 
 def channels_of(program: Program, fit: Fit) -> list[Channel]:
-    topology, place = fit.signature.topology, own_place(fit.signature.topology)
+    topology, position = fit.signature.topology, own_position(fit.signature.topology)
     by_members: dict[tuple[int, ...], Channel] = {}
     by_group = {}
-    for name, recipe in program.groups.items():
-        members, group = sorted(place.members(recipe)), topology.groups.get(recipe[1]) if recipe[0] == "group" else None
+    for name, ref in program.groups.items():
+        members, group = (
+            sorted(position.members(ref)),
+            topology.groups[ref.label] if isinstance(ref, NamedGroup) else None,
+        )
         channel = by_members.setdefault(tuple(members), Channel(members, timeout_of(group or topology.groups[WORLD])))
         channel.groups.add(name)
-        by_group[name] = channel, group.group_name if group else recipe[1]
+        by_group[name] = channel, ref.name if isinstance(ref, FlatMesh) else topology.groups[ref.label].group_name
     for entry in program.collectives:
-        if entry["op"] != "exchange":  # only two members take part, and the other may be outside any compiled step
-            channel, group_name = by_group[entry["group"]]
+        if entry.op != "exchange":  # only two members take part, and the other may be outside any compiled step
+            channel, group_name = by_group[entry.group]
             channel.schedule.append(f"{_describe(entry, fit.values)} on group {group_name!r}")
-            channel.lines.append(entry["line"])
-            channel.buckets.append(entry["bucket"])
+            channel.lines.append(entry.line)
+            channel.buckets.append(entry.bucket)
     return [each for each in by_members.values() if each.schedule and len(each.members) > 1]
 
 
-def _describe(entry: dict[str, Any], values: dict[str, Any]) -> str:
+def _describe(entry: CollectiveCall, values: dict[str, Any]) -> str:
     def value(formula: str) -> Any:
         try:
             return evaluate(formula, values)
         except NameError:  # it depends on data
             return math.nan
 
-    count, option = math.prod(map(value, entry["shape"])), value(entry["option"])
-    size = "" if entry["op"] == "all_to_all_single" or math.isnan(count) else f"{count} x "  # splits may differ
-    return f"{entry['op']}{'' if option is None else f'({option})'} of {size}{entry['dtype']}"
+    count, option = math.prod(map(value, entry.shape)), value(entry.option)
+    size = "" if entry.op == "all_to_all_single" or math.isnan(count) else f"{count} x "  # splits may differ
+    return f"{entry.op}{'' if option is None else f'({option})'} of {size}{entry.dtype}"
 
 
 class _Attempt:
@@ -76,41 +79,41 @@ class _Attempt:
 
     def __init__(self, job: Job, channel: Channel) -> None:
         self._job, self.channel = job, channel
-        self._home = job.board / "channels" / channel.id
+        self._home = job.keys / "channels" / channel.id
         attempts = (self._home / Job.runs[channel.id] / number for number in itertools.count())
-        self._board = next(each for each in attempts if not each.peek("void"))
-        self._schedules: Board = job.board / "schedules"
+        self._keys = next(each for each in attempts if not each.peek("void"))
+        self._schedules: Keys = job.keys / "schedules"
 
     def post(self) -> None:
         channel, plain = self.channel, self.channel.wire(False)
         if self._schedules.count(f"{plain}/holders", 1) == 1:
             self._schedules.post(plain, [channel.schedule, channel.lines])
-        self._board.append("posts", [self._job.rank, plain, channel.wire(True)])
-        if self._board.count("posted", 1) == len(channel.members):
-            self._decide(self._board.entries("posts"))
+        self._keys.append("posts", [self._job.rank, plain, channel.wire(True)])
+        if self._keys.count("posted", 1) == len(channel.members):
+            self._decide(self._keys.entries("posts"))
 
     def verdict(self) -> dict[str, Any] | None:
-        return self._board.peek("verdict")
+        return self._keys.peek("verdict")
 
     def give_up(self, message: str) -> None:
-        self._board.post_first("verdict", {"error": message})
+        self._keys.post_first("verdict", {"error": message})
 
     def withdraw(self, message: str) -> None:
         """This rank will not run, even if the channel has agreed, so its next call must start afresh."""
         self.give_up(message)
-        self._board.post("void", True)
+        self._keys.post("void", True)
 
     def absent(self) -> list[int]:
-        posted = {rank for rank, _, _ in self._board.entries("posts")}
+        posted = {rank for rank, _, _ in self._keys.entries("posts")}
         return [rank for rank in self.channel.members if rank not in posted]
 
     def settle_with_the_running(self) -> None:
         """Members that have not missed are running a program they hold. Go ahead if it can be one that matches."""
-        posts, absent = self._board.entries("posts"), set(self.absent())
+        posts, absent = self._keys.entries("posts"), set(self.absent())
         for bucketed in (True, False):
             wire = self.channel.wire(bucketed)
             if all(wire in post[1:] for post in posts) and absent <= set(self._home.entries(f"holders of {wire}")):
-                self._board.post_first("verdict", {"wire": wire})
+                self._keys.post_first("verdict", {"wire": wire})
 
     def accept(self, verdict: dict[str, Any]) -> None:
         channel = self.channel
@@ -118,7 +121,7 @@ class _Attempt:
             raise Error(verdict["error"])
         if verdict["wire"] not in (channel.wire(True), channel.wire(False)):
             raise Error(
-                f"The collectives of rank {self._job.rank} do not match those that its peers are running. {_MEND}"
+                f"The collectives of rank {self._job.rank} do not match those that its peers are running. {_FIX}"
             )
         channel.may_bucket = verdict["wire"] == channel.wire(True)
         self._home.append(f"holders of {verdict['wire']}", self._job.rank)
@@ -129,7 +132,7 @@ class _Attempt:
             ranks.setdefault(plain, []).append(rank)
         if len(ranks) == 1:
             same_buckets = len({bucketed for _, _, bucketed in posts}) == 1
-            self._board.post_first("verdict", {"wire": self.channel.wire(same_buckets)})
+            self._keys.post_first("verdict", {"wire": self.channel.wire(same_buckets)})
             return
         self.give_up(_mismatch(*[(ranks[plain], *self._schedules.peek(plain)) for plain in list(ranks)[:2]]))
 
@@ -142,69 +145,69 @@ def _mismatch(*sides: tuple[Any, ...]) -> str:
         f"on {name_ranks(ranks)} it is " + (f"{schedule[at]} ({lines[at]})" if at < len(schedule) else "missing")
         for ranks, schedule, lines in sides
     ]
-    return (
-        f"The ranks' collectives do not match. The first mismatch is collective {at + 1}: {'; '.join(calls)}. {_MEND}"
-    )
+    return f"The ranks' collectives do not match. The first mismatch is collective {at + 1}: {'; '.join(calls)}. {_FIX}"
 
 
-def shake_hands(meeting: Meeting, channels: list[Channel]) -> None:
+def shake_hands(rendezvous: Rendezvous, channels: list[Channel]) -> None:
     """Returns once this rank may run, with each channel told whether it may bucket."""
-    meeting.arrive()
-    meeting.raise_any_failure()
-    attempts = [_Attempt(meeting.job, channel) for channel in channels]
+    rendezvous.arrive()
+    rendezvous.raise_any_failure()
+    attempts = [_Attempt(rendezvous.job, channel) for channel in channels]
     try:
         for attempt in attempts:
             attempt.post()
-        pulse = Pulse(meeting.job.board)
-        _compare_with_attendees(meeting, attempts, pulse)
+        heartbeat = Heartbeat(rendezvous.job.keys)
+        _compare_with_attendees(rendezvous, attempts, heartbeat)
         for attempt in attempts:
-            attempt.accept(_await_verdict(meeting, attempt, pulse))
+            attempt.accept(_await_verdict(rendezvous, attempt, heartbeat))
     except BaseException as error:
-        meeting.announce(error)
+        rendezvous.announce(error)
         for attempt in attempts:
             attempt.withdraw(str(error))
         raise
 
 
-def _compare_with_attendees(meeting: Meeting, attempts: list[_Attempt], pulse: Pulse) -> None:
+def _compare_with_attendees(rendezvous: Rendezvous, attempts: list[_Attempt], heartbeat: Heartbeat) -> None:
     """Two rounds, so that a mismatch stops even the ranks whose own groups agree, or that use no group."""
-    job, board = meeting.job, meeting.board
-    board.append("ready ranks", job.rank)
-    board.count("ready", 1)
+    job, keys = rendezvous.job, rendezvous.keys
+    keys.append("ready ranks", job.rank)
+    keys.count("ready", 1)
     for _ in job.polls():
-        meeting.raise_any_failure()
-        if meeting.is_full() and (board.count("ready") >= board.count("arrived") or pulse.silence() > job.patience):
+        rendezvous.raise_any_failure()
+        if rendezvous.is_full() and (
+            keys.count("ready") >= keys.count("arrived") or heartbeat.silence() > job.patience
+        ):
             break
     for attempt in attempts:
         if attempt.verdict() is None:
-            ready = set(board.entries("ready ranks"))  # read first: a rank posts to its channels before it is ready
+            ready = set(keys.entries("ready ranks"))  # read first: a rank posts to its channels before it is ready
             if without := [rank for rank in attempt.absent() if rank in ready]:
                 channel = attempt.channel
                 attempt.give_up(_mismatch(([job.rank], channel.schedule, channel.lines), (without, [], [])))
         if "error" in (verdict := attempt.verdict() or {}):
             raise Error(verdict["error"])
-    meeting.leave()
-    board.count("compared", 1)
+    rendezvous.leave()
+    keys.count("compared", 1)
     for waited in job.polls():
-        everyone = board.count("compared") >= board.count("ready")
-        meeting.raise_any_failure()
+        everyone = keys.count("compared") >= keys.count("ready")
+        rendezvous.raise_any_failure()
         if everyone or waited > job.patience:
-            return meeting.end()
+            return rendezvous.end()
 
 
-def _await_verdict(meeting: Meeting, attempt: _Attempt, pulse: Pulse) -> dict[str, Any]:
-    job, channel, next_look = meeting.job, attempt.channel, 0.0
+def _await_verdict(rendezvous: Rendezvous, attempt: _Attempt, heartbeat: Heartbeat) -> dict[str, Any]:
+    job, channel, next_look = rendezvous.job, attempt.channel, 0.0
     for waited in job.polls():
         if verdict := attempt.verdict():
             return verdict
-        meeting.raise_any_failure()
-        silence = pulse.silence()
+        rendezvous.raise_any_failure()
+        silence = heartbeat.silence()
         if waited < next_look:
             continue
         next_look, absent = waited + 1, attempt.absent()
-        attending = sorted(meeting.attendees().keys() & absent)
+        attending = sorted(rendezvous.attendees().keys() & absent)
         if absent and not attending and waited > _LAST_CHANCE:
-            meeting.raise_earlier_failure()
+            rendezvous.raise_earlier_failure()
         if attending and silence > job.patience:
             attempt.give_up(
                 f"{name_ranks(attending)} stopped answering for {job.patience:g} s (ONERANK_PEER_TIMEOUT) before this "

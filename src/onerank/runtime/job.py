@@ -19,14 +19,14 @@ _CHUNK_BYTES = 4 * 2**20  # the Store refuses a value over 8 MiB
 _RANKS_PER_POLL_STEP = 1024
 
 
-class Board:
+class Keys:
     """The Store's keys under one prefix."""
 
     def __init__(self, store: Any, prefix: str) -> None:
         self._store, self.prefix = store, prefix
 
-    def __truediv__(self, name: object) -> "Board":
-        return Board(self._store, f"{self.prefix}/{name}")
+    def __truediv__(self, name: object) -> "Keys":
+        return Keys(self._store, f"{self.prefix}/{name}")
 
     def count(self, name: str, step: int = 0) -> int:
         return self._store.add(f"{self.prefix}/{name}", step)
@@ -68,7 +68,7 @@ class Job:
 
     def __init__(self) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        self.board = Board(default_store(), f"onerank/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}")
+        self.keys = Keys(default_store(), f"onerank/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}")
         self.patience = settings.peer_timeout()
 
     @staticmethod
@@ -86,15 +86,15 @@ class Job:
             time.sleep(min(0.1, 0.001 + elapsed / 10) * max(1, self.world_size / _RANKS_PER_POLL_STEP))
 
     @contextlib.contextmanager
-    def beating(self, claim: Board) -> Iterator[None]:
+    def beating(self, claim: Keys) -> Iterator[None]:
         """Tell the ranks that wait on this claim, and the job as a whole, that a compile is under way."""
         stop = threading.Event()
 
         def beat() -> None:
             with contextlib.suppress(dist.DistError):  # the compiling thread meets it too
                 while True:
-                    claim.count("pulse", 1)
-                    self.board.count("pulse", 1)
+                    claim.count("heartbeat", 1)
+                    self.keys.count("heartbeat", 1)
                     if stop.wait(min(1.0, self.patience / 5)):
                         return
 
@@ -107,14 +107,14 @@ class Job:
             thread.join()
 
 
-class Pulse:
+class Heartbeat:
     """Watches a heartbeat by this process's own clock."""
 
-    def __init__(self, board: Board) -> None:
-        self._board, self._beats, self._heard = board, -1, time.monotonic()
+    def __init__(self, keys: Keys) -> None:
+        self._keys, self._beats, self._heard = keys, -1, time.monotonic()
 
     def silence(self) -> float:
-        if (beats := self._board.count("pulse")) != self._beats:
+        if (beats := self._keys.count("heartbeat")) != self._beats:
             self._beats, self._heard = beats, time.monotonic()
         return time.monotonic() - self._heard
 

@@ -47,14 +47,10 @@ def load(artifact: Artifact, device: Any) -> Callable[..., list[Any]]:
     }
     data, start = artifact.members.get(CONSTANTS, b""), 0
     for number, entry in enumerate(artifact.program.constants):
-        constant = torch.empty(
-            [int(size) for size in entry["shape"]], dtype=getattr(torch, entry["dtype"]), device="cpu"
-        )
+        constant = torch.empty([int(size) for size in entry.shape], dtype=getattr(torch, entry.dtype), device="cpu")
         constant.view(-1).view(torch.uint8).numpy().data[:] = data[start : start + constant.nbytes]
         start += constant.nbytes
-        namespace[f"constant{number}"] = (
-            constant if entry["device"] == "cpu" else constant.to(device or entry["device"])
-        )
+        namespace[f"constant{number}"] = constant if entry.device == "cpu" else constant.to(device or entry.device)
     exec(bytecode.code_of(artifact.members[CODE], artifact.members.get(BYTECODE, b"")), namespace)
     return namespace["step"]
 

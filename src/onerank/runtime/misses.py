@@ -8,30 +8,28 @@ from pathlib import Path
 from onerank import settings
 from onerank.artifact import toolchain
 from onerank.artifact.cache import Cache, reading
-from onerank.artifact.program import Difference, Program, differences
 from onerank.errors import ArtifactError, Error
-from onerank.signature.call import Signature
-from onerank.signature.fit import fit
+from onerank.program.differences import Difference, differences
+from onerank.program.program import Program
+from onerank.signature.fit import Call
 
 _NEWEST = 32  # artifacts worth comparing
 
 
-def compare(program: Program, facts: dict[str, str], signature: Signature) -> list[Difference]:
-    found = differences(program.facts, facts) or fit(program, signature).differences
+def compare(program: Program, call: Call) -> list[Difference]:
+    found = differences(program.facts, call.facts) or call.fit(program).differences
     return list(dict.fromkeys([*found, *toolchain.mismatches(program.toolchain)]))
 
 
-def nearest(programs: Iterable[Program], facts: dict[str, str], signature: Signature) -> list[Difference]:
-    return min((compare(program, facts, signature) for program in programs), key=len, default=[])
+def nearest(programs: Iterable[Program], call: Call) -> list[Difference]:
+    return min((compare(program, call) for program in programs), key=len, default=[])
 
 
-def nearest_cached(
-    cache: Cache, name: str, facts: dict[str, str], signature: Signature
-) -> tuple[Path, list[Difference]] | None:
+def nearest_cached(cache: Cache, name: str, call: Call) -> tuple[Path, list[Difference]] | None:
     found = []
     for path in cache.newest(name)[:_NEWEST]:
         with contextlib.suppress(ArtifactError), reading(path) as reader:
-            found.append((path, compare(reader.program, facts, signature)))
+            found.append((path, compare(reader.program, call)))
     return min(found, key=lambda pair: len(pair[1]), default=None)
 
 
@@ -40,12 +38,10 @@ def listed(found: list[Difference], most: int, separator: str) -> str:
     return separator.join([*map(str, found[:most]), *more])
 
 
-def forbidden(
-    cache: Cache, name: str, facts: dict[str, str], signature: Signature, problems: list[ArtifactError]
-) -> Error:
+def forbidden(cache: Cache, name: str, call: Call, problems: list[ArtifactError]) -> Error:
     lines = [f"No artifact in {cache.folder} fits this call of `{name}`, and ONERANK_COMPILE=never forbids compiling."]
     lines += map(str, problems)
-    closest = nearest_cached(cache, name, facts, signature) or nearest_cached(cache, "*", facts, signature)
+    closest = nearest_cached(cache, name, call) or nearest_cached(cache, "*", call)
     if closest and closest[1]:
         lines.append(f"The nearest is {closest[0].name}, which differs in (artifact -> this call):")
         lines.append("  " + listed(closest[1], 100, "\n  "))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,22 +17,24 @@ from onerank._torch.tensors import dynamic_dims
 from onerank.artifact import toolchain
 from onerank.artifact.cache import Cache, file_name, reading
 from onerank.artifact.format import Artifact
-from onerank.artifact.program import Difference, Program, digest
 from onerank.errors import ArtifactError, Refusal
+from onerank.program.differences import Difference
+from onerank.program.program import Program, digest
 from onerank.report import Progress, log
-from onerank.runtime import misses, rehearsal
+from onerank.runtime import misses
 from onerank.runtime.binding import Binding, Function
 from onerank.runtime.handshake import channels_of, shake_hands
 from onerank.runtime.job import Job, explaining_lost_store
 from onerank.runtime.loader import load
-from onerank.runtime.meeting import Meeting
+from onerank.runtime.rendezvous import Rendezvous
 from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature
 from onerank.signature.code import definition_line, user_line
-from onerank.signature.fit import Fit, fit
+from onerank.signature.fit import Call, Fit
 from onerank.signature.topology import own_rank
 
 if TYPE_CHECKING:
+    from onerank.lower.build import Draft
     from onerank.runtime.claims import Survey
 
 
@@ -42,6 +46,13 @@ class Stats:
     loaded: int = 0  # from a peer or the cache
 
 
+@dataclasses.dataclass(frozen=True)
+class Resolution:
+    binding: Binding
+    fit: Fit
+    is_repeat: bool  # this process already had the binding
+
+
 @dataclasses.dataclass
 class _Loaded:
     program: Program
@@ -50,21 +61,19 @@ class _Loaded:
     bindings: dict[Any, Binding] = dataclasses.field(default_factory=dict)  # by the groups that they use
 
 
-@dataclasses.dataclass
-class Call:
-    arguments: Arguments
-    signature: Signature
-    facts: dict[str, str]
-    key: str
-
-
 class Resolver:
-    def __init__(self, fn: Callable[..., Any], name: str, label: str, backend: str, folder: Path | None) -> None:
-        self._fn, self._name, self._label, self._backend, self._folder = fn, name, label, backend, folder
+    runs_programs = True  # `onerank precompile` has a subclass that only compiles them
+
+    def __init__(self, fn: Callable[..., Any], backend: str, folder: Path | None) -> None:
+        self._fn, self._backend, self._folder = fn, backend, folder
+        body = inspect.unwrap(getattr(fn, "func", fn))
+        self._name = getattr(body, "__name__", type(body).__name__)
+        line = getattr(getattr(body, "__code__", None), "co_firstlineno", 0)
+        self.label = f"{getattr(body, '__qualname__', self._name)}:{line}"
         self.stats = Stats()
         self._loaded: list[_Loaded] = []
         self._dynamic: dict[str, frozenset[int]] = {}  # a mark on one batch holds for the later ones
-        self._loose: set[str] = set()  # numbers that have been seen to differ
+        self._changing: set[str] = set()  # numbers that have been seen to differ
         self._recompiles = misses.Recompiles()
 
     def cache(self) -> Cache:
@@ -88,84 +97,76 @@ class Resolver:
         facts = {"backend": self._backend, "format version": "1", **toolchain.software(), **signature.facts}
         return Call(arguments, signature, facts, digest(facts))
 
-    def draft(self, call: Call, rank: int) -> Any:
-        """Trace the call as `rank`, and return a `lower.build.Draft`."""
+    def draft(self, call: Call, rank: int) -> Draft:
+        """Trace the call as `rank`."""
         with explaining_moved_names():
             from onerank.capture.trace import Request, trace
             from onerank.lower.build import Draft
-        with rehearsal.in_step():
-            traced = trace(Request(self._fn, call.arguments, call.signature.dynamic, self._loose, rank))
-        return Draft(self._name, call.key, call.facts, call.signature, traced)
+        return Draft(
+            self._name, call, trace(Request(self._fn, call.arguments, call.signature.dynamic, self._changing, rank))
+        )
 
-    def resolve(self, arguments: Arguments) -> tuple[Binding, Fit, bool]:
-        """Also says whether this process already had the binding."""
-        job, meeting = Job.current(), None
+    def resolve(self, arguments: Arguments) -> Resolution:
+        job, rendezvous = Job.current(), None
         try:
             with explaining_lost_store():
                 call = self.describe(arguments)
-                loaded, found = self._in_memory(call)
-                if loaded and found and (binding := loaded.bindings.get(_groups_of(found))):
-                    return binding, found, True
-                meeting = Meeting(job, self._label, call.key) if job else None
-                if loaded is None or found is None:
-                    loaded, found = self._load(self._obtain(call, meeting), call)
-                channels = channels_of(loaded.program, found) if meeting else []
-                if meeting:
-                    shake_hands(meeting, channels)
+                known = self._in_memory(call)
+                if known and (binding := known[0].bindings.get(_groups_of(known[1]))):
+                    return Resolution(binding, known[1], is_repeat=True)
+                rendezvous = Rendezvous(job, self.label, call.key) if job else None
+                loaded, fit = known or self._load(*self._obtain(call, rendezvous))
+                channels = channels_of(loaded.program, fit) if rendezvous else []
+                if rendezvous:
+                    shake_hands(rendezvous, channels)
         except BaseException as error:
             if job:
-                (meeting or Meeting(job, self._label, "")).announce(error)
+                (rendezvous or Rendezvous(job, self.label, "")).announce(error)
             raise
-        binding = loaded.bindings[_groups_of(found)] = Binding(loaded.program, loaded.function, found, channels)
-        return binding, found, False
+        binding = loaded.bindings[_groups_of(fit)] = Binding(loaded.program, loaded.function, fit, channels)
+        return Resolution(binding, fit, is_repeat=False)
 
-    def _in_memory(self, call: Call) -> tuple[_Loaded, Fit] | tuple[None, None]:
-        loose = set()
+    def _in_memory(self, call: Call) -> tuple[_Loaded, Fit] | None:
+        changed = set()
         for loaded in reversed(self._loaded):
             if loaded.program.key == call.key:
-                if (found := fit(loaded.program, call.signature)) and loaded.device == found.signature.accelerator:
-                    return loaded, found
-                loose.update(found.loose)
-        self._loose |= loose
-        return None, None
+                if (fit := call.fit(loaded.program)) and loaded.device == fit.signature.accelerator:
+                    return loaded, fit
+                changed.update(fit.changed_numbers)
+        self._changing |= changed
+        return None
 
-    def _obtain(self, call: Call, meeting: Meeting | None) -> Artifact:
-        cache, may_compile = self.cache(), settings.may_compile()
-        changed = misses.nearest([each.program for each in reversed(self._loaded)], call.facts, call.signature)
+    def _obtain(self, call: Call, rendezvous: Rendezvous | None) -> tuple[Artifact, Fit]:
+        cache, may_compile, compiled = self.cache(), settings.may_compile(), self.stats.compiled
+        changed = misses.nearest([each.program for each in reversed(self._loaded)], call)
         self._recompiles.count(self._name, changed)
         problems: list[ArtifactError] = []
-        compiled = self.stats.compiled
+        build = functools.partial(self._compile, call, changed, problems)
+        if found := self._from_cache(call, cache, problems):
+            artifact, fit = found
+        elif not may_compile:
+            raise misses.forbidden(cache, self._name, call, problems)
+        else:
+            from onerank.runtime.claims import Claims  # a warm start has no use for it
 
-        def fits(program: Program) -> bool:
-            found = fit(program, call.signature)
-            self._loose.update(found.loose)
-            return bool(found) and not toolchain.mismatches(program.toolchain)
-
-        def compile_it(survey: Survey = lambda _: ()) -> tuple[Artifact, bytes]:
-            for problem in problems:
-                log.warning("%s It is being rebuilt.", problem)
-            return self._compile(call, cache, survey, changed)
-
-        if not (artifact := self._from_cache(call, cache, problems)):
-            if not may_compile:
-                raise misses.forbidden(cache, self._name, call.facts, call.signature, problems)
-            if meeting:
-                from onerank.runtime.claims import Claims  # a warm start has no use for it
-
-                artifact = Claims(
-                    meeting, call.key, definition_line(self._fn), call.signature, cache, fits, compile_it
-                ).obtain()
-            else:
-                artifact, _ = compile_it()
+            fits = functools.partial(self._may_use, call)
+            claims = rendezvous and Claims(rendezvous, call.key, definition_line(self._fn), call, cache, fits, build)
+            artifact = claims.obtain() if claims else build(lambda _: ())[0]
+            fit = call.fit(artifact.program)
         self.stats.loaded += self.stats.compiled == compiled
-        return artifact
+        return artifact, fit
 
-    def _from_cache(self, call: Call, cache: Cache, problems: list[ArtifactError]) -> Artifact | None:
+    def _may_use(self, call: Call, program: Program) -> bool:
+        """For a peer's program. Numbers that it pinned otherwise will be inputs of the next."""
+        self._changing.update((fit := call.fit(program)).changed_numbers)
+        return bool(fit) and not toolchain.mismatches(program.toolchain)
+
+    def _from_cache(self, call: Call, cache: Cache, problems: list[ArtifactError]) -> tuple[Artifact, Fit] | None:
         programs = cache.programs(cache.paths(self._name, call.key), problems)
-        for path, program in sorted(programs.items(), key=lambda pair: len(pair[1].pins)):  # the most general first
-            if program.key != call.key or toolchain.mismatches(program.toolchain, must_run_here=not rehearsal.listener):
+        for path, program in sorted(programs.items(), key=lambda pair: len(pair[1].guards.pins)):  # most general first
+            if program.key != call.key or toolchain.mismatches(program.toolchain, must_run_here=self.runs_programs):
                 continue
-            if found := fit(program, call.signature):
+            if fit := call.fit(program):
                 try:
                     with reading(path) as reader:
                         artifact = reader.artifact()
@@ -173,18 +174,22 @@ class Resolver:
                     problems.append(problem)
                     continue
                 cache.note_use(path)
-                return artifact
-            if rehearsal.listener:  # the other programs are those of other ranks
-                self._loose.update(found.loose)
+                return artifact, fit
+            if not self.runs_programs:  # the other programs are those of other ranks
+                self._changing.update(fit.changed_numbers)
         return None
 
-    def _compile(self, call: Call, cache: Cache, survey: Survey, changed: list[Difference]) -> tuple[Artifact, bytes]:
+    def _compile(
+        self, call: Call, changed: list[Difference], problems: list[ArtifactError], survey: Survey
+    ) -> tuple[Artifact, bytes]:
         from onerank.lower.native import find_compiler
 
-        isa = toolchain.target(must_run_here=not rehearsal.listener)
+        cache, isa = self.cache(), toolchain.target(must_run_here=self.runs_programs)
+        for problem in problems:
+            log.warning("%s It is being rebuilt.", problem)
         if self._backend == "inductor" and call.signature.device is None:
             find_compiler()  # before minutes are spent on tracing
-        if not changed and (closest := misses.nearest_cached(cache, self._name, call.facts, call.signature)):
+        if not changed and (closest := misses.nearest_cached(cache, self._name, call)):
             changed = closest[1]
         if changed:
             log.info("Recompiling `%s`, because these differ: %s", self._name, misses.listed(changed, 5, " | "))
@@ -193,31 +198,30 @@ class Resolver:
             draft = self.draft(call, own_rank())
             if differing := survey(draft.program):
                 progress.stage(f"tracing again, with {', '.join(sorted(differing)[:3])} as inputs")
-                self._loose.update(differing)
+                self._changing.update(differing)
                 draft = self.draft(call, own_rank())
             progress.stage("lowering")
             artifact = draft.lower(isa, progress.stage)
             cache.save(file_name(artifact.program), data := artifact.to_bytes())
         log.info("Rank %d compiled `%s` in %.1f s.", own_rank(), self._name, progress.elapsed)
         self.stats.compiled += 1
-        if rehearsal.listener:
-            rehearsal.listener.compiled(cache.folder, artifact.program)
         return artifact, data
 
-    def _load(self, artifact: Artifact, call: Call) -> tuple[_Loaded, Fit]:
-        program, found = artifact.program, fit(artifact.program, call.signature)
-        if not found:
+    def _load(self, artifact: Artifact, fit: Fit) -> tuple[_Loaded, Fit]:
+        if not fit:
             raise Refusal(
                 f"What `{self._name}` reads changed while it was being compiled: "
-                f"{misses.listed(found.differences, 5, ' | ')}. Keep these still during the call."
+                f"{misses.listed(fit.differences, 5, ' | ')}. Keep these still during the call."
             )
-        device = found.signature.accelerator
-        function = rehearsal.stand_in_for(program, device) if rehearsal.listener else load(artifact, device)
-        self._loose.update(program.varying)
-        self._loaded.append(_Loaded(program, function, device))
-        return self._loaded[-1], found
+        device = fit.signature.accelerator
+        self._changing.update(artifact.program.guards.varying)
+        self._loaded.append(_Loaded(artifact.program, self._function(artifact, device), device))
+        return self._loaded[-1], fit
+
+    def _function(self, artifact: Artifact, device: torch.device | None) -> Function:
+        return load(artifact, device)
 
 
-def _groups_of(found: Fit) -> Any:
-    topology = found.signature.topology
+def _groups_of(fit: Fit) -> Any:
+    topology = fit.signature.topology
     return tuple(topology.groups.values()), tuple(topology.mesh_labels)

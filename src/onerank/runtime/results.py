@@ -4,16 +4,17 @@ import collections
 import functools
 import importlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 
 from onerank._torch import modules
-from onerank._torch import tensors as inside
-from onerank.artifact.program import Recipe
+from onerank._torch import tensors as torch_tensors
 from onerank.errors import Refusal
+from onerank.program import results
+from onerank.program.sources import Object
 from onerank.signature.code import user_line
-from onerank.signature.place import find_mesh
+from onerank.signature.position import find_mesh
 from onerank.signature.topology import Topology
 
 
@@ -33,8 +34,8 @@ class _NoBackward(torch.autograd.Function):
         )
 
 
-class Results:
-    """One call's outputs. `specs` keeps DTensor layouts from call to call."""
+class ResultBuilder:
+    """For one call's outputs. `specs` keeps DTensor layouts from call to call."""
 
     def __init__(
         self,
@@ -49,77 +50,88 @@ class Results:
         self._device = device
         self._tensors: dict[int, torch.Tensor] = {}
 
-    def apply(self, effect: Recipe) -> None:
-        owner = self._objects[effect[1]]
+    def apply(self, effect: results.Effect) -> None:
+        owner = self._objects[effect.path]
         match effect:
-            case ["gradient", _, value]:
+            case results.SetGradient(_, value):
                 owner.grad = self.build(value)
-            case ["layout", _, layout]:
-                inside.set_spec(owner, self._spec(layout, owner.dtype))
-            case ["state", _, parameter, name, value]:
+            case results.SetLayout(_, layout):
+                torch_tensors.set_spec(owner, self._spec(layout, owner.dtype))
+            case results.SetOptimizerState(_, parameter, name, value):
                 owner.state[self.build(parameter)][name] = self.build(value)
-            case ["item", _, key, value]:
+            case results.SetItem(_, key, value):
                 owner[key] = self.build(value)
-            case ["attribute", _, name, value]:
+            case results.SetAttribute(_, name, value):
                 buffers = vars(owner).get(modules.BUFFERS, ())
                 (buffers if name in buffers else vars(owner))[name] = self.build(value)
-            case ["stepped", _] if modules.is_scheduler_wrapper(owner.step):
-                setattr(owner, modules.STEP_WAS_CALLED, True)
-            case ["schedule", _, arguments]:
+            case results.MarkStepped():
+                if modules.is_scheduler_wrapper(owner.step):
+                    setattr(owner, modules.STEP_WAS_CALLED, True)
+            case results.StepScheduler(_, arguments):
                 args, kwargs = self.build(arguments)
                 owner.step(*args, **kwargs)
+            case _:
+                assert_never(effect)
 
-    def build(self, recipe: Recipe) -> Any:
-        match recipe:
-            case ["tensor", position, history, layout]:
+    def build(self, result: results.Result) -> Any:
+        match result:
+            case results.Tensor(position, history, layout):
                 if position not in self._tensors:
                     self._tensors[position] = self._tensor(self._outputs[position].detach(), history, layout)
                 return self._tensors[position]
-            case ["literal", value]:
+            case results.Constant(value):
                 return value
-            case ["object", path]:
+            case Object(path):
                 return self._objects[path]
-            case ["output", position]:
+            case results.Output(position):
                 return self._outputs[position]
-            case ["tuple" | "list" | "dict" as kind, items]:
-                return {"tuple": tuple, "list": list, "dict": dict}[kind](map(self.build, items))
-            case ["instance", kind, items, attributes]:
+            case results.TupleOf(items):
+                return tuple(map(self.build, items))
+            case results.ListOf(items):
+                return list(map(self.build, items))
+            case results.DictOf(items):
+                return dict(map(self.build, items))
+            case results.Instance(kind, items, attributes):
                 return self._instance(self.build(kind), list(map(self.build, items)), attributes)
-            case ["class", module, name]:
+            case results.Class(module, name):
                 return functools.reduce(getattr, name.split("."), importlib.import_module(module))
-            case ["member", kind, name]:
+            case results.EnumMember(kind, name):
                 return self.build(kind)[name]
-            case ["float", text]:
+            case results.Float(text):
                 return float(text)
-            case ["torch", name]:
+            case results.TorchName(name):
                 return getattr(torch, name)
-            case ["device", kind]:
-                return self._device if kind == "cuda" else torch.device(kind)
-            case ["placement", encoded]:
-                return inside.decode_placement(encoded)
-            case ["mesh", mesh]:
+            case results.Device(device):
+                return self._device if device == "cuda" else torch.device(device)
+            case results.Placement(placement):
+                return torch_tensors.build_placement(placement)
+            case results.Mesh(mesh):
                 return find_mesh(self._topology, mesh)
-        raise ValueError(f"unknown recipe {recipe}")
+        assert_never(result)
 
-    def _tensor(self, tensor: torch.Tensor, history: str, layout: Recipe | None) -> torch.Tensor:
+    def _tensor(self, tensor: torch.Tensor, history: str, layout: results.Layout | None) -> torch.Tensor:
         if layout:
-            tensor = inside.wrap(tensor, self._spec(layout, tensor.dtype))
+            tensor = torch_tensors.wrap(tensor, self._spec(layout, tensor.dtype))
         if history != "computed":
             return tensor.requires_grad_() if history == "leaf" else tensor
         with torch.enable_grad():
             return _NoBackward.apply(torch.empty(0, requires_grad=True), [tensor], self._step)
 
-    def _spec(self, layout: Recipe, dtype: torch.dtype) -> inside.Spec:
+    def _spec(self, layout: results.Layout, dtype: torch.dtype) -> torch_tensors.Spec:
         if spec := self._specs.get(id(layout)):
             return spec
-        mesh, placements, shape, strides = layout
-        decoded = [inside.decode_placement(encoded, self.build(mask)) for encoded, mask in placements]
-        spec = inside.make_spec(find_mesh(self._topology, mesh), decoded, self.build(shape), self.build(strides), dtype)
-        if all(part[0] == "literal" for part in (*shape[1], *strides[1], *(mask for _, mask in placements))):
+        placements = [torch_tensors.build_placement(each, self.build(mask)) for each, mask in layout.placements]
+        mesh, shape, strides = (
+            find_mesh(self._topology, layout.mesh),
+            self.build(layout.shape),
+            self.build(layout.strides),
+        )
+        spec = torch_tensors.make_spec(mesh, placements, shape, strides, dtype)
+        if not any(isinstance(part, results.Output | results.Tensor | Object) for part in results.parts_of(layout)):
             self._specs[id(layout)] = spec
         return spec
 
-    def _instance(self, kind: Any, items: list[Any], attributes: dict[str, Recipe]) -> Any:
+    def _instance(self, kind: Any, items: list[Any], attributes: dict[str, results.Result]) -> Any:
         """Made without running the class's constructor, which has had its effect in the trace."""
         if issubclass(kind, tuple | frozenset):
             instance = tuple.__new__(kind, items) if hasattr(kind, "_make") else kind(items)
@@ -132,9 +144,9 @@ class Results:
                     base.__setitem__(instance, key, value)
             elif items:
                 base.__init__(instance, items)
-        for name, recipe in attributes.items():
+        for name, result in attributes.items():
             if hasattr(instance, "__dict__") and not hasattr(getattr(kind, name, None), "__set__"):
-                vars(instance)[name] = self.build(recipe)
+                vars(instance)[name] = self.build(result)
             else:
-                object.__setattr__(instance, name, self.build(recipe))
+                object.__setattr__(instance, name, self.build(result))
         return instance

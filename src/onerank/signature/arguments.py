@@ -14,7 +14,7 @@ class Arguments:
             self._flatten(value, name)
 
     def rebuilt(
-        self, leaves: Mapping[str, Any], made: Callable[[Any, str], None]
+        self, leaves: Mapping[str, Any], made: Callable[[Any, str], object]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The same call with other leaves. `made` is told of each new list and dict."""
 

@@ -12,12 +12,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from onerank._torch import ambient, devices, flags, fsdp, meshes, modules
-from onerank._torch import tensors as inside
-from onerank.artifact.program import Recipe
+from onerank._torch import tensors as torch_tensors
 from onerank.errors import Refusal
+from onerank.program import sources
 from onerank.signature import code
 from onerank.signature.arguments import Arguments
-from onerank.signature.holders import Items
 from onerank.signature.tensors import FirstState, TensorInfo, describe
 from onerank.signature.topology import Topology, world_size
 from onerank.signature.values import indexed_device, is_number
@@ -37,6 +36,7 @@ class Signature(Walk):
         self.shared: dict[str, str] = {}  # a tensor's path to the first path with the same storage
         self.device: torch.device | None = None
         self.named_devices: dict[str, torch.device] = {}  # values such as "cuda:1", whose facts leave out the index
+        self.units: list[fsdp.Unit] = []
         self._storages: dict[int, str] = {}
 
     @property
@@ -48,8 +48,8 @@ class Signature(Walk):
         """The one that this rank's tensors are on, or else its current one."""
         return self.device or devices.current_device()
 
-    def read(self, what: Recipe) -> None:
-        if what != ["settings"]:
+    def read(self, what: sources.Read) -> None:
+        if not isinstance(what, sources.Settings):
             return super().read(what)
         self.probes += [flags.kernel_flags, devices.current_device]
         self.notes.update({f"the flag {name}": str(value) for name, value in flags.kernel_flags().items()})
@@ -66,24 +66,24 @@ class Signature(Walk):
         twin.topology = self.topology.fork()
         return twin
 
-    def walk(self, fn: Callable[..., Any], arguments: Arguments) -> tuple[Any, dict[str, Any]]:
-        """Visit a call. Returns what to use for the function and for the arguments' leaves."""
+    def walk(self, fn: Callable[..., Any], arguments: Arguments) -> None:
+        """Visit a call."""
         self.notes.update({name: str(value) for name, value in ambient.ambient_state().items()})
         self.notes.update({"world size": str(world_size()), **arguments.structure})
         self.varying.update(path for path, leaf in arguments.leaves.items() if isinstance(leaf, float))
-        leaves = {path: self.visit(leaf, path) for path, leaf in arguments.leaves.items()}
-        replacement = self.visit(fn, "<step>")
+        for path, leaf in arguments.leaves.items():
+            self.visit(leaf, path)
+        self.visit(fn, "<step>")
         body = inspect.unwrap(getattr(fn, "__func__", fn))
         module = self.name_of_namespace(body.__globals__) if isinstance(body, types.FunctionType) else None
         if module and not code.is_library(module):
             for name in code.global_names(body.__code__):
-                self.read(["global", module, name])
+                self.read(sources.Global(module, name))
         for name, table in ambient.GLOBAL_HOOKS.items():
             self._hooks(table, name)
         self.visit(tuple(meshes.entered_meshes()), "entered meshes")
-        return replacement, leaves
 
-    def visit(self, value: Any, path: str) -> Any:
+    def visit(self, value: Any, path: str) -> None:
         if isinstance(value, DeviceMesh):
             self.notes[path] = self.topology.mesh(value)
         elif isinstance(value, dist.ProcessGroup):
@@ -91,17 +91,9 @@ class Signature(Walk):
         else:
             if (device := indexed_device(value)) is not None:
                 self.named_devices[path] = device
-            return super().visit(value, path)
-        return value
+            super().visit(value, path)
 
-    def tensor(self, tensor: Any, info: TensorInfo, path: str) -> Any:
-        """Called for each tensor. Capture returns a fake one."""
-        return tensor
-
-    def sharded(self, unit: fsdp.Unit) -> None:
-        """Called for each module under `fully_shard`."""
-
-    def _object(self, value: Any, path: str) -> Any:
+    def _object(self, value: Any, path: str) -> None:
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
         if not isinstance(value, torch.nn.Module | torch.optim.Optimizer):
@@ -111,11 +103,15 @@ class Signature(Walk):
             self._module(value, path)
         else:
             self._optimizer(value, path)
-        return value
 
-    def _tensor(self, tensor: torch.Tensor, path: str) -> Any:
-        local = inside.local_of(tensor)
-        if type(local) not in inside.PLAIN_TYPES or local.layout != torch.strided or local.is_nested or local.is_conj():
+    def _tensor(self, tensor: torch.Tensor, path: str) -> None:
+        local = torch_tensors.local_of(tensor)
+        if (
+            type(local) not in torch_tensors.PLAIN_TYPES
+            or local.layout != torch.strided
+            or local.is_nested
+            or local.is_conj()
+        ):
             raise Refusal(
                 f"`{path}` is a {type(local).__name__} with layout {local.layout}. "
                 "Pass a dense tensor, or a DTensor of one, with any conjugation resolved."
@@ -124,7 +120,7 @@ class Signature(Walk):
             if self.device not in (None, local.device):
                 raise Refusal(f"`{path}` is on {local.device}, and others on {self.device}. Use one device a rank.")
             self.device = local.device
-        if (first := self._storages.setdefault(inside.storage_id(local), path)) != path:
+        if (first := self._storages.setdefault(torch_tensors.storage_id(local), path)) != path:
             self.shared[first] = self.shared[path] = first
             self.notes[f"{path} storage"] = f"shared with {first}"
         dynamic = self.dynamic.get(path, frozenset())
@@ -132,35 +128,28 @@ class Signature(Walk):
         self.notes[path] = info.text
         for dim in dynamic:
             self.numbers[size_path(path, dim)] = tensor.size(dim)
-        new = self.tensor(tensor, info, path)
         if tensor.is_leaf and tensor.grad is not None:
             self.gradients[path] = f"{path}.grad"
-            self._carry(tensor, new, "grad", path)
-        for table in inside.HOOK_TABLES:
+            self.visit(tensor.grad, f"{path}.grad")
+        for table in torch_tensors.HOOK_TABLES:
             if hooks := getattr(tensor, table):
                 self._hooks(hooks, f"{path}.{table}")
-        for name in inside.user_attributes(tensor):
-            self._carry(tensor, new, name, path)
-        return new
-
-    def _carry(self, tensor: torch.Tensor, new: Any, name: str, path: str) -> None:
-        value = self.visit(getattr(tensor, name), f"{path}.{name}")
-        if new is not tensor:
-            setattr(new, name, value)
+        for name in torch_tensors.user_attributes(tensor):
+            self._entry(vars(tensor), name, getattr(tensor, name), f"{path}.{name}")
 
     def _mesh_label(self, tensor: torch.Tensor) -> str | None:
         return self.topology.mesh(tensor.device_mesh) if isinstance(tensor, DTensor) else None
 
     def _hooks(self, table: dict[int, Any], path: str) -> None:
         if not table:
-            return self._open(table, path)
+            return self.containers.append((table, path))
         positions = {handle: position for position, handle in enumerate(table)}
         self._entries(table, path, lambda handle: f"{path}[{positions[handle]}]")
 
     def _attributes(self, owner: Any, path: str, special: tuple[str, ...]) -> None:
         """The attributes of a module or an optimizer, but for the `special` ones."""
         table = vars(owner)
-        self._open(table, path)
+        self.containers.append((table, path))
         for name, value in sorted(table.items()):
             if name in special or modules.is_bookkeeping(name):
                 continue
@@ -191,7 +180,7 @@ class Signature(Walk):
         if option := unit.unsupported_option():
             raise Refusal(f"`{path}` uses {option}, which a compiled step does not support. Leave it at its default.")
         self.probes.append(unit.switches)
-        self.sharded(unit)
+        self.units.append(unit)
         casts = unit.policy.param_dtype, unit.policy.cast_forward_inputs, unit.policy.output_dtype
         self.notes[f"{path} fully_shard"] = f"casts {casts}; frees parameters {unit.frees_after_forward(False)}"
         self.notes[f"{path} fully_shard as root"] = f"frees parameters {unit.frees_after_forward(True)}"
@@ -209,52 +198,35 @@ class Signature(Walk):
         self._attributes(optimizer, path, ("state", "param_groups", "defaults", *wrapped))
         self.varying.add(f"{path}.defaults['lr']")
         self._settings(optimizer.defaults, f"{path}.defaults")
-        self._open(optimizer.param_groups, f"{path}.param_groups")
-        self._open(optimizer.state, f"{path}.state")
-        states: Items = []
+        self.containers.append((optimizer.param_groups, f"{path}.param_groups"))
+        self.containers.append((optimizer.state, f"{path}.state"))
         for number, group in enumerate(optimizer.param_groups):
-            home, parameters = f"{path}.param_groups[{number}]", list(map(self.original, group["params"]))
+            home = f"{path}.param_groups[{number}]"
             cycled = ("['momentum']", "['betas'][0]") if "max_momentum" in group else ()
             self.varying.update(home + each for each in (*(f"[{rate!r}]" for rate in _RATES), *cycled))
             self._settings(group, home)
-            for parameter in parameters:
-                state = self._state(optimizer, group, parameter, f"{path}.state[{self.path_of(parameter)}]")
-                if state is not None:
-                    states.append((self.replacement(parameter), state))
-        if any(
-            self.replacement(key) is not key or key not in optimizer.state for key in (*optimizer.state, *dict(states))
-        ):
-            self.replace_all(optimizer.state, states)
+            for parameter in group["params"]:
+                self._state(optimizer, group, parameter, f"{path}.state[{self.path_of(parameter)}]")
 
     def _settings(self, table: dict[str, Any], path: str) -> None:
         if self._paths.setdefault(id(table), path) != path:
             self.visit(table, path)  # only notes where it was met first
             return
         self.objects[path] = table
-        self._open(table, path)
+        self.containers.append((table, path))
         for name, value in sorted(table.items()):
-            if name in _RATES and is_number(value) and not isinstance(value, float):
-                self.notes[f"{path}[{name!r}]"] = "a float"  # a rate of 0 is the same program
-                if (new := self.number(float(value), f"{path}[{name!r}]", value)) is not value:
-                    self.replace(table, name, new)
-            else:
-                self._entry(table, name, value, f"{path}[{name!r}]")
+            is_rate = name in _RATES and is_number(value)  # a rate of 0 is the same program
+            self._entry(table, name, float(value) if is_rate else value, f"{path}[{name!r}]")
 
-    def _state(self, optimizer: Any, group: dict[str, Any], parameter: Any, path: str) -> dict[str, Any] | None:
-        """Visit one parameter's state. Returns the table that a trace should see."""
+    def _state(self, optimizer: Any, group: dict[str, Any], parameter: Any, path: str) -> None:
         if state := optimizer.state.get(parameter):
-            self._settings(state, path)
-            return state
+            return self._settings(state, path)
         if state is not None:
-            self._open(state, path)
-        stand_ins = {}
+            self.containers.append((state, path))
         for name in sorted(modules.first_state(optimizer, group)) if parameter.requires_grad else ():
             entry, home = FirstState(optimizer, group, parameter, name), f"{path}[{name!r}]"
             self.objects[home], self.infos[home] = entry, entry.describe(self._mesh_label(parameter))
             self.notes[home] = self.infos[home].text
-            if (new := self.tensor(entry, self.infos[home], home)) is not entry:
-                stand_ins[name] = new
-        return stand_ins or state
 
 
 def size_path(path: str, dim: int) -> str:

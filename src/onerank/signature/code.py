@@ -11,15 +11,16 @@ import sys
 import sysconfig
 import traceback
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from onerank._torch import overrides
 
 # Their behaviour is fixed by the toolchain, or does not reach the graph.
 _LIBRARIES = frozenset(
     {"torch", "functorch", "pybind11_builtins", "onerank", "sympy", "mpmath", "numpy", "typing_extensions", "triton"}
 )
-_OURS = ("onerank._torch.", "onerank.capture.", "onerank.signature.")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -40,12 +41,18 @@ def is_user_frame(frame: types.FrameType) -> bool:
     return not is_library(module_name(frame.f_globals.get("__name__")))
 
 
+def _caller(through: Collection[str]) -> types.FrameType:
+    frames = (frame for frame, _ in traceback.walk_stack(overrides.caller()))
+    return next(frame for frame in frames if frame.f_globals.get("__name__") not in through)
+
+
 def called_by_user(*through: str) -> bool:
     """Whether the user's code called the running override, directly or `through` the named modules."""
-    frame = inspect.currentframe()
-    while frame and ((name := module_name(frame.f_globals.get("__name__"))) in through or name.startswith(_OURS)):
-        frame = frame.f_back
-    return frame is not None and is_user_frame(frame)
+    return is_user_frame(_caller(through))
+
+
+def caller_name(*through: str) -> str:
+    return _caller(through).f_code.co_name
 
 
 def short_hash(data: bytes) -> str:
@@ -132,7 +139,7 @@ def _line(frames: Iterable[tuple[types.FrameType, int]], quote: bool) -> str:
 
 def user_line(quote: bool = False) -> str:
     """The innermost line of the user's code that is now running, such as `train.py:12`."""
-    return _line(traceback.walk_stack(sys._getframe()), quote)
+    return _line(traceback.walk_stack(inspect.currentframe()), quote)
 
 
 def quoted_line(frame: types.FrameType) -> str:

@@ -6,9 +6,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from onerank._torch import meshes
-from onerank.artifact.program import Difference, Program, Recipe, differences
+from onerank.program.differences import Difference, differences
+from onerank.program.program import Guards, Program
+from onerank.program.sources import FlatMesh, Number, Read
+from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature
-from onerank.signature.place import Place, axis_from, evaluate, own_place
+from onerank.signature.position import RankPosition, evaluate, own_position
 from onerank.signature.topology import Topology
 
 
@@ -17,43 +20,56 @@ class Fit:
     signature: Signature  # extended by the program's reads
     values: dict[str, Any]  # of the program's symbols
     differences: list[Difference]
-    loose: list[str]  # pinned numbers that differ, where nothing but numbers and conditions does
+    changed_numbers: list[str]  # the paths of pinned ones, where nothing but numbers and conditions differs
 
     def __bool__(self) -> bool:
         return not self.differences
 
 
-def extended(signature: Signature, reads: Iterable[Recipe]) -> tuple[Signature, dict[str, str]]:
-    """The signature with everything that a trace read, and the facts that this adds."""
-    before, fork = signature.facts, signature.fork()
-    for each in reads:
-        fork.read(each)
-    return fork, {path: fact for path, fact in fork.facts.items() if path not in before}
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One call, described. Each list of reads is walked once, however many programs have it."""
+
+    arguments: Arguments
+    signature: Signature
+    facts: dict[str, str]
+    key: str
+    _extended: dict[tuple[Read, ...], tuple[Signature, dict[str, str]]] = dataclasses.field(default_factory=dict)
+
+    def extended(self, reads: tuple[Read, ...]) -> tuple[Signature, dict[str, str]]:
+        """The signature with everything that a trace read, and the facts that this adds."""
+        if reads not in self._extended:
+            before, fork = self.signature.facts, self.signature.fork()
+            for each in reads:
+                fork.read(each)
+            self._extended[reads] = fork, {path: fact for path, fact in fork.facts.items() if path not in before}
+        return self._extended[reads]
+
+    def fit(self, program: Program) -> Fit:
+        """`program` must have this call's key."""
+        guards = program.guards
+        signature, read_facts = self.extended(guards.reads)
+        if read_facts != guards.read_facts:
+            return Fit(signature, {}, differences(guards.read_facts, read_facts), [])
+        if found := _flattened_otherwise(program.flattened, signature.topology):
+            return Fit(signature, {}, found, [])
+        found = differences(guards.pins, {path: repr(signature.numbers[path]) for path in guards.pins})
+        values = own_position(signature.topology).values(guards.symbols, signature)
+        return Fit(signature, values, found + failed_conditions(guards, values), [each.field for each in found])
 
 
-def fit(program: Program, signature: Signature) -> Fit:
-    """`program` must have the signature's key."""
-    signature, read_facts = extended(signature, program.reads)
-    if read_facts != program.read_facts:
-        return Fit(signature, {}, differences(program.read_facts, read_facts), [])
-    if found := _flattened_otherwise(program, signature.topology):
-        return Fit(signature, {}, found, [])
-    found = differences(program.pins, {path: repr(signature.numbers[path]) for path in program.pins})
-    loose = [each.field for each in found]
-    values = own_place(signature.topology).values(program.symbols, signature)
-    return Fit(signature, values, found + failed_conditions(program, values), loose)
+def failed_conditions(guards: Guards, values: Mapping[str, Any]) -> list[Difference]:
+    def field(name: str) -> str:
+        return source.path if isinstance(source := guards.symbols[name], Number) else name
 
-
-def failed_conditions(program: Program, values: Mapping[str, Any]) -> list[Difference]:
     for name, value in values.items():
         if isinstance(value, float) and not math.isfinite(value):  # symbolic arithmetic takes floats to be finite
-            return [Difference(program.symbols[name][1], "a finite number", repr(value))]
-    for condition in program.conditions:
-        if not holds(condition["test"], values):  # a later test may rely on this one, so stop here
-            used = [name for name in compile(condition["test"], "", "eval").co_names if name in values]
-            paths = [program.symbols[name][1] if program.symbols[name][0] == "number" else name for name in used]
-            where = f" at {condition['line']}" if condition["line"] else ""
-            return [Difference(", ".join(paths), condition["test"] + where, ", ".join(str(values[n]) for n in used))]
+            return [Difference(field(name), "a finite number", repr(value))]
+    for condition in guards.conditions:
+        if not holds(condition.test, values):  # a later test may rely on this one, so stop here
+            used = [name for name in compile(condition.test, "", "eval").co_names if name in values]
+            wanted = condition.test + (f" at {condition.line}" if condition.line else "")
+            return [Difference(", ".join(map(field, used)), wanted, ", ".join(str(values[name]) for name in used))]
     return []
 
 
@@ -64,23 +80,28 @@ def holds(test: str, values: Mapping[str, Any]) -> bool:
         return False
 
 
-def served_ranks(
-    symbols: Mapping[str, Recipe], tests: list[str], signature: Signature, like: Mapping[str, Any]
-) -> list[int]:
-    """The ranks that pass `tests`, given this call's numbers. What cannot be known of a rank is taken from `like`."""
-    served, known = [], {}  # type: ignore[var-annotated]
-    for rank in signature.topology.peers():
-        values = Place(signature.topology, rank, known).values(symbols, signature) if tests else {}
-        if all(holds(test, {**like, **values}) for test in tests):
-            served.append(rank)
-    return served
+def served_ranks(guards: Guards, signature: Signature, like: Mapping[str, Any]) -> list[int]:
+    """The ranks that pass the conditions, given this call's numbers. What cannot be known is taken from `like`."""
+    if not guards.conditions:
+        return signature.topology.peers()
+    groups: dict[str, Any] = {}
+
+    def is_served(rank: int) -> bool:
+        values = {**like, **RankPosition(signature.topology, rank, groups).values(guards.symbols, signature)}
+        return all(holds(each.test, values) for each in guards.conditions)
+
+    return list(filter(is_served, signature.topology.peers()))
 
 
-def _flattened_otherwise(program: Program, topology: Topology) -> list[Difference]:
+def _flattened_otherwise(flattened: Iterable[FlatMesh], topology: Topology) -> list[Difference]:
     found = []
-    for _, name, axis in program.flattened:
-        root, layout = axis_from(axis)
-        existing = meshes.flattened_meshes(topology.meshes[root]).get(name)
+    for each in flattened:
+        existing, layout = (
+            meshes.flattened_meshes(topology.meshes[each.axis.root]).get(each.name),
+            (each.axis.sizes, each.axis.strides),
+        )
         if existing is not None and meshes.layout_of(existing, 0) != layout:
-            found.append(Difference(f"the flattened mesh {name!r}", str(layout), str(meshes.layout_of(existing, 0))))
+            found.append(
+                Difference(f"the flattened mesh {each.name!r}", str(layout), str(meshes.layout_of(existing, 0)))
+            )
     return found

@@ -30,6 +30,25 @@ class Fields:
             return ABSENT
 
 
+@dataclasses.dataclass(eq=False, slots=True)
+class Slot:
+    """One entry of a container."""
+
+    holder: Any
+    key: Any
+    path: str
+
+    def get(self) -> Any:
+        if isinstance(self.holder, dict):
+            return dict.get(self.holder, self.key, ABSENT)
+        return self.holder.get(self.key) if isinstance(self.holder, Fields) else self.holder[self.key]
+
+
+def attributes_of(owner: Any) -> dict[str, Any]:
+    """`vars(owner)`, without running any of the owner's code."""
+    return object.__getattribute__(owner, "__dict__")
+
+
 def _plain_type(mapping: dict[Any, Any]) -> Any:
     """Subclasses may forbid or redirect writes, so go to the type that they are built on."""
     return collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from onerank._torch import modules
-from onerank._torch import tensors as inside
+from onerank._torch import tensors as torch_tensors
 from onerank._torch.meshes import own_coordinate
 from onerank.spmd.shards import Shards, stride_order, strides_in_order
 
@@ -87,15 +87,15 @@ class TensorInfo:
         local_shape: Any = self.local_shape
         if local_shape is None:
             local_shape = shards.local_shape(shape, self.placements, mesh.shape, mesh.get_coordinate() or ())
-        spec = inside.make_spec(mesh, self.placements, shape, self.memory.strides_for(shape), self.dtype)
-        return inside.wrap(allocate(local_shape, self.local_memory.strides_for(local_shape)), spec)
+        spec = torch_tensors.make_spec(mesh, self.placements, shape, self.memory.strides_for(shape), self.dtype)
+        return torch_tensors.wrap(allocate(local_shape, self.local_memory.strides_for(local_shape)), spec)
 
 
 def describe(tensor: torch.Tensor, mesh: str | None, dynamic: frozenset[int] = frozenset()) -> TensorInfo:
     """`mesh` is the signature's label for a DTensor's mesh."""
     sharding = None
     if isinstance(tensor, DTensor):
-        spec, local = inside.spec_of(tensor), inside.inner_of(tensor)
+        spec, local = torch_tensors.spec_of(tensor), torch_tensors.inner_of(tensor)
         sharding = mesh, spec, own_coordinate(spec.mesh), local.shape, local.stride()
     flags = isinstance(tensor, torch.nn.Parameter), tensor.requires_grad, tensor.is_leaf
     return _describe(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, flags, dynamic, sharding)
@@ -119,7 +119,7 @@ def _describe(
         memory=order if info.memory.strides and not local_memory.strides and 0 not in strides else info.memory,
         mesh=mesh,
         placements=spec.placements,
-        shard_order=inside.placement_flags(spec),
+        shard_order=torch_tensors.placement_flags(spec),
         local_memory=local_memory,
         local_shape=None if tuple(local_shape) == implied else tuple(local_shape),
     )

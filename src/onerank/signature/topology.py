@@ -6,13 +6,9 @@ import functools
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from onerank._torch import meshes as inside
-from onerank.artifact.program import digest
-
-WORLD = "world"
-
-# One dimension of a mesh: the label of its root mesh, and its layout there.
-Axis = tuple[str, inside.Layout]
+from onerank._torch import meshes as torch_meshes
+from onerank.program.program import digest
+from onerank.program.sources import WORLD, Axis
 
 
 def world_size() -> int:
@@ -25,7 +21,7 @@ def own_rank() -> int:
 
 def mesh_identity(mesh: DeviceMesh) -> tuple[DeviceMesh, tuple[str, ...]]:
     """`mesh["tp"]` is a new object each time, while equal meshes may have different groups."""
-    return mesh, inside.group_names(mesh)
+    return mesh, torch_meshes.group_names(mesh)
 
 
 class Topology:
@@ -48,8 +44,8 @@ class Topology:
         """The ranks that are in, and out of, the same meshes as this one."""
         ranks = set(range(world_size()))
         for mesh in self.meshes.values():
-            members = set(inside.ranks_of(inside.root_of(mesh)))
-            ranks = ranks - members if inside.own_coordinate(mesh) is None else ranks & members
+            members = set(torch_meshes.ranks_of(torch_meshes.root_of(mesh)))
+            ranks = ranks - members if torch_meshes.own_coordinate(mesh) is None else ranks & members
         return sorted(ranks)
 
     def group(self, group: dist.ProcessGroup) -> str:
@@ -62,20 +58,20 @@ class Topology:
     def mesh(self, mesh: DeviceMesh) -> str:
         if label := self.mesh_labels.get(mesh_identity(mesh)):
             return label
-        root = inside.root_of(mesh)
+        root = torch_meshes.root_of(mesh)
         root_label = None if mesh_identity(root) == mesh_identity(mesh) else self.mesh(root)
         label = f"mesh{len(self.meshes)}"
         self.meshes[label], self.mesh_labels[mesh_identity(mesh)] = mesh, label
-        layouts = [inside.layout_of(mesh, dim) for dim in range(mesh.ndim)]
-        groups = [self.group(inside.group_named(name)) for name in inside.group_names(mesh)]
+        layouts = [torch_meshes.layout_of(mesh, dim) for dim in range(mesh.ndim)]
+        groups = [self.group(torch_meshes.group_named(name)) for name in torch_meshes.group_names(mesh)]
         for group, layout in zip(groups, layouts):
-            self.axes.setdefault(group, (root_label or label, layout))
+            self.axes.setdefault(group, Axis(root_label or label, *layout))
         self.facts[f"<{label}>"] = "; ".join(
             [
                 f"{mesh.device_type} mesh of shape {tuple(mesh.shape)}",
                 f"names {mesh.mesh_dim_names}",
-                f"{layouts} within {root_label}" if root_label else _order(inside.ranks_of(mesh), world_size()),
-                "without this rank" if inside.own_coordinate(mesh) is None else f"groups {groups}",
+                f"{layouts} within {root_label}" if root_label else _order(torch_meshes.ranks_of(mesh), world_size()),
+                "without this rank" if torch_meshes.own_coordinate(mesh) is None else f"groups {groups}",
             ]
         )
         return label

@@ -13,11 +13,11 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from onerank._torch import fingerprints
-from onerank._torch import tensors as inside
+from onerank._torch import tensors as torch_tensors
 from onerank.signature.call import Signature
 from onerank.signature.holders import ABSENT, Fields
 
-_HOOK_GETTERS = [operator.attrgetter(name) for name in inside.HOOK_TABLES]
+_HOOK_GETTERS = [operator.attrgetter(name) for name in torch_tensors.HOOK_TABLES]
 _TENSOR_GETTERS = [*_HOOK_GETTERS, operator.attrgetter("is_leaf")]
 
 
@@ -57,15 +57,16 @@ class ContainerWatch:
     """Leaves out the entries that hold a program's input numbers: `numbers` has a way to read each."""
 
     def __init__(self, signature: Signature, varying: Collection[str], more: list[dict[Any, Any]]) -> None:
-        homes = {path: signature.homes[path] for path in varying if path in signature.homes}
-        self.numbers = {path: _getter(*home) for path, home in homes.items()}
-        loose = {(id(holder), key) for holder, key in homes.values()}
-        partly_loose = {holder for holder, _ in loose}
-        lookups, dicts, others, self._probes = list(signature.lookups), [], [], list(signature.probes)
-        for holder in (*signature.holders, *more):
+        homes = [signature.homes[path] for path in varying if path in signature.homes]
+        self.numbers = {slot.path: _getter(slot.holder, slot.key) for slot in homes}
+        inputs = {(id(slot.holder), slot.key) for slot in homes}
+        with_inputs = {holder for holder, _ in inputs}
+        lookups = [(slot.holder, slot.key) for slot in signature.lookups]
+        dicts, others, self._probes = [], [], list(signature.probes)
+        for holder in (*(holder for holder, _ in signature.containers), *more):
             if isinstance(holder, Fields):
                 lookups += [(holder, name) for name in holder.names]
-            elif id(holder) in partly_loose:
+            elif id(holder) in with_inputs:
                 lookups += [(holder, key) for key in (holder if isinstance(holder, dict) else range(len(holder)))]
                 self._probes.append(holder.__len__)
             elif isinstance(holder, dict):
@@ -75,7 +76,7 @@ class ContainerWatch:
         self._dicts = _Views([*map(dict.keys, dicts), *map(dict.values, filter(None, dicts))])
         self._fingerprint = fingerprints.of_dicts(dicts)
         self._others = _Views(others)
-        self._getters = [_getter(holder, key) for holder, key in lookups if (id(holder), key) not in loose]
+        self._getters = [_getter(holder, key) for holder, key in lookups if (id(holder), key) not in inputs]
         self._found = list(map(operator.call, self._getters))
         self._probed = list(map(operator.call, self._probes))
 
@@ -103,10 +104,10 @@ class TensorWatch:
     def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
         self._paths, self._tensors = list(tensors), list(tensors.values())
         self._dtensors = [each for each in self._tensors if isinstance(each, DTensor)]
-        self._locals = list(map(inside.local_of, self._tensors))
-        self._all = [*self._tensors, *map(inside.local_of, self._dtensors)]
-        self._same_metadata = inside.same_metadata(self._all)
-        self._parts, self._storages = self._identities(), list(map(inside.storage_id, self._locals))
+        self._locals = list(map(torch_tensors.local_of, self._tensors))
+        self._all = [*self._tensors, *map(torch_tensors.local_of, self._dtensors)]
+        self._same_metadata = torch_tensors.same_metadata(self._all)
+        self._parts, self._storages = self._identities(), list(map(torch_tensors.storage_id, self._locals))
         self._kept = [each.untyped_storage() for each in self._locals]  # so that no other takes their ids
         self.storages = set(self._storages)
         self._fingerprint = fingerprints.of_tensors(self._all)
@@ -115,7 +116,7 @@ class TensorWatch:
         if self._fingerprint and self._fingerprint.matches():
             return True
         same = self._same_metadata(*self._all) and _identical(self._identities(), self._parts)
-        same = same and list(map(inside.storage_id, self._locals)) == self._storages
+        same = same and list(map(torch_tensors.storage_id, self._locals)) == self._storages
         if same and self._fingerprint:
             self._fingerprint = fingerprints.of_tensors(self._all)
         return same
@@ -128,5 +129,5 @@ class TensorWatch:
         return {path: gradient for path, owner in owners if owner.is_leaf and (gradient := owner.grad) is not None}
 
     def _identities(self) -> list[Any]:
-        parts = [map(get, self._dtensors) for get in (inside.inner_of, inside.spec_of)]
+        parts = [map(get, self._dtensors) for get in (torch_tensors.inner_of, torch_tensors.spec_of)]
         return list(itertools.chain(*parts, *(map(get, self._tensors) for get in _TENSOR_GETTERS)))

@@ -1,4 +1,4 @@
-"""The check made on every call: is all as it was when this signature was last walked?
+"""The fast path's check: is all as it was when this signature was last walked?
 
 Any doubt sends the call back to the full walk.
 """
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from onerank._torch import ambient, meshes
-from onerank._torch import tensors as inside
+from onerank._torch import tensors as torch_tensors
 from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature, size_path
 from onerank.signature.tensors import describe
@@ -20,7 +20,7 @@ from onerank.signature.values import indexed_device, is_number, plain_text
 from onerank.signature.watch import ContainerWatch, TensorWatch, hook_tables
 
 
-class Shortcut:
+class FastCheck:
     """Tensor arguments and gradients are new objects on each call. They are described anew, and never kept."""
 
     def __init__(self, signature: Signature, arguments: Arguments, varying: Collection[str]) -> None:
@@ -33,7 +33,7 @@ class Shortcut:
         self._leaves = {path: None if path in fresh else leaf for path, leaf in arguments.leaves.items()}
         self.objects = {path: value for path, value in signature.objects.items() if path not in fresh}
         kept = {path: value for path, value in self.objects.items() if isinstance(value, torch.Tensor)}
-        with_attributes = [each for each in kept.values() if each.requires_grad or inside.user_attributes(each)]
+        with_attributes = [each for each in kept.values() if each.requires_grad or torch_tensors.user_attributes(each)]
         tables: list[Any] = [table for each in with_attributes for table in (vars(each), *hook_tables(each))]
         self._tensors, self._containers = TensorWatch(kept), ContainerWatch(signature, varying, tables)
         self.stale = False
@@ -91,8 +91,8 @@ class Shortcut:
     def _check_fresh(self, tensors: dict[str, torch.Tensor], numbers: dict[str, Any]) -> bool:
         storages: dict[int, str] = {}
         for path, tensor in tensors.items():
-            local, dynamic = inside.local_of(tensor), self._dynamic.get(path, frozenset())
-            if type(local) not in inside.PLAIN_TYPES or local.layout != torch.strided or local.is_conj():
+            local, dynamic = torch_tensors.local_of(tensor), self._dynamic.get(path, frozenset())
+            if type(local) not in torch_tensors.PLAIN_TYPES or local.layout != torch.strided or local.is_conj():
                 return False
             if not local.is_cpu and local.device != self._device:
                 return False
@@ -100,7 +100,7 @@ class Shortcut:
             info, expected = describe(tensor, label, dynamic), self._infos[path]
             if (info is not expected and info != expected) or _has_extras(tensor):
                 return False
-            if storages.setdefault(inside.storage_id(local), path) != self._sharing.get(path, path):
+            if storages.setdefault(torch_tensors.storage_id(local), path) != self._sharing.get(path, path):
                 return False
             for dim in dynamic:
                 numbers[size_path(path, dim)] = tensor.size(dim)
@@ -108,7 +108,7 @@ class Shortcut:
 
 
 def _has_extras(tensor: torch.Tensor) -> bool:
-    return any(hook_tables(tensor)) or bool(vars(tensor) and inside.user_attributes(tensor))
+    return any(hook_tables(tensor)) or bool(vars(tensor) and torch_tensors.user_attributes(tensor))
 
 
 def _ambient() -> tuple[Any, ...]:

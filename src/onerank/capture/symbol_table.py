@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import json
 import math
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -10,26 +9,28 @@ from typing import Any
 import torch
 
 from onerank._torch import symbols as symbolic
-from onerank.artifact.program import Recipe
 from onerank.errors import Refusal
-from onerank.graph.ir import Formula
+from onerank.graph.ir import Formula, Symbol
+from onerank.program import sources
+from onerank.program.program import Condition
 from onerank.signature.code import user_line
 from onerank.signature.fit import holds
-from onerank.signature.place import Place, evaluate
+from onerank.signature.position import RankPosition, evaluate
 from onerank.spmd.shards import Shards, Size
 
 _MOST_CASES = 1 << 16  # combinations of coordinates that are worth trying one by one
 
 
-class Position(Shards):
+class SymbolTable(Shards):
     """With `int` or `float` in `concrete`, numbers of that type are plain values, each under a condition."""
 
-    def __init__(self, place: Place, concrete: Collection[type]) -> None:
-        self.place, self._concrete = place, concrete
-        self.symbols = symbolic.Symbols(user_line)
-        self.recipes: dict[str, Recipe] = {}
+    def __init__(self, position: RankPosition, concrete: Collection[type]) -> None:
+        self.position, self._concrete = position, concrete
+        self.env = symbolic.SymbolicEnv(user_line)
+        self.sources: dict[str, sources.Source] = {}
         self.values: dict[str, Any] = {}
         self._names: dict[Any, str] = {}
+        self._declared: dict[str, Symbol] = {}
         self._counts: collections.Counter[str] = collections.Counter()
         self._made: dict[Any, Any] = {}
         self._formulas: dict[Any, Any] = {}
@@ -37,54 +38,54 @@ class Position(Shards):
         self._derived: dict[str, Formula] = {}
         self._conditions: dict[str, str] = {}
 
-    def symbol(self, stem: str, recipe: Recipe, count: int) -> Size:
-        """This rank's value for `recipe`, known only to lie in `range(count)`."""
+    def symbol(self, stem: str, source: sources.RankSource, count: int) -> Size:
+        """This rank's value for `source`, known only to lie in `range(count)`."""
         if count == 1:
             return 0
-        if (key := json.dumps(recipe)) not in self._made:
-            self._made[key] = self._new(name := self._name(stem), recipe, self.place.value(recipe), 0, count - 1)
+        if source not in self._made:
+            self._made[source] = self._new(name := self._name(stem), source, self.position.value(source), 0, count - 1)
             self._domains[name] = range(count)
-        return self._made[key]
+        return self._made[source]
 
-    def pin(self, stem: str, recipe: Recipe) -> None:
-        """Let only ranks with this rank's value for `recipe` run the program."""
-        if (key := json.dumps(recipe)) not in self._made:
-            self._made[key] = self._fixed(self._name(stem), recipe, self.place.value(recipe))
+    def pin(self, stem: str, source: sources.RankSource) -> None:
+        """Let only ranks with this rank's value for `source` run the program."""
+        if source not in self._made:
+            self._made[source] = self._fixed(self._name(stem), source, self.position.value(source))
 
     def pin_device(self, index: int) -> None:
         """Let only ranks that use the GPU with this index run the program."""
         if "device" not in self._made:
-            self._made["device"] = self._fixed(self._name("device_index"), ["device index"], index)
+            self._made["device"] = self._fixed(self._name("device_index"), sources.DeviceIndex(), index)
 
     def object(self, stem: str, path: str) -> Formula:
         """An object that the program is handed, such as a stream."""
         if path not in self._made:
             self._made[path] = self.variable(stem)
-            self.recipes[self._made[path].text] = ["object", path]
+            self.sources[self._made[path].text] = sources.Object(path)
         return self._made[path]
 
     def variable(self, stem: str) -> Formula:
-        return Formula(name := self._name(stem), frozenset([name]))
+        return Formula.of(Symbol(self._name(stem), object))
 
     def number(self, path: str, value: float, low: int | None = None) -> Any:
         stem = "size" if low else type(value).__name__
         if low and value < low:  # PyTorch treats sizes of 0 and 1 apart
-            return self._fixed(self._name(stem), ["number", path], value)
+            return self._fixed(self._name(stem), sources.Number(path), value)
         if low:
             self._conditions[f"{stem}{self._counts[stem]} >= {low}"] = ""
-        return self._new(self._name(stem), ["number", path], value, low)
+        return self._new(self._name(stem), sources.Number(path), value, low)
 
-    def recipe_of(self, number: Any) -> Recipe | None:
+    def source_of(self, number: Any) -> sources.Source | None:
         """How a bare symbol was made."""
-        return self.recipes.get(self._names.get(symbolic.expression(number), ""))
+        return self.sources.get(self._names.get(symbolic.expression(number), ""))
 
-    def bind_unbacked(self, number: Any) -> str | None:
+    def bind_unbacked(self, number: Any) -> Symbol | None:
         """Name a value that depends on data, unless it has a name already."""
         symbols = [each for each in symbolic.expression(number).free_symbols if each not in self._names]
         if len(symbols) != 1 or not (symbolic.expression(number).is_Symbol or isinstance(number, torch.SymBool)):
             return None
         self._names[symbols[0]] = self._name("real" if isinstance(number, torch.SymFloat) else "data")
-        return self._names[symbols[0]]
+        return self._declare(self._names[symbols[0]], float if isinstance(number, torch.SymFloat) else int)
 
     def formula(self, number: Any) -> Any:
         """A `Formula`, or a plain number if no symbol is left in it."""
@@ -100,14 +101,22 @@ class Position(Shards):
             )
         return found
 
-    def run_time_checks(self) -> list[Formula]:
-        return list(dict.fromkeys(filter(None, map(self._formula, self.symbols.run_time_checks()))))
+    def parameters(self) -> list[Symbol]:
+        """The symbols that a program is called with."""
+        kinds = {
+            name: object if isinstance(source, sources.Object) else type(self.values[name])
+            for name, source in self.sources.items()
+        }
+        return list(itertools.starmap(self._declare, kinds.items()))
 
-    def finish(self) -> list[dict[str, str]]:
+    def run_time_checks(self) -> list[Formula]:
+        return list(dict.fromkeys(filter(None, map(self._formula, self.env.run_time_checks()))))
+
+    def finish(self) -> tuple[Condition, ...]:
         """What a rank must satisfy to run the program. Tests that exclude no further rank are left out."""
         used = {name for formula in self._formulas.values() for name in formula.names}
         found, kept = dict(self._conditions), []  # type: ignore[var-annotated]
-        for expr, line in self.symbols.guards():
+        for expr, line in self.env.guards():
             if test := self._formula(expr):
                 cases = self._cases(test)
                 earlier = [each.text for each in kept if each.names <= test.names]
@@ -117,11 +126,11 @@ class Position(Shards):
                     kept.append(test)
         used.update(name for test in found for name in compile(test, "", "eval").co_names)
         for name in self._domains.keys() - self._derived.keys() - used:  # read only by PyTorch's logging, say
-            del self.recipes[name], self.values[name]
+            del self.sources[name], self.values[name]
         # PyTorch may read the rank early on one rank alone. A formula stays after the symbols that it uses.
-        plain = sorted(name for name in self.recipes if name not in self._derived)
-        self.recipes = {name: self.recipes[name] for name in (*plain, *self._derived)}
-        return [{"test": test, "line": line} for test, line in found.items()]
+        plain = sorted(name for name in self.sources if name not in self._derived)
+        self.sources = {name: self.sources[name] for name in (*plain, *self._derived)}
+        return tuple(itertools.starmap(Condition, found.items()))
 
     def is_even(self, size: Size, parts: int) -> bool:
         table = self._table(size)
@@ -148,29 +157,34 @@ class Position(Shards):
         alike = {each for each in lengths if each >= 2} if own >= 2 else {own}
         if len(lengths) == 1:
             return own
-        name, recipe = self._name("length"), ["formula", formula.text]
+        name, source = self._name("length"), sources.Derived(formula.text)
         self._derived[name] = formula
         if len(alike) == 1:
-            return self._fixed(name, recipe, own)
+            return self._fixed(name, source, own)
         if alike != lengths:
             self._conditions[f"{name} >= 2"] = user_line()
         self._domains[name] = range(min(alike), max(alike) + 1)
-        return self._new(name, recipe, own, min(alike), max(alike))
+        return self._new(name, source, own, min(alike), max(alike))
+
+    def _declare(self, name: str, kind: type) -> Symbol:
+        return self._declared.setdefault(name, Symbol(name, kind))
 
     def _name(self, stem: str) -> str:
         self._counts[stem] += 1
         return stem if stem == "rank" else f"{stem}{self._counts[stem] - 1}"
 
-    def _new(self, name: str, recipe: Recipe, value: Any, low: int | None = None, high: int | None = None) -> Any:
+    def _new(
+        self, name: str, source: sources.Source, value: Any, low: int | None = None, high: int | None = None
+    ) -> Any:
         if type(value) in self._concrete:
-            return self._fixed(name, recipe, value)
-        self.recipes[name], self.values[name] = recipe, value
-        number = self.symbols.new(name, value, low, high)
-        self._names[symbolic.expression(number)] = name
+            return self._fixed(name, source, value)
+        self.sources[name], self.values[name] = source, value
+        number = self.env.new(name, value, low, high)
+        self._names[symbolic.expression(number)] = self._declare(name, type(value)).name
         return number
 
-    def _fixed(self, name: str, recipe: Recipe, value: Any) -> Any:
-        self.recipes[name], self.values[name] = recipe, value
+    def _fixed(self, name: str, source: sources.Source, value: Any) -> Any:
+        self.sources[name], self.values[name] = source, value
         self._conditions[f"{name} == {value!r}"] = user_line()
         return value
 
@@ -178,8 +192,8 @@ class Position(Shards):
         if (expr, is_float) not in self._formulas:
             if not expr.free_symbols <= self._names.keys():
                 return None
-            names = frozenset(self._names[each] for each in expr.free_symbols)
-            self._formulas[expr, is_float] = Formula(symbolic.as_python(expr, self._names), names, is_float)
+            used = frozenset(self._declared[self._names[each]] for each in expr.free_symbols)
+            self._formulas[expr, is_float] = Formula(symbolic.as_python(expr, self._names), used, is_float)
         return self._formulas[expr, is_float]
 
     def _ancestry(self, formula: Formula) -> set[str]:

@@ -1,6 +1,5 @@
 """Every way for a step to learn where its rank stands. Each gives a symbol, or adds to the program's condition."""
 
-import sys
 from typing import Any
 
 import torch
@@ -9,28 +8,45 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from onerank._torch import meshes
 from onerank._torch.overrides import Overrides
-from onerank.artifact.program import Recipe
 from onerank.capture.recorder import Recorder
-from onerank.signature.code import is_user_frame
-from onerank.signature.topology import WORLD, Topology, mesh_identity, world_size
+from onerank.program.sources import (
+    WORLD,
+    Axis,
+    Coordinate,
+    FirstMember,
+    FlatMesh,
+    GroupRank,
+    GroupRef,
+    Member,
+    MembersHash,
+    MeshRanksHash,
+    MeshRef,
+    NamedGroup,
+    NamedMesh,
+    Rank,
+    SlicedMesh,
+)
+from onerank.signature.code import called_by_user
+from onerank.signature.topology import Topology, mesh_identity, world_size
 from onerank.spmd.shards import Size
 
 _MOST_SYMBOLIC_MEMBERS = 64  # larger groups are few, so a program for each costs little
+_WORLD = NamedGroup(WORLD)
 _UNSEEN = "reaches the step by a way that onerank cannot see. Pass it as an argument, or keep it on a module."
 
 
-class Doors:
+class RankQueries:
     def __init__(self, topology: Topology, recorder: Recorder) -> None:
-        self._topology, self._recorder, self._position = topology, recorder, recorder.position
-        self._slices: dict[Any, Recipe] = {}
-        self.groups: dict[str, Recipe] = {}  # those that collectives use, by their names in the graph
-        self.flattened: list[Recipe] = []
+        self._topology, self._recorder, self._symbols = topology, recorder, recorder.symbols
+        self._slices: dict[Any, SlicedMesh] = {}
+        self.groups: dict[str, GroupRef] = {}  # those that collectives use, by their names in the graph
+        self.flattened: list[FlatMesh] = []
 
     def install(self, overrides: Overrides) -> None:
         def take_slice(mesh: DeviceMesh, names: Any) -> DeviceMesh:
             with meshes.real_tensors():
                 part = stock_slice(mesh, names)
-            self._slices.setdefault(mesh_identity(part), ["slice", self.mesh_recipe(mesh), list(part.mesh_dim_names)])
+            self._slices.setdefault(mesh_identity(part), SlicedMesh(self.mesh_ref(mesh), tuple(part.mesh_dim_names)))
             return part
 
         def no_new_groups(*_: Any, **__: Any) -> None:
@@ -49,79 +65,79 @@ class Doors:
             overrides.function(dist.distributed_c10d, name, no_new_groups)
 
     def rank(self) -> Size:
-        return self._position.symbol("rank", ["rank"], world_size())
+        return self._symbols.symbol("rank", Rank(), world_size())
 
     def coordinate(self, mesh: DeviceMesh, dim: int) -> Size:
-        return self._position.symbol("coordinate", ["coordinate", self._axis(mesh, dim)], mesh.size(dim))
+        return self._symbols.symbol("coordinate", Coordinate(self._axis(mesh, dim)), mesh.size(dim))
 
     def group_rank(self, group: dist.ProcessGroup) -> Size:
-        recipe = self._group_recipe(group)
-        if recipe == ["group", WORLD]:
+        ref = self._group_ref(group)
+        if ref == _WORLD:
             return self.rank()
-        return self._position.symbol("group_rank", ["group_rank", recipe], group.size())
+        return self._symbols.symbol("group_rank", GroupRank(ref), group.size())
 
-    def origin(self, mesh: DeviceMesh, dim: int) -> Size:
+    def first_member(self, mesh: DeviceMesh, dim: int) -> Size:
         """The group rank of the member whose coordinate along `dim` is 0."""
-        recipe = ["origin", self._group_recipe(mesh.get_group(dim)), self._axis(mesh, dim)]
-        return self._position.symbol("origin", recipe, mesh.size(dim))
+        ref = FirstMember(self._group_ref(mesh.get_group(dim)), self._axis(mesh, dim))
+        return self._symbols.symbol("origin", ref, mesh.size(dim))
 
     def group_name(self, group: dist.ProcessGroup) -> str:
-        recipe = self._group_recipe(group)
-        name = recipe[1] if recipe[0] == "group" else f"flat{self.flattened.index(recipe)}"
-        self.groups[name] = recipe
+        ref = self._group_ref(group)
+        name = ref.label if isinstance(ref, NamedGroup) else f"flat{self.flattened.index(ref)}"
+        self.groups[name] = ref
         return name
 
-    def mesh_recipe(self, mesh: DeviceMesh) -> Recipe:
+    def mesh_ref(self, mesh: DeviceMesh) -> MeshRef:
         if label := self._topology.mesh_labels.get(mesh_identity(mesh)):
-            return ["mesh", label]
+            return NamedMesh(label)
         if any(mesh_identity(flat) == mesh_identity(mesh) for flat in self._flattened_meshes()):
             return self._note_flattened(mesh)
-        if recipe := self._slices.get(mesh_identity(mesh)):
-            return recipe
+        if ref := self._slices.get(mesh_identity(mesh)):
+            return ref
         raise self._recorder.refuse(f"{mesh} {_UNSEEN}")
 
     def _flattened_meshes(self) -> list[DeviceMesh]:
         return [flat for mesh in self._topology.meshes.values() for flat in meshes.flattened_meshes(mesh).values()]
 
-    def _note_flattened(self, mesh: Any) -> Recipe:
-        recipe = ["flat", mesh.mesh_dim_names[0], self._axis(mesh, 0)]
-        if recipe not in self.flattened:
-            self.flattened.append(recipe)
-        return recipe
+    def _note_flattened(self, mesh: Any) -> FlatMesh:
+        ref = FlatMesh(mesh.mesh_dim_names[0], self._axis(mesh, 0))
+        if ref not in self.flattened:
+            self.flattened.append(ref)
+        return ref
 
-    def _axis(self, mesh: DeviceMesh, dim: int) -> Recipe:
+    def _axis(self, mesh: DeviceMesh, dim: int) -> Axis:
         root = self._topology.mesh_labels.get(mesh_identity(meshes.root_of(mesh)))
         if root is None:
             raise self._recorder.refuse(f"{mesh} {_UNSEEN}")
-        return [root, *map(list, meshes.layout_of(mesh, dim))]
+        return Axis(root, *meshes.layout_of(mesh, dim))
 
-    def _group_recipe(self, group: dist.ProcessGroup | None) -> Recipe:
+    def _group_ref(self, group: dist.ProcessGroup | None) -> GroupRef:
         if label := WORLD if group is None else self._topology.group_labels.get(group.group_name):
-            return ["group", label]
+            return NamedGroup(label)
         for flat in self._flattened_meshes():
             if group is not None and meshes.group_names(flat) == (group.group_name,):
                 return self._note_flattened(flat)
         raise self._recorder.refuse(f"a process group {_UNSEEN}")
 
     def _members(self, group: dist.ProcessGroup | None = None) -> list[int]:
-        recipe = self._group_recipe(group)
-        if recipe != ["group", WORLD]:
-            self._position.pin("members", ["members", recipe])
-        return list(self._position.place.members(recipe))
+        ref = self._group_ref(group)
+        if ref != _WORLD:
+            self._symbols.pin("members", MembersHash(ref))
+        return list(self._symbols.position.members(ref))
 
     def _member_list(self, group: dist.ProcessGroup | None = None) -> list[Any]:
-        if group is None or group.size() > _MOST_SYMBOLIC_MEMBERS or not is_user_frame(sys._getframe(3)):
+        if group is None or group.size() > _MOST_SYMBOLIC_MEMBERS or not called_by_user():
             return self._members(group)
         return [self._to_global_rank(group, index) for index in range(group.size())]
 
     def _to_group_rank(self, group: dist.ProcessGroup, global_rank: Size) -> Size:
-        recipe = self._group_recipe(group)
-        if recipe == ["group", WORLD]:
+        ref = self._group_ref(group)
+        if ref == _WORLD:
             return global_rank
-        match self._position.recipe_of(global_rank):
-            case ["rank"]:
+        match self._symbols.source_of(global_rank):
+            case Rank():
                 return self.group_rank(group)
-            case ["member", of, index] if of == recipe:
+            case Member(of, index) if of == ref:
                 return index
         members = self._members(group)
         if int(global_rank) not in members:
@@ -129,17 +145,17 @@ class Doors:
         return members.index(int(global_rank))
 
     def _to_global_rank(self, group: dist.ProcessGroup, group_rank: Size) -> Size:
-        recipe = self._group_recipe(group)
-        if recipe == ["group", WORLD]:
+        ref = self._group_ref(group)
+        if ref == _WORLD:
             return group_rank
-        if self._position.recipe_of(group_rank) == ["group_rank", recipe]:
+        if self._symbols.source_of(group_rank) == GroupRank(ref):
             return self.rank()
         if int(group_rank) not in range(group.size()):
             raise ValueError(f"group rank {int(group_rank)} is not in a group of {group.size()}")
-        return self._position.symbol("member", ["member", recipe, int(group_rank)], world_size())
+        return self._symbols.symbol("member", Member(ref, int(group_rank)), world_size())
 
     def _mesh_tensor(self, mesh: DeviceMesh) -> torch.Tensor:
         axes = [self._axis(mesh, dim) for dim in range(mesh.ndim)]
-        self._position.pin("mesh_ranks", ["mesh_ranks", axes])
+        self._symbols.pin("mesh_ranks", MeshRanksHash(tuple(axes)))
         with meshes.real_tensors():
-            return self._recorder.allow_literal(meshes.mesh_tensor(mesh, self._position.place.rank).clone())
+            return self._recorder.allow_literal(meshes.mesh_tensor(mesh, self._symbols.position.rank).clone())

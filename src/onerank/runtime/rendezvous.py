@@ -14,12 +14,12 @@ _GRACE = 5.0
 _GRACE_WHEN_ALL_ARE_BUSY = 0.5
 
 
-class Meeting:
+class Rendezvous:
     def __init__(self, job: Job, step: str, key: str) -> None:
         self.job, self._key = job, key
-        # A rank may have made calls that the others did not, so a meeting under this number may be long over.
-        self.call = job.board / "calls" / step / Job.calls[step]
-        self.board = next(board for board in map(self.call.__truediv__, itertools.count()) if not board.peek("over"))
+        # A rank may have made calls that the others did not, so a rendezvous under this number may be long over.
+        self.call = job.keys / "calls" / step / Job.calls[step]
+        self.keys = next(keys for keys in map(self.call.__truediv__, itertools.count()) if not keys.peek("over"))
         self._arrived_at: float | None = None
         self._is_busy = False
         self._times_all_busy = 0
@@ -28,46 +28,46 @@ class Meeting:
         if self._arrived_at is not None:
             return
         self._arrived_at, self._is_busy = time.monotonic(), True
-        self.board.append("ranks", [self.job.rank, self._key[:8]])
-        self.board.count("arrived", 1)
-        self._times_all_busy = self.job.board.count("all busy")
-        if self.job.board.count("busy", 1) == self.job.world_size:
-            self.job.board.count("all busy", 1)
+        self.keys.append("ranks", [self.job.rank, self._key[:8]])
+        self.keys.count("arrived", 1)
+        self._times_all_busy = self.job.keys.count("all busy")
+        if self.job.keys.count("busy", 1) == self.job.world_size:
+            self.job.keys.count("all busy", 1)
 
     def leave(self) -> None:
         if self._is_busy:
             self._is_busy = False
-            self.job.board.count("busy", -1)
+            self.job.keys.count("busy", -1)
 
     def is_full(self, expected: int = 0) -> bool:
         """Whether everyone who is likely to come is here. For `expected` ranks it is worth waiting longer."""
         assert self._arrived_at is not None
-        arrived, waited = self.board.count("arrived"), time.monotonic() - self._arrived_at
+        arrived, waited = self.keys.count("arrived"), time.monotonic() - self._arrived_at
         if arrived >= self.job.world_size or waited > (self.job.patience if arrived < expected else _GRACE):
             return True
-        # Pipeline stages call different steps. Once every rank has been seen in some meeting, none is on its way.
-        return waited > _GRACE_WHEN_ALL_ARE_BUSY and self.job.board.count("all busy") != self._times_all_busy
+        # Pipeline stages call different steps. Once every rank has been seen in some rendezvous, none is on its way.
+        return waited > _GRACE_WHEN_ALL_ARE_BUSY and self.job.keys.count("all busy") != self._times_all_busy
 
     def end(self) -> None:
-        self.board.post("over", True)
+        self.keys.post("over", True)
 
     def attendees(self) -> dict[int, str]:
         """The start of each attending rank's key."""
-        return dict(self.board.entries("ranks"))
+        return dict(self.keys.entries("ranks"))
 
     def announce(self, error: BaseException) -> None:
         """Let the ranks that wait for this one raise its error."""
         with contextlib.suppress(dist.DistError):
-            self.call.post("last failure", self.board.post_first("failure", failure_note(self.job.rank, error)))
+            self.call.post("last failure", self.keys.post_first("failure", failure_note(self.job.rank, error)))
             self.end()
             self.leave()
 
     def raise_any_failure(self) -> None:
-        if failure := self.board.peek("failure"):
+        if failure := self.keys.peek("failure"):
             raise_failure(failure)
 
     def raise_earlier_failure(self) -> None:
-        """For a rank that came after the meeting had failed, and waits in vain for the others."""
+        """For a rank that came after the rendezvous had failed, and waits in vain for the others."""
         if failure := self.call.peek("last failure"):
             raise_failure(failure)
 

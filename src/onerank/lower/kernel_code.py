@@ -18,7 +18,7 @@ class CppKernel:
     source: str
 
 
-class Wrappers:
+class KernelCode:
     """The Python around the kernels of all of a program's regions. Equal kernels are kept once."""
 
     def __init__(self) -> None:

@@ -1,0 +1,250 @@
+"""What a trace is given in place of all that the signature's walk has met: fake tensors, symbols and copies.
+
+A container is copied, and an object gets a copy of its `__dict__`, so the real ones are never written. Only what cannot
+be copied, such as a module's globals or a closure's cell, is changed in place and put back afterwards.
+"""
+
+import array
+import collections
+import collections.abc
+import contextlib
+import contextvars
+import copy
+import functools
+import io
+import itertools
+import math
+import random
+import threading
+import types
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+
+from onerank._torch import ambient, meshes
+from onerank._torch.overrides import Overrides
+from onerank.capture.fake_tensors import FakeInput, fake_input
+from onerank.capture.recorder import Recorder
+from onerank.capture.snapshots import Snapshot, Snapshots, is_namespace
+from onerank.capture.streams import Streams
+from onerank.errors import Refusal
+from onerank.program.sources import Read
+from onerank.signature import holders
+from onerank.signature.arguments import Arguments
+from onerank.signature.call import Signature
+from onerank.signature.holders import attributes_of
+from onerank.signature.tensors import FirstState
+from onerank.signature.values import is_number
+from onerank.signature.walk import is_memoised
+
+T = TypeVar("T")
+
+_COPIED = (dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque)
+_STATEFUL = (collections.abc.Iterator, random.Random, np.random.Generator, np.random.RandomState)
+
+
+class Forbidden:
+    """Stands for something that the step must not use."""
+
+    def __init__(self, refuse: Callable[[], Refusal]) -> None:
+        self._refuse = refuse
+
+    def __getattr__(self, name: str) -> "Forbidden":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def _use(self, *_: Any, **__: Any) -> Any:
+        raise self._refuse()
+
+    __call__ = __iter__ = __next__ = __bool__ = __float__ = __neg__ = __format__ = _use
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __lt__ = __gt__ = _use
+
+
+class Fakes:
+    on_noted: Callable[[Any, str], None]
+    on_memoised_call: Callable[..., Any]
+
+    def __init__(self, signature: Signature, recorder: Recorder, streams: Streams, overrides: Overrides) -> None:
+        self.signature, self.recorder, self._streams, self._overrides = signature, recorder, streams, overrides
+        self.tensors: dict[str, FakeInput] = {}
+        self.snapshots = Snapshots()
+        self._made: dict[int, Any] = {}  # by the id of what each stands for
+        self._originals: dict[int, Any] = {}
+        self._symbols: dict[str, Any] = {}
+        self._entry_paths: dict[tuple[int, Any], str] = {}
+        self._in_place = set(map(id, ambient.GLOBAL_HOOKS.values()))
+        self._handled: collections.Counter[int] = collections.Counter()
+        overrides.callback(self.snapshots.restore)
+
+    def call(self, fn: Callable[..., Any], arguments: Arguments) -> Callable[[], Any]:
+        """The call of `fn`, on fakes."""
+        with _outside_the_trace():
+            self.signature.walk(fn, arguments)
+            self._catch_up(arguments.leaves)
+            leaves = {path: self.of(leaf, path) for path, leaf in arguments.leaves.items()}
+            args, kwargs = arguments.rebuilt(leaves, functools.partial(self.snapshots.take, is_copy=True))
+            return functools.partial(self.of(fn), *args, **kwargs)
+
+    def read(self, what: Read) -> None:
+        with _outside_the_trace():
+            self.signature.read(what)
+            self._catch_up()
+
+    def original(self, value: Any) -> Any:
+        return self._originals.get(id(value), value)
+
+    def path_of(self, value: Any) -> str | None:
+        """Where any rank finds the object that this stands for."""
+        path = self.signature.path_of(self.original(value))
+        return path if path in self.signature.objects else None
+
+    def of(self, value: Any, path: str = "") -> Any:
+        """Only a number or a tuple needs its path."""
+        if id(value) in self._made:
+            return self._made[id(value)]
+        if is_number(value):
+            return self._number(value, path)
+        if isinstance(value, tuple | frozenset):
+            items = [self.of(item, path and f"{path}[{index}]") for index, item in enumerate(value)]
+            if all(new is old for new, old in zip(items, value)):
+                return value
+            return tuple.__new__(cast(Any, type(value)), items) if hasattr(value, "_fields") else type(value)(items)
+        if isinstance(value, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
+            return value if (owner := self.of(value.__self__)) is value.__self__ else getattr(owner, value.__name__)
+        if (first := self.signature.path_of(value)) is None:
+            return value
+        return self._stands_for(value, self._rebuilt(value, first))
+
+    def _number(self, value: float, path: str) -> Any:
+        if path not in self.signature.varying or path not in self.signature.numbers or not math.isfinite(value):
+            return value
+        if path not in self._symbols:
+            self._symbols[path] = self.recorder.symbols.number(path, self.signature.numbers[path])
+        return self._symbols[path]
+
+    def _rebuilt(self, value: Any, path: str) -> Any:
+        """For an object that cannot be given other contents."""
+        if isinstance(value, functools.partial):
+            function, args = self.of(value.func), self.of(value.args, f"{path}.partial[1]")
+            keywords = dict(self._items_of(value.keywords))
+            is_same = (
+                function is value.func
+                and args is value.args
+                and not holders.changes([*keywords.items()], [*value.keywords.items()])
+            )
+            return value if is_same else functools.partial(function, *args, **keywords)
+        if isinstance(value, weakref.ref):
+            return value if (new := self.of(value())) is value() else weakref.ref(new)
+        if isinstance(value, types.MappingProxyType):
+            return types.MappingProxyType({self.of(key): self.of(each) for key, each in value.items()})
+        if is_memoised(value):
+            return functools.wraps(value)(lambda *args, **kwargs: self.on_memoised_call(value, path, args, kwargs))
+        if isinstance(value, _STATEFUL) and not isinstance(value, io.IOBase):
+            problem = f"the step draws from `{path}`, but its body runs only once. Pass the drawn value as an argument."
+            return Forbidden(lambda: self.recorder.refuse(problem))
+        return self._streams.stand_in(value, path)
+
+    def _stands_for(self, real: Any, fake: T) -> T:
+        self._made[id(real)], self._originals[id(fake)] = fake, real
+        return fake
+
+    def _new(self, found: Collection[T]) -> list[T]:
+        """What the walk has added to one of its collections since the last look."""
+        start, self._handled[id(found)] = self._handled[id(found)], len(found)
+        return list(itertools.islice(found, start, None)) if start < len(found) else []
+
+    def _catch_up(self, leaves: Collection[str] = ()) -> None:
+        """First make every fake and every copy, and then fill them, since they may refer to one another."""
+        walk = self.signature
+        objects = {path: walk.objects[path] for path in self._new(walk.objects)}
+        containers, tensors, noted = self._new(walk.containers), self._new(walk.infos), self._new(walk.noted)
+        self._entry_paths.update(
+            {(id(walk.homes[path].holder), walk.homes[path].key): path for path in self._new(walk.homes)}
+        )
+        for path in self._new(walk.numbers):  # so that symbols are numbered in the walk's order
+            if path in leaves or path in walk.homes:
+                self._number(walk.numbers[path], path)
+        for path in tensors:
+            self.tensors[path] = fake_input(self.recorder, walk, path)
+            self._stands_for(walk.objects[path], self.tensors[path].tensor)
+        for path, value in objects.items():
+            self._prepare(value, path, path in noted)
+        snapshots = [(holder, self._copy(holder, path)) for holder, path in containers]
+
+        for holder, snapshot in snapshots:
+            self._fill(holder, snapshot)
+        for slot in self._new(walk.lookups):
+            snapshot = self.snapshots.take(
+                self._made.get(id(slot.holder), slot.holder), slot.path.removesuffix(slot.key).rstrip(".:")
+            )
+            if (new := self.of(value := slot.get(), slot.path)) is not value:
+                snapshot.put(slot.key, new)
+        for path, value in objects.items():
+            self._complete(value, path)
+        for unit in self._new(walk.units):
+            unit.keep_switches(self._overrides)
+        for path in noted:
+            if self.of(walk.objects[path]) is walk.objects[path]:
+                self.on_noted(walk.objects[path], path)
+
+    def _prepare(self, value: Any, path: str, is_noted: bool) -> None:
+        if isinstance(value, types.SimpleNamespace):  # whose `__dict__` cannot be replaced
+            twin = self._stands_for(value, copy.copy(value))
+            self.snapshots.take(self._stands_for(vars(value), vars(twin)), path, is_copy=True)
+        elif isinstance(value, np.ndarray | bytearray | array.array):
+            self.snapshots.take_array(value, path)
+        elif isinstance(value, (types.FunctionType, threading.local, *_COPIED)):
+            self._in_place.update([id(vars(value))] if hasattr(value, "__dict__") else [])
+        elif isinstance(value, torch.nn.Module | torch.optim.Optimizer) or (
+            is_noted and not isinstance(value, types.ModuleType | type)
+        ):
+            real = attributes_of(value)
+            object.__setattr__(value, "__dict__", self._copy(real, path).holder)
+            self._overrides.callback(object.__setattr__, value, "__dict__", real)
+
+    def _copy(self, holder: Any, path: str) -> Snapshot:
+        if (
+            id(holder) not in self._made
+            and type(holder) in _COPIED
+            and id(holder) not in self._in_place
+            and not is_namespace(holder)
+        ):
+            self._stands_for(holder, copy.copy(holder))
+        given = self._made.get(id(holder), holder)
+        return self.snapshots.take(given, path, is_copy=given is not holder)
+
+    def _items_of(self, holder: Any) -> Iterable[tuple[Any, Any]]:
+        for key, value in holders.items_of(holder):
+            yield self.of(key), self.of(value, self._entry_paths.get((id(holder), key), ""))
+
+    def _fill(self, holder: Any, snapshot: Snapshot) -> None:
+        pairs = list(zip(holders.items_of(holder), self._items_of(holder)))
+        if isinstance(holder, set) or any(old[0] is not new[0] for old, new in pairs if isinstance(holder, dict)):
+            holders.refill(snapshot.holder, [new for _, new in pairs])
+            return snapshot.accept()
+        for (key, old), (_, new) in pairs:
+            if new is not old:
+                snapshot.put(key, new)
+
+    def _complete(self, value: Any, path: str) -> None:
+        if isinstance(value, torch.Tensor):
+            self.tensors[path].take_over(value, path, self.of)
+        elif isinstance(value, FirstState):
+            state = self.snapshots.take(value.optimizer.state, path)
+            parameter = self.of(value.parameter)
+            if parameter not in state.holder:
+                state.put(parameter, {})
+            self.snapshots.take(state.holder[parameter], state.path, is_copy=True).put(value.name, self.of(value))
+        elif isinstance(value, contextvars.ContextVar) and (new := self.of(value.get(None))) is not value.get(None):
+            self._overrides.callback(value.reset, value.set(new))
+
+
+@contextlib.contextmanager
+def _outside_the_trace() -> Iterator[None]:
+    """Where real tensors are looked at, and fake ones made."""
+    with meshes.real_tensors(), torch.inference_mode(False), torch.enable_grad():
+        yield

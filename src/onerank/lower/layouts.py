@@ -1,0 +1,17 @@
+"""Holds each operator's result to its traced layout, which later code relies on and a real kernel may not keep."""
+
+import dataclasses
+
+from onerank.graph.ir import Conform, Graph, Measure, Op
+
+
+def conform_layouts(graph: Graph) -> Graph:
+    ops: list[Op] = []
+    pending: list[Op] = []
+    for op in graph.ops:
+        if not isinstance(op.target, Measure):  # strides may be formulas of what those measure
+            ops += pending
+            made = [value for value in op.values if op.traits and value.shape and not value.view]
+            pending = [Op(Conform(), (value,), results=[value], origin=op.origin) for value in made]
+        ops.append(op)
+    return dataclasses.replace(graph, ops=ops + pending)

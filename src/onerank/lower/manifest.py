@@ -1,0 +1,74 @@
+"""Describes a traced step as a `Program`: all that ranks need to tell whether it fits them."""
+
+from typing import Any
+
+from onerank.artifact import toolchain
+from onerank.capture.trace import Trace
+from onerank.graph.ir import Formula, Graph, Op, Value
+from onerank.program.program import MAIN, CollectiveCall, Entry, Guards, NumberType, Program, TensorType
+from onerank.program.sources import Number
+from onerank.report import spans
+from onerank.signature.fit import Call, served_ranks
+from onerank.signature.topology import world_size
+
+
+def describe_program(name: str, call: Call, trace: Trace, pruned: Graph, bucketed: Graph) -> Program:
+    signature, read_facts = call.extended(trace.reads)
+    varying = {source.path for source in trace.symbols.values() if isinstance(source, Number)}
+    pins = {path: repr(number) for path, number in signature.numbers.items() if path not in varying}
+    guards = Guards(trace.reads, read_facts, pins, trace.symbols, trace.conditions)
+    return Program(
+        name=name,
+        key=call.key,
+        backend=call.facts["backend"],
+        world_size=world_size(),
+        rank_spans=spans(served_ranks(guards, signature, trace.values)),
+        toolchain=toolchain.software(),
+        facts=call.facts,
+        guards=guards,
+        groups=trace.groups,
+        flattened=trace.flattened,
+        constants=tuple(map(_tensor_type, pruned.constants)),
+        entries={MAIN: _entry(trace, pruned, bucketed)},
+    )
+
+
+def _entry(trace: Trace, pruned: Graph, bucketed: Graph) -> Entry:
+    # As in eager, a user's own kernel leaves version counters alone.
+    written = {value.base for op in pruned.ops if op.traits for value in op.written}
+    joined = [op for op in bucketed.ops if op.collective and op.collective.kind.endswith("_bucket")]
+    buckets = {result: number for number, op in enumerate(joined) for result in op.values}
+    return Entry(
+        inputs=tuple(pruned.inputs),
+        mutated=tuple(path for path, value in pruned.inputs.items() if value in written),
+        collectives=tuple(_collective(op, buckets) for op in pruned.ops if op.collective),
+        outputs=tuple(
+            _tensor_type(each) if isinstance(each, Value) else NumberType(each.text) for each in pruned.outputs
+        ),
+        result=trace.result,
+        effects=trace.effects,
+    )
+
+
+def _text(size: Any) -> str:
+    return size.text if isinstance(size, Formula) else repr(size)
+
+
+def _tensor_type(value: Value) -> TensorType:
+    shape, strides = (tuple(map(_text, sizes)) for sizes in (value.shape, value.strides))
+    return TensorType(str(value.dtype).removeprefix("torch."), value.device, shape, strides)
+
+
+def _collective(op: Op, buckets: dict[Value, int]) -> CollectiveCall:
+    assert op.collective
+    sent = next((_tensor_type(each) for each in op.operands if isinstance(each, Value)), None)
+    has_option = len(op.args) == 2 and not op.collective.is_point_to_point
+    return CollectiveCall(
+        op=op.collective.kind,
+        group=op.collective.group,
+        dtype=sent.dtype if sent else "none",
+        shape=sent.shape if sent else (),
+        option=_text(op.args[1] if has_option else None),
+        bucket=buckets.get(op.values[0]) if op.values else None,
+        line=op.origin.line,
+    )

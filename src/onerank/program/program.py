@@ -1,0 +1,117 @@
+"""The description of one program, which is all that a rank needs to decide whether it may run it.
+
+docs/artifact-format.md explains each field.
+"""
+
+import functools
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from onerank.program.results import Effect, Result, parts_of
+from onerank.program.sources import FlatMesh, GroupRef, Number, Object, Read, Source
+from onerank.report import name_ranks
+
+MAIN = "step"  # the entry point that a call starts in
+
+
+def digest(value: Any) -> str:
+    """A short hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:20]
+
+
+@dataclass(frozen=True)
+class Condition:
+    test: str  # Python, over the symbols
+    line: str
+
+
+@dataclass(frozen=True)
+class Guards:
+    """What a call must be like, beyond having the program's key."""
+
+    reads: tuple[Read, ...]
+    read_facts: dict[str, str]
+    pins: dict[str, str]
+    symbols: dict[str, Source]
+    conditions: tuple[Condition, ...]
+
+    @property
+    def varying(self) -> list[str]:
+        """The paths of the numbers that are inputs, where the others are pinned to one value."""
+        return [source.path for source in self.symbols.values() if isinstance(source, Number)]
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: str
+    device: str
+    shape: tuple[str, ...]  # formulas
+    strides: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class NumberType:
+    formula: str
+
+
+@dataclass(frozen=True)
+class CollectiveCall:
+    op: str
+    group: str
+    dtype: str
+    shape: tuple[str, ...]
+    option: str  # a formula for the reduction or the source rank
+    bucket: int | None
+    line: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One function of the program: how to call it, and what comes of it."""
+
+    inputs: tuple[str, ...]
+    mutated: tuple[str, ...]
+    collectives: tuple[CollectiveCall, ...]
+    outputs: tuple[TensorType | NumberType, ...]
+    result: Result
+    effects: tuple[Effect, ...]
+
+    @functools.cached_property
+    def objects_needed(self) -> set[str]:
+        """The paths of the objects that the result and the effects name."""
+        return {part.path for part in parts_of((self.result, self.effects)) if isinstance(part, Object | Effect)}
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    key: str
+    backend: str
+    world_size: int
+    rank_spans: tuple[tuple[int, int], ...]
+    toolchain: dict[str, str]
+    facts: dict[str, str]
+    guards: Guards
+    groups: dict[str, GroupRef]
+    flattened: tuple[FlatMesh, ...]
+    constants: tuple[TensorType, ...]
+    entries: dict[str, Entry]  # by their functions' names
+
+    @property
+    def main(self) -> Entry:
+        return self.entries[MAIN]
+
+    @property
+    def collectives(self) -> list[CollectiveCall]:
+        return [each for entry in self.entries.values() for each in entry.collectives]
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return tuple(rank for first, last in self.rank_spans for rank in range(first, last + 1))
+
+    def summary(self) -> str:
+        """Such as `ranks 1-3, where rank != 0 (train.py:12)`."""
+        tests = [f"{each.test} ({each.line})" if each.line else each.test for each in self.guards.conditions]
+        return name_ranks(self.ranks) + (f", where {' and '.join(tests)}" if tests else "")

@@ -1,0 +1,210 @@
+"""How a rank builds a call's result from a program's outputs, and the changes to Python state that it replays."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from onerank.program.sources import MeshRef, Object
+
+
+@dataclass(frozen=True)
+class Replicated:
+    pass
+
+
+@dataclass(frozen=True)
+class Sharded:
+    dim: int
+
+
+@dataclass(frozen=True)
+class StridedSharded:
+    dim: int
+    split_factor: int
+
+
+@dataclass(frozen=True)
+class Unreduced:
+    reduction: str
+
+
+@dataclass(frozen=True)
+class UnreducedNorm:
+    order: str  # a float, which may be infinite
+
+
+@dataclass(frozen=True)
+class UnreducedLookup:
+    """The result of a vocabulary-parallel lookup, which is masked when it is reduced."""
+
+    reduction: str
+    shape: tuple[int, ...]
+    dim: int
+
+
+PlacementRef = Replicated | Sharded | StridedSharded | Unreduced | UnreducedNorm | UnreducedLookup
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What makes a DTensor of a local tensor."""
+
+    mesh: MeshRef
+    placements: tuple[tuple[PlacementRef, Result], ...]  # each with its mask, or None
+    shape: Result
+    strides: Result
+
+
+# Results.
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: bool | int | str | None
+
+
+@dataclass(frozen=True)
+class Float:
+    text: str  # JSON has no infinity
+
+
+@dataclass(frozen=True)
+class Output:
+    """A number that the program computes."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Tensor:
+    position: int
+    history: Literal["none", "leaf", "computed"]
+    layout: Layout | None
+
+
+@dataclass(frozen=True)
+class TupleOf:
+    items: tuple[Result, ...]
+
+
+@dataclass(frozen=True)
+class ListOf:
+    items: tuple[Result, ...]
+
+
+@dataclass(frozen=True)
+class DictOf:
+    items: tuple[Result, ...]  # pairs
+
+
+@dataclass(frozen=True)
+class Instance:
+    kind: Result
+    items: tuple[Result, ...]
+    attributes: dict[str, Result]
+
+
+@dataclass(frozen=True)
+class Class:
+    module: str
+    name: str
+
+
+@dataclass(frozen=True)
+class EnumMember:
+    kind: Result
+    name: str
+
+
+@dataclass(frozen=True)
+class TorchName:
+    name: str  # of a dtype, a layout or a memory format
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+
+
+@dataclass(frozen=True)
+class Placement:
+    placement: PlacementRef
+
+
+@dataclass(frozen=True)
+class Mesh:
+    mesh: MeshRef
+
+
+Result = (
+    Constant | Float | Output | Tensor | Object | TupleOf | ListOf | DictOf | Instance
+    | Class | EnumMember | TorchName | Device | Placement | Mesh
+)  # fmt: skip
+
+
+# Effects. Each changes the object at `path`.
+
+
+@dataclass(frozen=True)
+class SetGradient:
+    path: str
+    value: Result
+
+
+@dataclass(frozen=True)
+class SetLayout:
+    path: str
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class SetOptimizerState:
+    path: str
+    parameter: Result
+    name: str | int
+    value: Result
+
+
+@dataclass(frozen=True)
+class SetItem:
+    path: str
+    key: str
+    value: Result
+
+
+@dataclass(frozen=True)
+class SetAttribute:
+    path: str
+    name: str
+    value: Result
+
+
+@dataclass(frozen=True)
+class MarkStepped:
+    """Tell a scheduler that its optimizer has stepped."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class StepScheduler:
+    path: str
+    arguments: Result  # a pair of positional and keyword arguments
+
+
+Effect = SetGradient | SetLayout | SetOptimizerState | SetItem | SetAttribute | MarkStepped | StepScheduler
+
+
+def parts_of(thing: Any) -> Iterator[Any]:
+    """Every result, effect and layout within one, or within a tuple of them."""
+    unvisited = [thing]
+    while unvisited:
+        part = unvisited.pop()
+        if dataclasses.is_dataclass(part):
+            yield part
+            unvisited += vars(part).values()
+        elif isinstance(part, tuple | dict):
+            unvisited += part.values() if isinstance(part, dict) else part

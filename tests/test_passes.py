@@ -1,0 +1,152 @@
+"""Each pass, and the verifier, on small graphs that are written by hand."""
+
+import dataclasses
+
+import pytest
+import torch
+from support import mlp, replayed, train_step
+
+from onerank.graph import ir
+from onerank.graph.ir import Formula, Graph, Op, Symbol, Value
+from onerank.graph.printer import as_python
+from onerank.graph.verify import InvalidGraph, verify
+from onerank.lower.buckets import bucket_collectives
+from onerank.lower.frees import place_frees
+from onerank.lower.layouts import conform_layouts
+from onerank.lower.prune import prune
+from onerank.lower.regions import cut_regions
+from onerank.lower.waits import place_waits
+
+aten = torch.ops.aten
+ALL_REDUCE = ir.Collective("all_reduce", "world")
+
+
+class Builder:
+    def __init__(self, size=4):
+        self.ops, self._size = [], size
+        self.x, self.y = self.tensor(), self.tensor()
+
+    def tensor(self):
+        return Value((self._size, self._size), (self._size, 1), torch.float32, "cpu")
+
+    def add(self, target, *args, **options):
+        self.ops.append(Op(target, args, results=[self.tensor()], **options))
+        return self.ops[-1].results[0]
+
+    def write(self, target, source):
+        self.ops.append(Op(aten.add_.Tensor, (target, source), results=[None], written=(target,)))
+
+    def view(self, base):
+        view = self.tensor()
+        view.view = Op(aten.t.default, (base,), results=[view])
+        return view
+
+    def all_reduce(self, tensor):
+        return self.add(ALL_REDUCE, tensor, "sum")
+
+    def graph(self, *outputs):
+        return Graph({"x": self.x, "y": self.y}, [], ["world"], {}, self.ops, list(outputs))
+
+
+def steps(graph):
+    """A word for each op."""
+    return " ".join(
+        op.traits.family if op.traits else op.collective.kind if op.collective else type(op.target).__name__
+        for op in graph.ops
+    )
+
+
+def test_pruning_keeps_writes_to_inputs_and_collectives():
+    build = Builder()
+    build.add(aten.sin.default, build.y)
+    build.write(build.add(aten.cos.default, build.y), build.y)
+    build.write(build.x, build.add(aten.exp.default, build.x))
+    build.all_reduce(build.x)
+    pruned = prune(build.graph())
+    assert (steps(pruned), list(pruned.inputs)) == ("exp add_ all_reduce", ["x"])
+
+
+def test_a_bucket_puts_off_the_work_between_its_members():
+    build = Builder()
+    first = build.add(aten.sin.default, build.all_reduce(build.x))
+    assert steps(bucket_collectives(build.graph(first, build.all_reduce(build.y)))) == "all_reduce_bucket sin"
+
+
+@pytest.mark.parametrize("obstacle", ["dependent", "large", "barrier"])
+def test_what_stops_a_bucket(obstacle):
+    build = Builder(1024 if obstacle == "large" else 4)
+    first = build.all_reduce(build.x)
+    build.add(aten.sin.default, build.y, is_barrier=obstacle == "barrier")
+    second = build.all_reduce(first if obstacle == "dependent" else build.y)
+    assert "bucket" not in steps(bucket_collectives(build.graph(first, second)))
+
+
+def test_equal_regions_share_one_call():
+    build = Builder()
+    value = build.x
+    for _ in range(3):
+        value = build.add(aten.mm.default, build.add(aten.sin.default, build.add(aten.cos.default, value)), build.y)
+    graph = cut_regions(build.graph(value))
+    assert steps(graph) == "Call mm Call mm Call mm"
+    assert [steps(call.graph) for call in {op.target for op in graph.ops[::2]}] == ["cos sin"]
+
+
+def test_a_wait_comes_only_before_a_use_of_the_result_or_a_write_to_the_input():
+    build = Builder()
+    first, second = build.all_reduce(build.x), build.all_reduce(build.y)
+    build.add(aten.mm.default, build.x, build.y)
+    build.write(build.y, build.x)
+    graph = place_waits(build.graph(build.add(aten.sin.default, build.view(first)), second))
+    assert steps(graph) == "all_reduce all_reduce mm Wait add_ Wait t sin"
+
+
+def test_only_so_many_collectives_are_under_way():
+    build = Builder()
+    graph = place_waits(build.graph(*[build.all_reduce(build.x) for _ in range(9)]))
+    assert steps(graph).startswith("all_reduce " * 8 + "Wait all_reduce")
+
+
+def test_layouts_are_conformed_and_tensors_freed_after_their_last_use():
+    build = Builder()
+    graph = place_waits(build.graph(build.add(aten.cos.default, build.view(build.add(aten.sin.default, build.x)))))
+    assert steps(conform_layouts(graph)) == "sin Conform t cos Conform"
+    assert as_python(place_frees(graph), "f").splitlines()[1:] == [
+        "    v0 = aten.sin.default(x)",
+        "    v1 = aten.t.default(v0)",
+        "    del v0",
+        "    v2 = aten.cos.default(v1)",
+        "    del v1",
+        "    return [v2]",
+    ]
+
+
+BREAKAGES = {
+    "not waited for": lambda start, wait, use, other, rest: [start, use, wait, other, rest],
+    "freed": lambda start, wait, use, other, rest: [start, wait, Op(ir.Free(), use.args), use, other, rest],
+    "twice": lambda start, wait, use, other, rest: [start, wait, wait, use, other, rest],
+    "nothing waits": lambda start, wait, use, other, rest: [start, wait, use, other],
+    "are now": lambda start, wait, use, other, rest: [other, start, wait, use, rest],
+    "symbol n": lambda *ops: [*ops, Op(ir.Check(), (Formula.of(Symbol("n")),))],
+    "under way": lambda start, *ops: [start, Op(aten.zero_.default, start.args[:1], written=start.args[:1]), *ops],
+}
+
+
+@pytest.mark.parametrize("said", BREAKAGES)
+def test_the_verifier_rejects(said):
+    build = Builder()
+    result = build.add(aten.sin.default, build.all_reduce(build.x))
+    build.add(ir.Collective("broadcast", "world"), build.y, 0)
+    verify(graph := place_waits(build.graph(result)))
+    with pytest.raises(InvalidGraph, match=said):
+        verify(dataclasses.replace(graph, ops=BREAKAGES[said](*graph.ops)), graph)
+
+
+def test_each_op_knows_its_line_module_and_phase(monkeypatch):
+    graphs, model = [], mlp()
+    monkeypatch.setattr("onerank.lower.build.prune", lambda graph: graphs.append(graph) or prune(graph))
+    replayed(train_step).capture(model, torch.optim.SGD(model.parameters()), torch.ones(2, 8))
+    origins = {op.traits.family: op.origin for op in graphs[0].ops}
+    assert (origins["gelu"].module, origins["gelu"].phase) == ("model.1", "forward")
+    assert origins["gelu_backward"] == dataclasses.replace(origins["gelu"], phase="backward")
+    assert origins["add_"].phase == "optimizer"
+    assert origins["add_"].line == f"support.py:{train_step.__code__.co_firstlineno + 3}"
