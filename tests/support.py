@@ -121,3 +121,12 @@ def logged():
         yield lines
     finally:
         logging.getLogger("onerank").removeHandler(handler)
+
+
+def gradients(model):
+    return [each.grad for each in model.parameters()]
+
+
+def own_data(*shape):
+    """It differs by rank, and leaves every rank's generator alike."""
+    return torch.randn(dist.get_world_size(), *shape)[dist.get_rank()].clone()

@@ -61,7 +61,7 @@ def native(tmp_path_factory):
 def test_an_artifact_holds_no_weights_paths_or_pickle(native):
     data = only_file(native).read_bytes()
     members = artifacts.from_bytes(data, "it").members
-    assert set(members) == {"graph.py", "program.py", "program.bytecode", "kernels.so", "constants.bin"}
+    assert set(members) == set(artifacts.MEMBERS) - {"kernels.cubin"}
     for absent in (
         WEIGHT[:2].numpy().tobytes(),
         b"123.456",
@@ -256,6 +256,16 @@ def test_version_1_programs_for_several_ranks_still_run(backend, cache):
         pytest.skip("they open, and were made with another toolchain")
     done = torchrun(4, FIXTURES / "version1_ranks.py", backend, ONERANK_COMPILE="never")
     assert done.stdout == "[0, 2, 0, 0, 0, 2, 0, 0, 0, 0, 0, 2] [5, 4, 0, 1, 3, 2]\n"
+
+
+def test_a_version_1_module_runs_with_a_warning_or_is_rebuilt_beside_it(cache):
+    shutil.copytree(FIXTURES / "version1_module", cache)
+    old = only_file(cache)
+    if toolchain.mismatches(artifacts.from_bytes(old.read_bytes(), old.name).program.toolchain):
+        pytest.skip("it opens, and was made with another toolchain")
+    assert "Precompile it again" in python(FIXTURES / "version1_module.py", ONERANK_COMPILE="never").stderr
+    python(FIXTURES / "version1_module.py")
+    assert old.exists() and len(list(cache.iterdir())) == 2
 
 
 def test_bytecode_serves_only_its_own_source_and_python():

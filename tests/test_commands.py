@@ -14,6 +14,7 @@ import torch.distributed as dist
 from cluster import python, run_on
 from support import replayed
 
+import onerank
 from onerank.artifact import format as artifacts
 from onerank.cli import main
 
@@ -78,6 +79,26 @@ def test_prune_takes_only_what_it_is_asked_for(cache, capsys):
     assert main(["prune", "--all", "--dry-run"]) == 0 and len(list(cache.iterdir())) == 5
     assert main(["prune", "--older-than", "7"]) == 0 and set(cache.iterdir()) == {newer_format, fresh, notes}
     assert main(["prune", "--max-size", "0"]) == 0 and list(cache.iterdir()) == [notes]
+
+
+def test_paths_that_are_not_plain_files(cache, monkeypatch, capsys):
+    replayed(torch.sin)(torch.ones(1))
+    (artifact,) = cache.iterdir()
+    (cache / "notes.onerank").write_text("not ours")
+    (cache / "link.onerank").symlink_to("nowhere")
+    os.mkfifo(cache / "pipe.onerank")
+    monkeypatch.setenv("HOME", str(cache.parent))
+    assert main(["inspect", "~/cache"]) == 1
+    said = capsys.readouterr().out
+    assert "link.onerank cannot be read" in said and "not a regular file" in said and artifact.name in said
+    assert main(["prune", "--all", "~/cache"]) == 0
+    assert sorted(each.stem for each in cache.iterdir()) == ["link", "notes", "pipe"]
+
+
+def test_a_malformed_compiler_command_is_named(monkeypatch):
+    monkeypatch.setenv("CXX", "g++ 'unclosed")
+    with pytest.raises(onerank.Error, match="CXX is"):
+        onerank.compile(torch.sin)(torch.ones(1))
 
 
 def test_a_terminal_gets_a_live_line():

@@ -3,6 +3,7 @@
 import concurrent.futures
 import json
 import os
+import random
 import resource
 import signal
 import socket
@@ -58,11 +59,11 @@ def test_the_compiling_ranks_error_reaches_every_rank():
 @on_ranks()
 def test_an_error_in_one_ranks_own_program_reaches_its_peers():
     def fn(x):
-        if dist.get_rank() == 3 and x.sum() > 0:
-            x = x + 1
+        if dist.get_rank() == 3:
+            x = x + random.random()
         return summed(x)
 
-    with pytest.raises(onerank.Error, match=r"torch\.where"):
+    with pytest.raises(onerank.Error, match="every call would draw alike"):
         replayed(fn)(torch.ones(2))
 
 

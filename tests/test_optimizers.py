@@ -1,16 +1,13 @@
-import copy
 import math
 import warnings
 
 import pytest
 import torch
 from cluster import Ranks, on_ranks
-from support import assert_matches_eager, assert_same, mlp, replayed, train_step
+from support import assert_matches_eager, mlp, train_step
 from torch import optim
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import lr_scheduler
-
-import onerank
 
 OPTIMIZERS = {
     "adamw": (1, lambda p: optim.AdamW(p, 0.01, weight_decay=0.1)),
@@ -76,40 +73,6 @@ def test_schedulers_need_one_program(name, inside):
         return model.state_dict(), schedule.get_last_lr(), schedule.last_epoch
 
     assert_matches_eager(scenario)
-
-
-def test_using_the_rate_after_the_scheduler_is_refused():
-    model = mlp()
-    optimizer = optim.SGD(model.parameters(), 0.1)
-    schedule = lr_scheduler.StepLR(optimizer, 1)
-
-    def step(x):
-        schedule.step()
-        train_step(model, optimizer, x)
-
-    with pytest.raises(onerank.Error, match="Call the scheduler last"):
-        replayed(step)(torch.randn(2, 8))
-    assert optimizer.param_groups[0]["lr"] == 0.1 and schedule.last_epoch == 0
-
-
-class Counting(optim.Optimizer):
-    def __init__(self, parameters):
-        super().__init__(parameters, {})
-
-    def step(self):
-        for parameter in self.param_groups[0]["params"]:
-            self.state[parameter]["count"] = self.state[parameter].get("count", 0) + 1
-
-
-@pytest.mark.parametrize("kind", [optim.RAdam, optim.Adafactor, Counting])
-def test_optimizers_that_cannot_be_compiled_are_refused_by_name(kind):
-    model = mlp()
-    optimizer = kind(model.parameters())
-    train_step(model, optimizer, torch.randn(2, 8))
-    before = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
-    with pytest.raises(onerank.Error, match=kind.__name__):
-        replayed(train_step)(model, optimizer, torch.randn(2, 8))
-    assert_same([model.state_dict(), optimizer.state_dict()], before, 0)
 
 
 def test_a_restored_optimizer_runs_the_same_program():

@@ -19,6 +19,7 @@ from onerank.lower.waits import place_waits
 
 aten = torch.ops.aten
 ALL_REDUCE = ir.Collective("all_reduce", "world")
+BATCH = ir.Batch(2**20)
 
 
 class Builder:
@@ -41,8 +42,8 @@ class Builder:
         view.view = Op(aten.t.default, (base,), results=[view])
         return view
 
-    def all_reduce(self, tensor):
-        return self.add(ALL_REDUCE, tensor, "sum")
+    def all_reduce(self, tensor, batch=BATCH):
+        return self.add(ALL_REDUCE, tensor, "sum", batch=batch)
 
     def graph(self, *outputs):
         return Graph({"x": self.x, "y": self.y}, [], ["world"], {}, self.ops, list(outputs))
@@ -72,12 +73,12 @@ def test_a_bucket_puts_off_the_work_between_its_members():
     assert steps(bucket_collectives(build.graph(first, build.all_reduce(build.y)))) == "all_reduce_bucket sin"
 
 
-@pytest.mark.parametrize("obstacle", ["dependent", "large", "barrier"])
+@pytest.mark.parametrize("obstacle", ["dependent", "large", "barrier", "batch"])
 def test_what_stops_a_bucket(obstacle):
     build = Builder(1024 if obstacle == "large" else 4)
     first = build.all_reduce(build.x)
     build.add(aten.sin.default, build.y, is_barrier=obstacle == "barrier")
-    second = build.all_reduce(first if obstacle == "dependent" else build.y)
+    second = build.all_reduce(first if obstacle == "dependent" else build.y, None if obstacle == "batch" else BATCH)
     assert "bucket" not in steps(bucket_collectives(build.graph(first, second)))
 
 

@@ -3,13 +3,14 @@
 import functools
 import math
 import os
+import re
 import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from cluster import on_ranks
+from cluster import Ranks, on_ranks
 from support import (
     assert_matches_eager,
     assert_same,
@@ -58,7 +59,7 @@ def marked_at(index):
 
 
 # Each is given the shuffled mesh, and comes with the programs that it needs.
-DOORS = {
+WAYS = {
     "get_rank": (1, lambda mesh: get_rank() * 2 + mesh.get_rank()),
     "group rank": (1, lambda mesh: mesh.get_group("tp").rank() + 10 * dist.get_rank(mesh.get_group("dp"))),
     "local rank": (1, lambda mesh: mesh.get_local_rank("tp") + 10 * mesh["dp"].get_local_rank()),
@@ -91,13 +92,13 @@ DOORS = {
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("name", DOORS)
+@pytest.mark.parametrize("name", WAYS)
 @on_ranks()
 def test_every_way_to_read_the_rank(name):
     global STORED_RANK
     STORED_RANK = dist.get_rank()
-    (programs, door), mesh = DOORS[name], shuffled()
-    assert_matches_eager(lambda compile: compile(lambda x: x + door(mesh))(torch.zeros(2)), programs=programs)
+    (programs, way), mesh = WAYS[name], shuffled()
+    assert_matches_eager(lambda compile: compile(lambda x: x + way(mesh))(torch.zeros(2)), programs=programs)
 
 
 @both_backends
@@ -246,7 +247,7 @@ def test_rooted_collectives():
 
 
 @on_ranks()
-def test_a_collective_stays_when_one_rank_ignores_it_and_buckets_may_differ():
+def test_a_collective_stays_when_one_rank_ignores_it():
     def step(x):
         first = functional.all_reduce(x, "sum", dist.group.WORLD)
         second = functional.all_reduce(first * 0 + x if dist.get_rank() == 0 else x + 0, "sum", dist.group.WORLD)
@@ -256,15 +257,19 @@ def test_a_collective_stays_when_one_rank_ignores_it_and_buckets_may_differ():
 
 
 @on_ranks()
-def test_small_collectives_go_as_one():
-    def step(tensors):
-        return [functional.all_reduce(each, "sum", dist.group.WORLD) + 1 for each in tensors]
+def test_the_small_collectives_of_an_optimizer_step_go_as_one():
+    def prepared():
+        weights = [nn.Parameter(place(torch.ones(size), line(), Replicate())) for size in (2, 3, 4)]
+        for each in weights:
+            each.grad = DTensor.from_local(own_values(len(each)), line(), [Partial()])
+        return torch.optim.SGD(weights, 0.1)
 
-    compiled, tensors = replayed(step), [own_values(size) for size in (2, 3, 4)]
-    compiled(tensors)
+    compiled, ours, theirs = replayed(lambda optimizer: optimizer.step()), prepared(), prepared()
+    compiled(prepared())
     with torch.profiler.profile() as profile:
-        got = compiled(tensors)
-    assert_same(got, step(tensors))
+        compiled(ours)
+    theirs.step()
+    assert_same(ours.param_groups[0]["params"], theirs.param_groups[0]["params"])
     assert sum(each.name.startswith("c10d::") for each in profile.events()) == 1
 
 
@@ -287,7 +292,7 @@ def in_one_subgroup(x):
     dist.all_reduce(x, dist.ReduceOp.MAX if dist.get_rank() == 2 else dist.ReduceOp.SUM, grid().get_group("tp"))
 
 
-@pytest.mark.parametrize("name", ["other_size", "only_one_rank", "other_order", "in_one_subgroup"])
+@pytest.mark.parametrize("name", ["other_size", "other_order", "in_one_subgroup"])
 @on_ranks()
 def test_mismatched_collectives_raise_on_every_rank_before_running(name):
     x, _ = own_values(), grid()
@@ -295,6 +300,19 @@ def test_mismatched_collectives_raise_on_every_rank_before_running(name):
         replayed(globals()[name])(x)
     assert_same(x, own_values())
     assert_matches_eager(lambda compile: compile(lambda x: functional.all_reduce(x, "sum", dist.group.WORLD) + 0)(x))
+
+
+def call_with_one_collective():
+    try:
+        replayed(only_one_rank)(own_values())
+    except onerank.Error as error:
+        return str(error)
+
+
+def test_a_collective_that_one_rank_makes_alone_raises_there():
+    with Ranks(3) as ranks:
+        *others, error = ranks.run(call_with_one_collective)
+    assert others == [None, None] and re.search(r"collective 1: .*all_reduce.*test_ranks.py:\d+.* missing", error)
 
 
 @on_ranks()

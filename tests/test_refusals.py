@@ -1,4 +1,4 @@
-"""What cannot be compiled faithfully raises with the user's line and the mend, and changes nothing."""
+"""What cannot be compiled faithfully raises with the user's line, says how to fix it, and changes nothing."""
 
 import copy
 import ctypes
@@ -16,41 +16,14 @@ from torch.distributed.tensor.parallel import loss_parallel
 import onerank
 from onerank._torch.ambient import ambient_state
 
-CALLS = 0
-HISTORY = []
 TALLY = np.zeros(1)
 COUNTER = itertools.count()
 HIDDEN = torch.ones(1)
 HIDDEN_ADDRESS = id(HIDDEN)
 
 
-def branches(model, loss):
-    if loss > 1:  # here
-        model.eval()
-
-
-def converts(model, loss):
-    return float(loss)  # here
-
-
-def counts(model, loss):
-    global CALLS
-    CALLS += 1  # here
-    return loss + 1
-
-
-def appends(model, loss):
-    HISTORY.append(loss.detach())  # here
-    return loss + 1
-
-
 def fills_an_array(model, loss):
     TALLY[0] += 1  # here
-    return loss + 1
-
-
-def sets_a_mode(model, loss):
-    model.eval()  # here
     return loss + 1
 
 
@@ -85,12 +58,7 @@ def swallows_the_refusal(model, loss):
 
 
 FIXES = {
-    branches: "torch.where",
-    converts: "torch.where",
-    counts: "CALLS.*outside the step",
-    appends: "HISTORY.*outside the step",
     fills_an_array: "TALLY.*outside the step",
-    sets_a_mode: "training.*outside the step",
     freezes: "requires_grad",
     swaps_data: "copy_",
     draws_in_python: "random.*outside the step",
@@ -119,18 +87,11 @@ def test_refusals_name_the_line_and_leave_everything_untouched(offence):
     assert_same(model.state_dict(), before, 0)
     assert model[0].weight is weight and weight.requires_grad and weight.grad is None and model.training
     assert not optimizer.state and optimizer.param_groups[0]["params"][0] is weight
-    assert (CALLS, HISTORY, TALLY[0]) == (0, [], 0) and type(optimizer.param_groups[0]["lr"]) is float
+    assert TALLY[0] == 0 and type(optimizer.param_groups[0]["lr"]) is float
 
 
-def test_backward_through_an_output_is_refused():
-    model = mlp()
-    loss = replayed(lambda x: model(x).sum())(torch.randn(2, 8))
-    with pytest.raises(onerank.Error, match=r"test_refusals.py:\d+.*inside the step"):
-        (loss + model[0].bias.sum()).backward()
-
-
-def test_an_argument_with_a_history_is_refused():
-    with pytest.raises(onerank.Error, match="`x` has a grad_fn"):
+def test_a_backward_pass_cannot_leave_through_an_argument():
+    with pytest.raises(onerank.Error, match=r"test_refusals.py:\d+.*reaches `x`.*outside"):
         replayed(lambda x: x.sum().backward())(torch.ones(2, requires_grad=True) * 2)
 
 

@@ -10,6 +10,7 @@ STAGES = [
     "errors",
     "settings",
     "report",
+    "process",
     "program",
     "_torch",
     "artifact",
@@ -20,6 +21,7 @@ STAGES = [
     "lower",
     "runtime",
     "step",
+    "module",
     "cli",
 ]
 

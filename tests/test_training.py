@@ -11,6 +11,7 @@ from cluster import on_ranks, run_on
 from support import assert_matches_eager, assert_same, both_backends, grid, line, mlp, replayed, train_step
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
@@ -125,20 +126,16 @@ def test_fully_shard(name):
 
 @on_ranks()
 def test_what_is_not_supported_is_refused_by_name():
-    unsynced = sharded(stack())
-    unsynced.set_requires_gradient_sync(False)
+    hooked = DistributedDataParallel(stack())
+    hooked.register_comm_hook(None, fp16_compress_hook)
     cases = {
-        "set_requires_gradient_sync": unsynced,
+        "a communication hook": hooked,
         "offload_policy": sharded(stack(), offload_policy=CPUOffloadPolicy(pin_memory=False)),
-        "reshard_after_forward": sharded(stack(), reshard_after_forward=2),
-        r"write `fully_shard\(model\)`": DistributedDataParallel(stack()),
         "is a FullyShardedDataParallel": FullyShardedDataParallel(stack(), device_id=torch.device("cpu")),
     }
     for said, model in cases.items():
         with pytest.raises(onerank.Error, match=said):
             replayed(lambda model, x: model(x))(model, torch.ones(2, 8))
-    with pytest.raises(onerank.Error, match=r"`unshard\(\)` cannot"):
-        replayed(lambda model: model.unshard())(sharded(stack()))
 
 
 def peak_bytes(run):

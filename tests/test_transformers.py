@@ -1,4 +1,4 @@
-"""Hugging Face causal models, unmodified, in tiny random configurations."""
+"""Hugging Face models, unmodified, in tiny random configurations."""
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ SMALL = {
     "eos_token_id": 2,
 }
 LLAMA_LIKE = {**SMALL, "intermediate_size": 48, "num_key_value_heads": 2}
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 CONFIGS = {
     "llama": LLAMA_LIKE,
     "qwen2": LLAMA_LIKE,
@@ -21,17 +22,39 @@ CONFIGS = {
     "gemma2": {**LLAMA_LIKE, "head_dim": 8},
     "gpt2": {**SMALL, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "mixtral": {**LLAMA_LIKE, "num_local_experts": 4},
+    "qwen3": {
+        **LLAMA_LIKE,
+        "head_dim": 8,
+        "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4},
+        "max_position_embeddings": 6,
+    },
+    "phi3": {**LLAMA_LIKE, "pad_token_id": 0},
+    "gpt_neox": {**SMALL, "intermediate_size": 48},
+    "opt": {**SMALL, "ffn_dim": 48, "dropout": 0.0, "word_embed_proj_dim": 32},
+    "bert": {**SMALL, **NO_DROPOUT, "intermediate_size": 48},
+    "vit": {**SMALL, **NO_DROPOUT, "intermediate_size": 48, "image_size": 8, "patch_size": 4},
+    "t5": {**SMALL, "d_ff": 48, "d_kv": 8, "num_decoder_layers": 1, "dropout_rate": 0.0, "decoder_start_token_id": 0},
 }
+HEADS = {"bert": "SequenceClassification", "vit": "ImageClassification", "t5": "Seq2SeqLM"}
 
 
 def tiny(name):
-    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(name, **CONFIGS[name]))
+    kind = getattr(transformers, f"AutoModelFor{HEADS.get(name, 'CausalLM')}")
+    return kind.from_config(transformers.AutoConfig.for_model(name, **CONFIGS[name]))
+
+
+def padded_batch(name, length):
+    tokens, mask = torch.randint(3, 50, (2, length)), torch.arange(length) < torch.tensor([[length], [3]])
+    if name == "vit":
+        return {"pixel_values": torch.randn(length, 3, 8, 8), "labels": tokens[0] % 2}
+    labels = tokens[:, 0] % 2 if name == "bert" else tokens.masked_fill(~mask, -100)
+    return {"input_ids": tokens, "attention_mask": mask.long(), "labels": labels}
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.core] * (name == "llama")) for name in CONFIGS])
 def test_training_matches_eager(name):
     def step(model, optimizer, batch):
-        output = model(**batch, labels=batch["input_ids"])
+        output = model(**batch)
         output.loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -40,14 +63,27 @@ def test_training_matches_eager(name):
     def scenario(compile):
         model, compiled, results = tiny(name), compile(step), []
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        for padding in range(3):
-            mask = torch.ones(2, 7, dtype=torch.long)
-            mask[0, 7 - padding :] = 0
-            output = compiled(model, optimizer, {"input_ids": torch.randint(50, (2, 7)), "attention_mask": mask})
+        for length in (5, 7, 9, 8):
+            output = compiled(model, optimizer, padded_batch(name, length))
             results.append((type(output).__name__, list(output.keys()), output.loss, output["logits"]))
         return results, model.state_dict()
 
-    assert_matches_eager(scenario, tolerance=1e-4)
+    (compiled,) = assert_matches_eager(scenario, programs=None, tolerance=1e-4)
+    assert compiled.stats.compiled <= {"qwen3": 4, "bert": 3, "vit": 3}.get(name, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "cache"), [("llama", None), ("llama", "static"), ("mistral", None), ("mistral", "static")]
+)
+def test_generate_around_a_compiled_forward(name, cache):
+    def scenario(compile):
+        model, prompts = tiny(name).eval(), padded_batch(name, 5)
+        model.forward, mask = compile(model.forward), prompts["attention_mask"].flip(1)
+        options = {"max_new_tokens": 24, "min_new_tokens": 24, "cache_implementation": cache, "pad_token_id": 0}
+        return [model.generate(prompts["input_ids"], attention_mask=mask, **options) for _ in range(2)]
+
+    (forward,) = assert_matches_eager(scenario, programs=None)
+    assert forward.stats.compiled <= 5
 
 
 def test_the_returned_cache_serves_eager_decoding():

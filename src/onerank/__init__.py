@@ -7,10 +7,13 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, overload
 
+from onerank import process  # noqa: F401  (it must see every fork)
 from onerank._torch import explaining_moved_names
-from onerank.errors import Error
+from onerank.errors import Error, error_like
 
 if TYPE_CHECKING:
+    import torch
+
     from onerank.step import Step
 
 __all__ = ["Error", "compile"]
@@ -18,32 +21,62 @@ __version__ = "0.1.0"
 
 _Params = ParamSpec("_Params")
 _Result = TypeVar("_Result")
+_Module = TypeVar("_Module", bound="torch.nn.Module")
 _Backend = Literal["inductor", "eager"]
 _Folder = str | os.PathLike[str] | None
 
 
 @overload
+def compile(  # type: ignore[overload-overlap]
+    fn: _Module, *, backend: _Backend = ..., cache_dir: _Folder = ..., dynamic: bool | None = ..., fullgraph: bool = ...
+) -> _Module: ...
+
+
+@overload
 def compile(
-    fn: Callable[_Params, _Result], *, backend: _Backend = ..., cache_dir: _Folder = ...
+    fn: Callable[_Params, _Result],
+    *,
+    backend: _Backend = ...,
+    cache_dir: _Folder = ...,
+    dynamic: bool | None = ...,
+    fullgraph: bool = ...,
 ) -> Step[_Params, _Result]: ...
 
 
 @overload
 def compile(
-    *, backend: _Backend = ..., cache_dir: _Folder = ...
+    *, backend: _Backend = ..., cache_dir: _Folder = ..., dynamic: bool | None = ..., fullgraph: bool = ...
 ) -> Callable[[Callable[_Params, _Result]], Step[_Params, _Result]]: ...
 
 
-def compile(fn: Callable[..., Any] | None = None, *, backend: _Backend = "inductor", cache_dir: _Folder = None) -> Any:
-    """Wrap a step so that one rank compiles it and every rank runs the result. Also works as a decorator.
+def compile(
+    fn: Callable[..., Any] | None = None,
+    *,
+    backend: _Backend = "inductor",
+    cache_dir: _Folder = None,
+    dynamic: bool | None = None,
+    fullgraph: bool = True,
+    **others: Any,
+) -> Any:
+    """Wrap a module or a function so that one rank compiles it and every rank runs the result. Also a decorator.
 
     Args:
-        fn: The whole step, which may hold forward, backward and the optimizer's update.
+        fn: A module, its `forward`, or a whole step with its backward pass and the optimizer's update.
         backend: `"inductor"` builds fused kernels; `"eager"` replays the graph and needs no C++ compiler.
         cache_dir: Where artifacts are kept. The default is `ONERANK_CACHE_DIR`, or else the user's cache folder.
+        dynamic: When sizes become symbols. `None`: once they are seen to differ; `True`: at once; `False`: never.
+        fullgraph: Accepted as `torch.compile` has it. No part of `fn` is ever left uncompiled.
     """
+    for name, value in others.items():
+        if name not in ("mode", "options", "disable") or value not in (None, False, "default"):
+            fix = "Set ONERANK_COMPILE=off instead." if name == "disable" else "Leave it out."
+            raise error_like("builtins:TypeError", f"onerank.compile has no option `{name}`. {fix}")
     if fn is None:
-        return functools.partial(compile, backend=backend, cache_dir=cache_dir)
-    with explaining_moved_names():
-        from onerank.step import Step  # here, so that `onerank inspect` starts without PyTorch
-    return Step(fn, backend, cache_dir)
+        return functools.partial(compile, backend=backend, cache_dir=cache_dir, dynamic=dynamic)
+    with explaining_moved_names():  # here, so that `onerank inspect` starts without PyTorch
+        import torch
+
+        from onerank.module import compile_module
+        from onerank.step import Options, Step
+    options = Options(backend, cache_dir, dynamic)
+    return compile_module(fn, options) if isinstance(fn, torch.nn.Module) else Step(fn, options)

@@ -2,6 +2,11 @@
 
 import sys
 
+RANK_AS_INDEX = (
+    "Python needs the rank's own value here, as for a list index, so each rank compiles a program of its own. For one "
+    "program, index a tensor instead: `parts = x.new_zeros(world_size, *x.shape); parts[rank] = x`."
+)
+
 
 class Error(RuntimeError):
     """The base of every error that onerank raises."""
@@ -9,6 +14,14 @@ class Error(RuntimeError):
 
 class Refusal(Error):
     """The step does something that cannot be compiled faithfully."""
+
+    has_line = False
+
+    def at(self, line: str) -> "Refusal":
+        """Start the message with the user's line, unless it has one."""
+        if line and not self.has_line:
+            self.args, self.has_line = (f"{line}: {self}",), True
+        return self
 
 
 class ArtifactError(Error):

@@ -7,19 +7,45 @@ from pathlib import Path
 from onerank.errors import Error
 
 
+def as_path(text: str | os.PathLike[str], what: str) -> Path:
+    try:
+        path = Path(text).expanduser()
+        os.path.realpath(path)  # rejects a null byte
+    except (RuntimeError, ValueError) as error:
+        raise Error(f"{what} is {os.fspath(text)!r}, which is no path ({error}). Give the path in full.") from None
+    return path
+
+
 def cache_dir() -> Path:
     """Where artifacts are kept unless a step names its own folder."""
     if chosen := os.environ.get("ONERANK_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "onerank"
+        return as_path(chosen, "ONERANK_CACHE_DIR")
+    return as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "XDG_CACHE_HOME") / "onerank"
+
+
+def _compile_mode() -> str:
+    value = os.environ.get("ONERANK_COMPILE") or "auto"
+    if value not in ("auto", "never", "off"):
+        raise Error(f"ONERANK_COMPILE is {value!r}. Set it to 'auto', 'never' or 'off'.")
+    return value
 
 
 def may_compile() -> bool:
     """False where a miss must be an error."""
-    value = os.environ.get("ONERANK_COMPILE") or "auto"
-    if value not in ("auto", "never"):
-        raise Error(f"ONERANK_COMPILE is {value!r}. Set it to 'auto' or 'never'.")
-    return value == "auto"
+    return _compile_mode() != "never"
+
+
+def turned_off_by() -> str | None:
+    """The variable that asks for the plain function."""
+    if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
+        return "TORCH_COMPILE_DISABLE=1"
+    return "ONERANK_COMPILE=off" if _compile_mode() == "off" else None
+
+
+def calls_to_verify() -> int:
+    if not (text := os.environ.get("ONERANK_VERIFY") or "0").isdecimal():
+        raise Error(f"ONERANK_VERIFY is {text!r}. Set it to the number of calls to check, such as 3.")
+    return int(text)
 
 
 def instruction_set() -> str | None:

@@ -177,7 +177,8 @@ def timing(prepare):
         times.append(time.perf_counter() - started)
     size, peak = sum(each.numel() for each in model.parameters()), torch.cuda.max_memory_allocated()
     print(
-        f"{size / 1e9:.2f}B parameters, first step {times[0]:.1f} s, a step {1000 * statistics.median(times[2:]):.1f} ms, "
+        f"{size / 1e9:.2f}B parameters, first step {times[0]:.1f} s, "
+        f"a step {1000 * statistics.median(times[2:]):.1f} ms, "
         f"peak {peak / 2**30:.2f} GiB, last loss {loss:.3f}"
     )
 

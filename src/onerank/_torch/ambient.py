@@ -8,7 +8,9 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.nn.modules import module as nn_module
 from torch.optim import optimizer as optim_module
+from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils import _device
+from torch.utils._python_dispatch import _disable_current_modes
 
 from onerank._torch.flags import kernel_flags, set_kernel_flags
 
@@ -43,6 +45,44 @@ def ambient_state() -> dict[str, Any]:
             torch._C._get_math_sdp_enabled(),
         ),
     }
+
+
+def function_modes() -> tuple[Any, ...]:
+    """Those around the call, but for `torch.device`, which is the default device."""
+    if not torch._C._len_torch_function_stack():
+        return ()
+    return tuple(each for each in _get_current_function_mode_stack() if not isinstance(each, _device.DeviceContext))
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def checks_for_nans() -> bool:
+    return torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
+
+
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """For onerank's own work, which the caller's modes must neither see nor change."""
+    with without_dispatch_modes(), without_function_modes():
+        yield
+
+
+@contextlib.contextmanager
+def without_function_modes() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        while function_modes():
+            stack.enter_context(_pop_mode_temporarily())
+        yield
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    return _disable_current_modes() if has_dispatch_mode() else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

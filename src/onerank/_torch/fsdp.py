@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -16,19 +16,18 @@ from onerank._torch.overrides import Overrides
 
 _STATE_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_state"  # already imported wherever FSDP is in use
 _UNTRACEABLE = {
-    "DistributedDataParallel": "DistributedDataParallel",
-    "DDP": "DistributedDataParallel",  # what the composable `replicate` makes of a module
+    "DDP": "module under the composable `replicate`",
     "FullyShardedDataParallel": "FullyShardedDataParallel",
 }
 
 # Each option that capture honours only at its default: the attribute, that default, and the user's name for it.
 _DEFAULT_ONLY = (
-    ("reduce_grads", True, "set_requires_gradient_sync(False)"),
-    ("all_reduce_grads", True, "set_requires_all_reduce(False)"),
     ("_all_reduce_hook", None, "set_all_reduce_hook"),
     ("reduce_scatter_unused_params", False, "set_reduce_scatter_unused_params"),
 )
-_SWITCHES = (*(name for name, _, _ in _DEFAULT_ONLY), "gradient_divide_factor")
+_FIXED_SWITCHES = (*(name for name, _, _ in _DEFAULT_ONLY), "gradient_divide_factor")
+BACKWARD_SWITCHES = ("reduce_grads", "all_reduce_grads", "reshard_after_backward")  # which a step may set
+UNREDUCED = "unsharded_accumulated_grad"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +43,8 @@ class ShardedParameter:
     compute_dtype: torch.dtype | None
     reduce_dtype: torch.dtype | None
     divide_factor: float | None
+    unreduced_axes: Collection[int]  # of that layout's mesh: those that FSDP itself reduces over
+    stock: Any  # what FSDP keeps about it, with its gradient from passes without sync
 
 
 class Unit:
@@ -52,48 +53,72 @@ class Unit:
     def __init__(self, state: Any) -> None:
         self.state = state
         self.policy, self.device = state._mp_policy, state._device
-        self._groups = releases.parameter_groups(state)
-        self._switches = [name for name in _SWITCHES if all(hasattr(group, name) for group in self._groups)]
+        self.groups = releases.parameter_groups(state)
+        self._switches = [name for name in _FIXED_SWITCHES if all(hasattr(group, name) for group in self.groups)]
         self._read_switches = operator.attrgetter(*self._switches, "_all_gather_comm", "_reduce_scatter_comm")
 
     def parameters(self) -> list[ShardedParameter]:
-        return [self._parameter(group, each) for group in self._groups for each in group.fsdp_params]
+        return [self._parameter(group, each) for group in self.groups for each in group.fsdp_params]
+
+    @property
+    def is_running(self) -> bool:
+        """Within its own hooks, where the module holds gathered parameters like any other's."""
+        return self.state._training_state.name in ("FORWARD", "PRE_BACKWARD")
+
+    @property
+    def may_be_root(self) -> bool:
+        return self.state._is_root is not False
+
+    @property
+    def syncs(self) -> bool:
+        return all(group.reduce_grads for group in self.groups)
+
+    @property
+    def frees_after_backward(self) -> bool:
+        return all(group.reshard_after_backward for group in self.groups)
 
     def frees_after_forward(self, is_root: bool) -> bool:
         if self.state._auto_reshard_after_forward:
             return not is_root
-        return any(group.post_forward_mesh_info is not None for group in self._groups)
+        return any(group.post_forward_mesh_info is not None for group in self.groups)
 
     def switches(self) -> list[Any]:
         """The options that a user can change between calls."""
-        return list(map(self._read_switches, self._groups))
+        return [*map(self._read_switches, self.groups), *(each.post_forward_mesh_info for each in self.groups)]
+
+    def eager_gradients(self) -> list[Any]:
+        """Those that an eager pass without sync left on gathered parameters."""
+        gathered = (getattr(each, "_unsharded_param", None) for group in self.groups for each in group.fsdp_params)
+        return [id(each) for each in gathered if each is not None and each.grad is not None]
 
     def keep_switches(self, overrides: Overrides) -> None:
-        for group in self._groups:
+        for group in self.groups:
             for name in self._switches:
                 overrides.attribute(group, name, getattr(group, name))
 
     def unsupported_option(self) -> str | None:
-        for group in self._groups:
+        for group in self.groups:
             for attribute, default, name in _DEFAULT_ONLY:
                 if getattr(group, attribute, default) is not default:
                     return name
             if type(group.offload_policy).__name__ != "OffloadPolicy":
                 return "offload_policy"
-            if getattr(group.mesh_info, "is_spmd_mesh", False):
-                return "dp_mesh_dims"
+            if group.reduce_grads and not group.all_reduce_grads:
+                return "set_requires_all_reduce(False)"
             for comm in ("_all_gather_comm", "_reduce_scatter_comm", "_all_reduce_comm"):
                 if hasattr(group, comm) and not type(getattr(group, comm)).__name__.startswith("Default"):
                     return "a custom all-gather, reduce-scatter or all-reduce"
-            if group.post_forward_mesh_info not in (None, group.mesh_info):
-                return "reshard_after_forward=<int>"
-            if any(each.unsharded_accumulated_grad is not None for each in group.fsdp_params):
-                return "gradients left unreduced by set_requires_gradient_sync(False)"
         return None
 
     def reshard(self) -> None:
-        """Put the sharded parameters back where an eager forward pass left gathered ones."""
-        for group in self._groups:
+        """Put the sharded parameters back where an eager forward pass left gathered ones.
+
+        Gradients that it left on those move to where FSDP keeps them under mixed precision, which it also accepts.
+        """
+        for group in self.groups:
+            for each in group.fsdp_params:
+                if (gathered := getattr(each, "_unsharded_param", None)) is not None and gathered.grad is not None:
+                    each.unsharded_accumulated_grad, gathered.grad = gathered.grad, None
             if not group.is_sharded:
                 group._to_sharded()
 
@@ -110,6 +135,8 @@ class Unit:
             compute_dtype=policy.param_dtype,
             reduce_dtype=policy.reduce_dtype,
             divide_factor=group.gradient_divide_factor,
+            unreduced_axes=getattr(parameter, "_dp_dim_indices", ()),
+            stock=parameter,
         )
 
 
@@ -134,14 +161,39 @@ def bypass_hooks(overrides: Overrides, before: Callable[..., Any], after: Callab
     if states := sys.modules.get(_STATE_MODULE):
         overrides.function(states.FSDPState, "_pre_forward", lambda state, _, *inputs: before(state, *inputs))
         overrides.function(states.FSDPState, "_post_forward", lambda state, _, __, output: after(state, output))
-        groups = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_param_group"].FSDPParamGroup
-        for prefetch in ("unshard", "wait_for_unshard", "reshard"):
-            overrides.method(groups, prefetch, lambda *_, **__: None)
 
 
-def override_unshard(overrides: Overrides, replacement: Callable[..., Any]) -> None:
-    if module := sys.modules.get("torch.distributed.fsdp._fully_shard._fully_shard"):
-        overrides.method(module.FSDPModule, "unshard", replacement)
+def override_controls(
+    overrides: Overrides,
+    unshard: Callable[[Unit], None],
+    reshard: Callable[[Unit], None],
+    before_switch: Callable[[], None],
+) -> None:
+    if (module := sys.modules.get("torch.distributed.fsdp._fully_shard._fully_shard")) is None:
+        return
+
+    def start_unshard(owner: Any, async_op: bool = False) -> Any:
+        unshard(Unit(owner._get_fsdp_state()))
+        return module._UnshardHandleImpl(None) if async_op else None
+
+    def replace(name: str) -> None:
+        def switch(*args: Any, **kwargs: Any) -> None:
+            before_switch()
+            original(*args, **kwargs)
+
+        original = overrides.method(module.FSDPModule, name, switch)
+
+    overrides.method(module.FSDPModule, "unshard", start_unshard)
+    overrides.method(module.FSDPModule, "reshard", lambda owner: reshard(Unit(owner._get_fsdp_state())))
+    overrides.method(module.FSDPModule, "set_is_last_backward", lambda *_, **__: None)  # a program always finishes
+    for name in ("set_requires_gradient_sync", "set_requires_all_reduce", "set_reshard_after_backward"):
+        replace(name)
+
+
+def share_state(module: torch.nn.Module, twin: torch.nn.Module) -> None:
+    """Let FSDP find its state from another object that stands for the same module."""
+    if unit := unit_of(module):
+        sys.modules["torch.distributed._composable_state"]._insert_module_state(twin, unit.state)
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
@@ -159,7 +211,3 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]
     children = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
     return [tensor for child in children for tensor in tensors_in(child)]
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -59,7 +59,6 @@ def example(shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, de
 def generate(
     function: Callable[..., list[torch.Tensor]],
     examples: list[Any],
-    written: list[int],
     output_strides: list[Any],
     symbols: SymbolicEnv,
     instruction_set: str,
@@ -75,7 +74,7 @@ def generate(
             overrides.method(CppKernel, "cache_dtype_convert", lambda *_: None)
         lowering.lowerings[torch.ops.onerank.random_words.default] = functools.partial(_random_words, cipher)
         overrides.callback(lowering.lowerings.pop, torch.ops.onerank.random_words.default)
-        module = _functional_graph(function, examples, written, symbols)
+        module = _functional_graph(function, examples, symbols)
         output = module.graph.output_node()
         output.meta["user_visible_output_idxs"] = list(range(len(output_strides)))
         output.meta["original_output_strides"] = output_strides
@@ -90,20 +89,12 @@ def generate(
                 return graph.codegen()[0].value, misplaced
 
 
-def _functional_graph(
-    function: Any, examples: list[Any], written: list[int], symbols: SymbolicEnv
-) -> torch.fx.GraphModule:
-    def with_final_values(*inputs: Any) -> Any:
-        return function(*inputs), [inputs[position] for position in written]
-
-    def with_writes_last(*inputs: Any) -> Any:
-        outputs, finals = dispatch_functionalize(with_final_values, FunctionalTensorMode())(*inputs)
-        for position, final in zip(written, finals):
-            inputs[position].copy_(final)
-        return tuple(outputs)
+def _functional_graph(function: Any, examples: list[Any], symbols: SymbolicEnv) -> torch.fx.GraphModule:
+    def without_writes(*inputs: Any) -> Any:
+        return tuple(dispatch_functionalize(function, FunctionalTensorMode())(*inputs))
 
     with symbols.faking(), enable_python_dispatcher():
-        module = make_fx(with_writes_last, select_decomp_table())(*examples)
+        module = make_fx(without_writes, select_decomp_table())(*examples)
     module.graph.set_codegen(torch.fx.graph.CodeGen())
     module.graph.eliminate_dead_code()
     module.recompile()

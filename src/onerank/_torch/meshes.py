@@ -1,6 +1,7 @@
 """The insides of device meshes and process groups."""
 
 import contextlib
+import datetime
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from onerank._torch.overrides import Overrides, stock
 
 # Where one mesh dimension lies in its root's list of ranks: sizes, then strides.
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
+_UNUSED_TAG = 0x6F6E6572
 
 
 def root_of(mesh: DeviceMesh) -> DeviceMesh:
@@ -142,3 +144,25 @@ def real_tensors() -> contextlib.ExitStack:
     if torch._C._len_torch_dispatch_stack():
         stack.enter_context(_disable_current_modes())
     return stack
+
+
+def gloo_backend(group: dist.ProcessGroup) -> Any:
+    """None if the group has no such back end, or no other member."""
+    has_one = "cpu:gloo" in dist.get_backend_config(group) and group.size() > 1
+    backend = group._get_backend(torch.device("cpu")) if has_one else None
+    return backend if isinstance(backend, dist.ProcessGroupGloo) else None
+
+
+def backend_timeout(backend: Any) -> datetime.timedelta:
+    return backend.options._timeout
+
+
+def set_backend_timeout(backend: Any, timeout: datetime.timedelta) -> None:
+    (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(timeout)
+
+
+def abort(backend: Any) -> None:
+    """Fail all that a gloo back end has under way. It does so when any wait times out, so make one."""
+    with contextlib.suppress(RuntimeError):
+        work = backend.recv([torch.empty(1, device="cpu")], (backend.rank() + 1) % backend.size(), _UNUSED_TAG)
+        work.wait(datetime.timedelta(milliseconds=1))

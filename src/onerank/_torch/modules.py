@@ -14,7 +14,8 @@ from torch.optim.optimizer import _get_scalar_dtype
 
 from onerank._torch.overrides import Overrides
 
-PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+REGISTRIES = PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+UNSAVED_BUFFERS = "_non_persistent_buffers_set"
 STEP_WAS_CALLED = "_opt_called"  # how a scheduler learns that the optimizer has stepped
 
 # Tables keyed by a process-wide counter, so that only the order of their entries means anything.
@@ -76,6 +77,45 @@ def step_counter(group: dict[str, Any], parameter: torch.Tensor) -> torch.Tensor
     return torch.zeros((), dtype=_get_scalar_dtype(is_fused=group["fused"]), device=device)
 
 
+def _with_one_count(overrides: Overrides, module: Any, update: Callable[..., None]) -> Callable[..., None]:
+    """RAdam branches on each parameter's step count. Where all are equal, one branch serves."""
+
+    def shared(*lists: Any, **options: Any) -> None:
+        counts = lists[-1]
+        with Overrides() as for_this_call:
+            if len(counts) > 1 and (torch.stack(counts) == counts[0]).all():
+                first = (counts[0] + 1).item()
+                for_this_call.method(module, "_get_value", lambda _: first)
+            update(*lists, **options)
+
+    return shared
+
+
+def _in_tensors(overrides: Overrides, module: Any, update: Callable[..., None]) -> Callable[..., None]:
+    """ASGD branches on each parameter's state, but not in its form for CUDA graphs."""
+
+    def capturable(parameters: list[torch.Tensor], *lists: Any, **options: Any) -> None:
+        update(parameters, *lists, **{**options, "capturable": True})
+
+    overrides.method(module, "_get_capturable_supported_devices", lambda *_, **__: ["cpu", "cuda"])
+    return capturable
+
+
+_ADAPTERS = {"radam": _with_one_count, "asgd": _in_tensors}
+
+
+def optimizer_namespaces() -> list[dict[str, Any]]:
+    return [vars(module) for name, module in list(sys.modules.items()) if name.startswith("torch.optim.")]
+
+
+def around_total_norm(overrides: Overrides, context: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+    def total_norm(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return original(*args, **kwargs)
+
+    original = overrides.method(clip_grad, "_get_total_norm", total_norm)
+
+
 def update_one_tensor_at_a_time(overrides: Overrides) -> None:
     """Trace `foreach` and `fused` updates by their plain definitions; lowering does the fusing.
 
@@ -84,7 +124,8 @@ def update_one_tensor_at_a_time(overrides: Overrides) -> None:
 
     def plain_on_cpu(module: Any, name: str, plain: Callable[..., None]) -> None:
         def update(parameters: list[torch.Tensor], *args: Any, **kwargs: Any) -> None:
-            (plain if all(each.is_cpu for each in parameters) else fused)(parameters, *args, **kwargs)
+            is_plain = all(each.is_cpu for each in parameters) and kwargs.get("found_inf") is None
+            (plain if is_plain else fused)(parameters, *args, **kwargs)
 
         fused = overrides.method(module, name, update)
 
@@ -93,8 +134,10 @@ def update_one_tensor_at_a_time(overrides: Overrides) -> None:
 
     overrides.method(clip_grad, "_has_foreach_support", joins_norms)
     for name, module in list(sys.modules.items()):
-        algorithm = name.removeprefix("torch.optim.")
-        if algorithm != name and (plain := getattr(module, f"_single_tensor_{algorithm}", None)):
+        algorithm = name.removeprefix("torch.optim.").lstrip("_")
+        if name.startswith("torch.optim.") and (plain := getattr(module, f"_single_tensor_{algorithm}", None)):
+            if adapt := _ADAPTERS.get(algorithm):
+                overrides.method(module, f"_single_tensor_{algorithm}", plain := adapt(overrides, module, plain))
             if hasattr(module, f"_multi_tensor_{algorithm}"):
                 overrides.method(module, f"_multi_tensor_{algorithm}", plain)
             if hasattr(module, f"_fused_{algorithm}"):
@@ -113,3 +156,13 @@ def around_module_calls(
             return original(module, *args, **kwargs)
 
     original = overrides.method(torch.nn.Module, "_call_impl", call)
+
+
+def script_attributes(module: torch.jit.ScriptModule) -> dict[str, Any]:
+    """Those of a TorchScript module and its children, which live outside Python."""
+    found = torch._C._jit_debug_module_iterators(module._c)["named_attributes_r"]  # type: ignore[attr-defined]
+    return {name: value for name, value in found if not isinstance(value, torch._C.ScriptModule)}
+
+
+def script_methods(module: Any) -> dict[str, Any]:
+    return {name: module._c._get_method(name) for name in module._c._method_names()}

@@ -91,7 +91,11 @@ def plain_eager() -> Iterator[None]:
     had_onednn = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(False)  # its LSTM keeps what backward needs only if grad mode is on when it runs
     try:
-        with torch.autograd.set_multithreading_enabled(False), torch.compiler.set_stance("force_eager"):
+        with (
+            torch.autograd.set_multithreading_enabled(False),
+            torch.compiler.set_stance("force_eager"),
+            torch.autograd.set_detect_anomaly(False),
+        ):
             yield
     finally:
         torch._C._set_mkldnn_enabled(had_onednn)
@@ -100,13 +104,3 @@ def plain_eager() -> Iterator[None]:
 def is_active(mode: TorchDispatchMode) -> bool:
     """False within the mode's own handler, as while an operator's shape rule runs."""
     return mode in _get_current_dispatch_mode_stack()
-
-
-def autograd_node_number() -> int:
-    """That of the node which is running, in a backward pass, and else of the newest node."""
-    node = torch._C._current_autograd_node()
-    return node._sequence_nr() if node else torch._C._autograd._get_sequence_nr() - 1
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1

@@ -1,8 +1,10 @@
 """Temporary overrides, all undone on exit. Other threads go on seeing stock behaviour."""
 
 import contextlib
+import functools
 import inspect
 import itertools
+import sys
 import threading
 import traceback
 import types
@@ -11,6 +13,7 @@ from typing import Any
 
 Function = Callable[..., Any]
 _INHERITED = object()
+_OWN_FILE = inspect.getfile(lambda: None)
 _SWITCH = "Overrides.switch.<locals>.switch"
 
 
@@ -31,8 +34,27 @@ def stock(suspend: bool = True) -> Iterator[None]:
         _suspension.active = before
 
 
-def _forward(*args: Any, _onerank_target: Any, **kwargs: Any) -> Any:
-    return _onerank_target(*args, **kwargs)
+_FORWARDING = """
+def enclosing({cells}):
+    def forward(*args, _onerank_target, **kwargs):
+        return _onerank_target(*args, **kwargs)
+        return [{cells}]
+"""
+
+
+@functools.cache
+def _forwarding_code(cells: int) -> types.CodeType:
+    """Code that only calls its target, for a function whose closure has so many cells."""
+    module = compile(_FORWARDING.format(cells=", ".join(f"cell{n}" for n in range(cells))), _OWN_FILE, "exec")
+    (enclosing,) = (each for each in module.co_consts if isinstance(each, types.CodeType))
+    return next(each for each in enclosing.co_consts if isinstance(each, types.CodeType))
+
+
+def unswitched(value: Any) -> Any:
+    """What an attribute holds when it is not overridden."""
+    while isinstance(value, types.FunctionType) and value.__code__.co_qualname == _SWITCH:
+        value = value.original  # type: ignore[attr-defined]
+    return value
 
 
 def stock_code(function: types.FunctionType) -> types.CodeType:
@@ -45,7 +67,7 @@ def caller() -> types.FrameType:
     """From within a replacement, the frame that called the overridden function."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     outer = itertools.dropwhile(lambda frame: frame.f_code.co_qualname != _SWITCH, frames)
-    return next(frame for frame in outer if frame.f_code.co_filename != _forward.__code__.co_filename)
+    return next(frame for frame in outer if frame.f_code.co_filename != _OWN_FILE)
 
 
 def _completed(args: tuple[Any, ...], kwargs: dict[str, Any], original: Any, replacement: Any) -> tuple[Any, ...]:
@@ -74,6 +96,10 @@ def class_called_as(kind: type, constructor: Function) -> type:
 class Overrides(contextlib.ExitStack):
     """A stack of overrides."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.switches: dict[int, Function] = {}  # by the original's id, for code that has imported that by name
+
     def attribute(self, owner: Any, name: str, value: Any) -> None:
         """Set an existing attribute of a class, module or object."""
         getattr(owner, name)  # a name that has moved must fail here, not be created unnoticed
@@ -89,6 +115,8 @@ class Overrides(contextlib.ExitStack):
         original = getattr(owner, name)
         switch = self.switch(replacement, original)
         static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+        if isinstance(owner, types.ModuleType):
+            self.switches[id(original)] = switch
         self.attribute(owner, name, staticmethod(switch) if static else switch)
         return original
 
@@ -98,10 +126,10 @@ class Overrides(contextlib.ExitStack):
         code, keywords = function.__code__, function.__kwdefaults__
         original = types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
         original.__kwdefaults__ = keywords
-        self.callback(setattr, function, "__code__", code)
         self.callback(setattr, function, "__kwdefaults__", keywords)
+        self.callback(setattr, function, "__code__", code)  # first, since another thread may call it in between
         function.__kwdefaults__ = {**(keywords or {}), "_onerank_target": self.switch(replacement, original)}
-        function.__code__ = _forward.__code__.replace(co_freevars=code.co_freevars)
+        function.__code__ = _forwarding_code(len(code.co_freevars))
         return original
 
     def switch(self, replacement: Function, original: Function) -> Function:
@@ -116,6 +144,7 @@ class Overrides(contextlib.ExitStack):
                 args = _completed(args, kwargs, original, replacement)
             return replacement(*args, **kwargs)
 
+        functools.update_wrapper(switch, original, ("__module__", "__name__", "__qualname__"), ())
         switch.original = original  # type: ignore[attr-defined]
         return switch
 
@@ -129,3 +158,13 @@ def log_with_stock_functions(overrides: Overrides) -> None:
 
     unpatched(overrides.function, _internal, "trace_structured")
     unpatched(overrides.method, _internal.TorchLogsFormatter, "format")
+
+
+def override_imports(overrides: Overrides, context: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+    """Load each module that is first imported meanwhile within `context`."""
+
+    def load(*args: Any) -> Any:
+        with context():
+            return original(*args)
+
+    original = overrides.method(sys.modules["_frozen_importlib"], "_find_and_load", load)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import _mesh_resources
-from torch.distributed.tensor import DTensor, Shard, _api, _collective_utils, _redistribute, _utils
+from torch.distributed.tensor import DTensor, Shard, _api, _collective_utils, _decompositions, _redistribute, _utils
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -62,8 +62,25 @@ def isolate_propagation(overrides: Overrides, unrecorded: Callable[[], contextli
         with unrecorded():
             return stock_result(*args)
 
+    _decompose_with_stock_functions(overrides)
     stock_plan = overrides.function(ShardingPropagator, "propagate_op_sharding_non_cached", plan)
     stock_result = overrides.function(ShardingPropagator, "_propagate_tensor_meta_non_cached", global_result)
+
+
+def _decompose_with_stock_functions(overrides: Overrides) -> None:
+    """For an op without a rule, DTensor tries out its decomposition on a mesh of its own, which is not the step's."""
+
+    def replace(name: str) -> None:
+        def method(*args: Any) -> Any:
+            with meshes.real_tensors():
+                return original(*args)
+
+        original = overrides.method(_decompositions.DecompShardingStrategy, name, method)
+
+    for name in filter(
+        vars(_decompositions.DecompShardingStrategy).__contains__, ("_get_fake_mesh", "_propagate_through_decomp")
+    ):
+        replace(name)
 
 
 def _suits_any_size(schema: Any, chosen: Any) -> bool:

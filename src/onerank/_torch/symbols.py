@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -21,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import (
     ShapeEnv,
     statically_known_true,
 )
-from torch.utils._sympy import functions
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges
 
@@ -30,12 +29,12 @@ from onerank._torch.overrides import Overrides
 
 FakeTensor = fake_tensor.FakeTensor
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-MATH_FUNCTIONS = ("sqrt", "exp", "log", "log2", "sin", "cos", "tanh")
 NEEDS_DATA = (
     GuardOnDataDependentSymNode,
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
 )
+NO_SHAPE_RULE = fake_tensor.UnsupportedOperatorException
 symbolic_shape_rules = enable_python_dispatcher  # some native shape rules take plain ints only
 
 
@@ -76,11 +75,33 @@ def device_of(tensor: torch.Tensor) -> torch.device:
     return getattr(tensor, "fake_device", None) or tensor.device
 
 
-def apply_math(name: str, number: Any) -> torch.SymFloat:
-    """One of `MATH_FUNCTIONS`, of a symbolic number."""
-    node = torch.sym_float(number).node
-    hint = None if node.hint is None else getattr(math, name)(node.hint)
-    return torch.SymFloat(SymNode(getattr(functions, f"OpaqueUnaryFn_{name}")(node.expr), node.shape_env, float, hint))
+def override_guards(overrides: Overrides, on_data: Callable[[Any], Any], on_index: Callable[[Any], None]) -> None:
+    """`on_data(number)` gives the value of one that depends on data, or None to have PyTorch raise.
+
+    `on_index(number)` is told of any other int that is made to give its value.
+    """
+
+    def evaluate(node: Any, *args: Any, **kwargs: Any) -> Any:
+        if node.hint is None and node.expr.free_symbols and node.shape_env._maybe_evaluate_static(node.expr) is None:
+            number = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[node.pytype](node)
+            if (value := on_data(number)) is not None:
+                torch._check((number if value else torch.sym_not(number)) if node.pytype is bool else number == value)
+                return value
+        elif node.pytype is int and node.expr.free_symbols:
+            on_index(torch.SymInt(node))
+        return original(node, *args, **kwargs)
+
+    original = overrides.method(SymNode, "evaluate", evaluate)
+
+
+def hint_of(number: Any) -> Any:
+    """Its value in the call that is being traced, or None if it depends on data."""
+    return number.node.hint if isinstance(number, SYMBOLIC) else number
+
+
+def watch_storage(tensor: torch.Tensor) -> Any:
+    """A weak reference with `expired()`. While it lives, no other storage gets this one's id."""
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 class _Printer(PythonPrinter):
@@ -111,12 +132,6 @@ class _Printer(PythonPrinter):
     def _print_Where(self, call: Any) -> str:
         test, yes, no = map(self._print, call.args)
         return f"({yes} if {test} else {no})"
-
-    def _print_OpaqueUnaryFn_exp(self, call: Any) -> str:
-        return f"math.exp({self._print(call.args[0])})"
-
-    def _print_OpaqueUnaryFn_log(self, call: Any) -> str:
-        return f"math.log({self._print(call.args[0])})"
 
     def _helper_sqrt(self, operand: Any) -> str:
         return f"math.sqrt({self._print(operand)})"
@@ -157,6 +172,15 @@ class SymbolicEnv:
         bounds = ValueRanges(known.lower if low is None else low, known.upper if high is None else high)
         self.shape_env.var_to_range[symbol] = self._ranges[symbol] = bounds
         return self.shape_env.create_symintnode(symbol, hint=value)
+
+    def new_from_data(self, kind: type, is_size: bool = False) -> Any:
+        number: Any = (
+            self.shape_env.create_unbacked_symfloat() if kind is float else self.shape_env.create_unbacked_symint()
+        )
+        self.forget_new_unbacked()
+        if is_size:
+            torch._check(number >= 0)
+        return number
 
     def guards(self) -> list[tuple[sympy.Basic, str]]:
         """Everything that was assumed about backed symbols, with the note on each."""

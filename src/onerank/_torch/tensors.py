@@ -35,6 +35,8 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.trigger_wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
 
+copy_each = torch._foreach_copy_
+without_autocast = torch._C._DisableAutocast
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 
 
@@ -133,8 +135,8 @@ def build_placement(described: results.PlacementRef, mask: torch.Tensor | None =
 
 @contextlib.contextmanager
 def replaying() -> Iterator[None]:
-    """Run recorded ops as they are: autograd and autocast have had their say during capture."""
-    with torch.no_grad(), torch._C._DisableAutocast():
+    """Run recorded ops as they are: autograd, autocast and function modes have had their say during capture."""
+    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
         yield
 
 

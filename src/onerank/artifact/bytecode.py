@@ -5,6 +5,7 @@ import importlib.util
 import marshal
 import types
 
+FILE_NAME = "<onerank program>"
 _MARSHAL_VERSION = 2  # the last whose bytes do not depend on reference counts
 
 
@@ -19,7 +20,7 @@ def code_of(source: bytes, bytecode: bytes) -> types.CodeType:
 
 
 def _parsed(source: bytes) -> types.CodeType:
-    return compile(source, "<onerank program>", "exec", dont_inherit=True, optimize=0)
+    return compile(source, FILE_NAME, "exec", dont_inherit=True, optimize=0)
 
 
 def _stamp(source: bytes) -> bytes:

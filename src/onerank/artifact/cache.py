@@ -1,14 +1,16 @@
 """The cache folder: one file for each program, named by its key."""
 
 import contextlib
+import errno
 import os
 import re
+import stat
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from onerank.artifact.codec import program_id
-from onerank.artifact.format import Reader
+from onerank.artifact.format import Reader, version_of
 from onerank.errors import ArtifactError
 from onerank.program.program import Program
 from onerank.report import log
@@ -21,10 +23,21 @@ LOCK_SUFFIX = ".lock"
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[Reader]:
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a FIFO would wait for ever
+            raise OSError(errno.EINVAL, "it is not a regular file")
         with path.open("rb") as file:
             yield Reader(file, str(path))
     except OSError as error:
         raise ArtifactError(f"{path} cannot be read ({error.strerror}). Check the path and its permissions.") from error
+
+
+def format_version(path: Path) -> int | None:
+    """None unless the file begins as an artifact does."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return version_of(file)
+    return None
 
 
 def last_use(path: Path) -> float:
@@ -32,6 +45,13 @@ def last_use(path: Path) -> float:
         return path.stat().st_mtime
     except OSError:  # another process has pruned it
         return 0.0
+
+
+def has_our_name(path: Path) -> bool:
+    """That of an artifact, or of a partial copy or a lock of one."""
+    return (
+        re.fullmatch(r"\w+-[0-9a-f]{20}-[0-9a-f]{12}\.onerank(\.[0-9a-f]{32}\.partial|\.lock)?", path.name) is not None
+    )
 
 
 def _slug(step: str) -> str:
@@ -51,6 +71,9 @@ class Cache:
             return sorted(self.folder.glob(f"{_slug(step)}-{key}-*{SUFFIX}"))
         except OSError:
             return []
+
+    def paths_in_format(self, step: str, version: int) -> list[Path]:
+        return [path for path in self.paths(step) if format_version(path) == version]
 
     def newest(self, step: str = "*") -> list[Path]:
         """The most recently used first."""

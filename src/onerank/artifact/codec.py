@@ -42,6 +42,12 @@ _TAGS: dict[type, str] = {
     sources.Environment: "environment",
     sources.SourceFile: "source",
     sources.Settings: "settings",
+    sources.Contents: "contents",
+    sources.Length: "length",
+    sources.Gradients: "gradients",
+    sources.MemoisedCall: "memoised",
+    sources.LibraryNames: "library",
+    sources.LogLevel: "log_level",
     results.Replicated: "replicate",
     results.Sharded: "shard",
     results.StridedSharded: "strided",
@@ -69,6 +75,16 @@ _TAGS: dict[type, str] = {
     results.SetAttribute: "attribute",
     results.MarkStepped: "stepped",
     results.StepScheduler: "schedule",
+    results.Shared: "shared",
+    results.Formatted: "formatted",
+    results.Text: "text",
+    results.Logger: "logger",
+    results.IdOf: "id",
+    results.Update: "update",
+    results.Refill: "refill",
+    results.Invoke: "invoke",
+    results.Log: "log",
+    results.Warn: "warn",
     TensorType: "tensor",
     NumberType: "number",
 }
@@ -104,7 +120,9 @@ def decode_program(data: Any, version: int) -> Program:
 def program_id(program: Program) -> str:
     """Tells apart the programs of one key. It does not depend on line numbers."""
     tests = tuple(dataclasses.replace(each, line="") for each in program.guards.conditions)
-    return digest([encode(dataclasses.replace(program.guards, conditions=tests)), program.toolchain])[:12]
+    return digest([encode(dataclasses.replace(program.guards, conditions=tests)), program.toolchain, program.revision])[
+        :12
+    ]
 
 
 def _from_version_1(old: dict[str, Any]) -> dict[str, Any]:

@@ -15,8 +15,9 @@ VERSION = 2
 MANIFEST_LIMIT = 64 * 2**20
 SIZE_LIMIT = 4 * 2**30
 
-MEMBERS = ("graph.py", "program.py", "program.bytecode", "kernels.so", "kernels.cubin", "constants.bin")
-GRAPH, CODE, BYTECODE, KERNELS, GPU_KERNELS, CONSTANTS = MEMBERS
+MEMBERS = ("graph.py", "program.py", "program.bytecode", "kernels.so", "kernels.cubin", "constants.bin", "origins.json")
+GRAPH, CODE, BYTECODE, KERNELS, GPU_KERNELS, CONSTANTS, ORIGINS = MEMBERS
+UNFUSED = "_unfused"  # ends the name of the function that runs a region's ops one by one
 
 _MAGIC = b"ONERANK\n"
 _HEADER = struct.Struct("<8sIQ32s")  # magic, version, the manifest's length, the manifest's SHA-256
@@ -95,6 +96,11 @@ class Reader:
 
     def _damaged(self, how: str) -> ArtifactError:
         return ArtifactError(f"{self._name} is damaged: {how}. Delete it and compile again, or copy it anew.")
+
+
+def version_of(file: BinaryIO) -> int | None:
+    header = file.read(_HEADER.size)
+    return _HEADER.unpack(header)[1] if len(header) == _HEADER.size and header.startswith(_MAGIC) else None
 
 
 def from_bytes(data: bytes, name: str) -> Artifact:

@@ -1,5 +1,6 @@
 """Records collectives, whether they come from DTensor, from functional collectives or from `torch.distributed`."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from onerank.capture.rank_queries import RankQueries
 from onerank.capture.recorder import Recorder
 from onerank.errors import Refusal
 from onerank.graph.ir import EXCHANGE, Collective, Op
-from onerank.signature.code import user_line
+from onerank.signature.library import is_foreign
 from onerank.spmd.shards import Size, strides_in_order
 
 Tensor = torch.Tensor
@@ -24,6 +25,7 @@ _REDUCTIONS = {
     getattr(dist.ReduceOp, name.upper()): name
     for name in ["sum", "avg", "product", "min", "max", "band", "bor", "bxor"]
 }
+_RESULTS = ("tensor_list", "output_tensor_list", "output_tensor", "output", "tensor")  # that a future holds
 _WITH_PYTHON_OBJECTS = (
     "all_gather_object",
     "broadcast_object_list",
@@ -38,18 +40,33 @@ _WITH_PYTHON_OBJECTS = (
 class _Work:
     """What an asynchronous call returns. Lowering decides when the real wait happens."""
 
-    def __init__(self, finish: Callable[[], Any] = lambda: None) -> None:
-        self._finish = finish
+    def __init__(self, finish: Callable[[], Any] = lambda: None, value: Any = None) -> None:
+        self._finish, self._value = finish, value
 
     def wait(self, timeout: Any = None) -> bool:
         self._finish()
         self._finish = lambda: None
         return True
 
-    def get_future(self) -> None:
-        raise Refusal(f"{user_line(quote=True)}: a compiled step cannot watch a collective's progress. Call `wait()`.")
+    def get_future(self) -> "_Future":
+        self.wait()
+        return _Future(self._value)
 
-    is_completed = get_future
+    def is_completed(self) -> bool:
+        raise Refusal("a compiled step cannot watch a collective's progress. Call `wait()`.")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Future:
+    result: Any
+
+    def value(self) -> Any:
+        return self.result
+
+    wait = value
+
+    def then(self, callback: Callable[["_Future"], Any]) -> "_Future":
+        return _Future(callback(self))
 
 
 class Collectives:
@@ -98,9 +115,9 @@ class Collectives:
         }
         for name in filter(vars(dist).__contains__, bodies):
             self._replace(overrides, name, bodies[name])
-        overrides.function(dist, "batch_isend_irecv", self._batch)
+        overrides.function(_unpatched_owner("batch_isend_irecv"), "batch_isend_irecv", self._batch)
         for name in _WITH_PYTHON_OBJECTS:
-            overrides.function(dist, name, lambda *_, name=name, **__: self._unsupported(name))
+            overrides.function(_unpatched_owner(name), name, lambda *_, name=name, **__: self._unsupported(name))
 
     def finish(self) -> None:
         """A receive that the step never waited for still fills its tensor."""
@@ -108,7 +125,8 @@ class Collectives:
             work.wait()
 
     def _replace(self, overrides: Overrides, name: str, body: Callable[..., Any]) -> None:
-        parameters = inspect.signature(getattr(dist, name))
+        owner = _unpatched_owner(name)
+        parameters = inspect.signature(getattr(owner, name))
 
         def call(*args: Any, **kwargs: Any) -> Any:
             bound = parameters.bind(*args, **kwargs)
@@ -121,9 +139,10 @@ class Collectives:
                 return None
             with torch.no_grad():
                 result = body(**named)
-            return _Work() if named.get("async_op") else result
+            filled: Any = next((named[each] for each in _RESULTS if each in named), [])
+            return _Work(value=filled if isinstance(filled, list) else [filled]) if named.get("async_op") else result
 
-        overrides.function(dist, name, call)
+        overrides.function(owner, name, call)
 
     def _unsupported(self, name: str) -> None:
         raise self._recorder.refuse(f"`{name}` cannot be compiled. Call it outside the step, or send tensors.")
@@ -133,6 +152,7 @@ class Collectives:
 
     def _record(self, kind: str, args: tuple[Any, ...], group: dist.ProcessGroup, results: Any) -> None:
         op = Op(Collective(kind, self._ranks.group_name(group)), self._recorder.operands(args))
+        op.batch = self._recorder.origins.batch
         self._recorder.record(op, results)
 
     # Functional collectives, which arrive as operators.
@@ -248,6 +268,11 @@ class Collectives:
         self._record(EXCHANGE, (messages, True) if is_batch and len(messages) == 1 else (messages,), group, arrivals)
         self._receives.append(_Work(lambda: list(map(_fill, targets, arrivals))))
         return self._receives[-1]
+
+
+def _unpatched_owner(name: str) -> Any:
+    """PyTorch has each function under two names, and the user may have put a wrapper under one."""
+    return dist if is_foreign(getattr(dist.distributed_c10d, name)) else dist.distributed_c10d
 
 
 def _fill(target: Tensor, values: Tensor) -> None:

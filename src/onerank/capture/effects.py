@@ -1,223 +1,231 @@
 """What a step changed outside its tensors' data. Each change is either replayed on every rank or refused."""
 
-import random
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from onerank._torch import ambient, devices, modules
 from onerank._torch import tensors as torch_tensors
-from onerank._torch.overrides import Overrides
-from onerank.capture.fakes import Fakes, Forbidden
-from onerank.capture.reads import Reads
+from onerank.capture.fakes import Fakes
+from onerank.capture.output import Deferred, invocation
 from onerank.capture.results import ResultDescriber
 from onerank.capture.snapshots import Snapshot
+from onerank.capture.write_only import WriteOnly
 from onerank.errors import Refusal
-from onerank.graph.ir import leaves
-from onerank.program import results
-from onerank.signature.holders import ABSENT, Fields, attributes_of
+from onerank.program import results, sources
+from onerank.signature.holders import ABSENT, Fields, Items, items_of
+from onerank.signature.values import is_number
 
-_FIX = "Only one rank runs a step's body, and only once. Make the change outside the step, or keep it in a tensor."
+_FIX = "That cannot be replayed on other ranks. Make the change outside the step, or keep it in a tensor."
 
 
 class StateChange(Refusal):
-    """A change that cannot be replayed. `mark` lets a second trace find the line that makes it."""
+    """A change that cannot be replayed. `has_happened(effects)` lets a second trace find the line that makes it."""
 
-    def __init__(self, what: str, mark: tuple[Any, ...] = ()) -> None:
+    def __init__(self, what: str, has_happened: Callable[["Effects"], bool] = lambda _: False) -> None:
         super().__init__(f"the step changes {what}. {_FIX}")
-        self.mark = mark
+        self.has_happened = has_happened
 
 
 class Effects:
-    def __init__(self, fakes: Fakes, reads: Reads, overrides: Overrides) -> None:
-        self._fakes, self._overrides = fakes, overrides
-        self._scheduled: list[tuple[LRScheduler, tuple[Any, ...], dict[str, Any]]] = []
-        self._deferred_kinds: set[type] = set()
-        self._generators = _generator_states()
-        overrides.callback(random.setstate, random.getstate())
-        overrides.callback(np.random.set_state, np.random.get_state())
-        self._device = devices.current_device()
-        self._ambient = ambient.ambient_state()
-        reads.on_noted, reads.before_attribute = self._defer_scheduler, self._check_scheduler_read
+    def __init__(self, fakes: Fakes, log: list[Deferred], read: Callable[[sources.Read], None]) -> None:
+        self._fakes, self._walk, self._log, self._read = fakes, fakes.signature, log, read
+        self._device, self._ambient = devices.current_device(), ambient.ambient_state()
+        self.was_read: str | None = None  # the path of a container that was taken to be only written
+        fakes.write_only = self._write_only
 
-    def has_happened(self, mark: tuple[Any, ...]) -> bool:
-        match mark:
-            case ("generator",):
-                return _generator_states() != self._generators
-            case ("ambient", name):
-                return ambient.ambient_state()[name] != self._ambient[name]
-            case ("buffer", path):
-                return path in self._fakes.snapshots.changed_arrays()
-            case ("tensor", path):
-                return path in self._fakes.tensors and self._tensor_problem(path) is not None
-            case ("entry", number, key):
-                watched = list(self._fakes.snapshots.by_holder.values())[number : number + 1]
-                return any(key in (None, changed) for each in watched for changed, _ in each.changes())
-        return False
+    def _write_only(self, container: Any, path: str) -> WriteOnly:
+        def on_read() -> None:
+            self.was_read = self.was_read or path
+
+        def on_write(*call: Any) -> None:
+            self._log.append(invocation(sources.Object(path), *call))
+
+        def length() -> Any:
+            self._read(sources.Length(path))
+            return self._fakes.of(len(container), f"len({path})")
+
+        is_lasting_list = type(container) is list and path not in self._walk.arguments.containers
+        return WriteOnly(type(container), on_write, on_read, length if is_lasting_list else None)
+
+    def counters(self) -> set[str]:
+        """The paths of the pinned numbers that the step replaces. The next call would need another program."""
+        found = set()
+        for path, slot in self._walk.homes.items():
+            if path in self._walk.numbers and path not in self._walk.varying:
+                snapshot = self._fakes.snapshot_of(slot.holder)
+                now = dict(snapshot.changes()).get(slot.key) if snapshot else None
+                if isinstance(now, torch.SymInt | torch.SymFloat) or (
+                    is_number(now) and now != self._walk.numbers[path]
+                ):
+                    found.add(path)
+        return found
+
+    def grown(self) -> set[str]:
+        """The paths of the containers that the step changes, and may never read."""
+        places = self._places()
+        changed = (places.get(key) for key, each in self._fakes.snapshots.by_holder.items() if each.changes())
+        paths = (place[0] for place in changed if place and not place[1])
+        return {path for path in paths if path in self._walk.postponed_paths or path in self._fakes.arguments}
 
     def describe(self, describer: ResultDescriber, stepped: list[torch.optim.Optimizer]) -> list[results.Effect]:
-        if _generator_states() != self._generators:
-            raise StateChange("the state of `random` or `numpy.random`, so every call would draw alike", ("generator",))
-        for path in self._fakes.snapshots.changed_arrays():
-            raise StateChange(f"the array `{path}`", ("buffer", path))
-        for name, value in ambient.ambient_state().items():
-            if value != self._ambient[name] and name != "loss_parallel":
-                raise StateChange(f"the {name} and leaves it changed", ("ambient", name))
+        """The changes since the last call of this."""
+        self._refuse_what_cannot_be_replayed()
+        effects = list(self._tensor_effects(describer))
+        effects += [results.MarkStepped(self._path(optimizer)) for optimizer in dict.fromkeys(stepped)]
+        effects += [each(describer) for each in self._log]
+        effects += self._container_effects(describer)
+        self._log.clear()
+        stepped.clear()
+        return effects
+
+    def _refuse_what_cannot_be_replayed(self) -> None:
+        if path := next(iter(self._fakes.snapshots.changed_arrays()), None):
+            raise StateChange(f"the array `{path}`", lambda again: path in again._fakes.snapshots.changed_arrays())
+        if name := next(filter(self._has_changed, self._ambient.keys() - {"loss_parallel"}), ""):
+            raise StateChange(f"the {name} and leaves it changed", lambda again: again._has_changed(name))
         if self._device and devices.current_device() != self._device:
             torch.cuda.set_device(self._device)
             raise StateChange("the current device and leaves it changed")
-        effects = [*self._tensor_effects(describer), *self._container_effects(describer)]
-        effects += [results.MarkStepped(self._path(optimizer)) for optimizer in dict.fromkeys(stepped)]
-        for scheduler, args, kwargs in self._scheduled:
-            effects.append(
-                results.StepScheduler(
-                    self._path(scheduler), describer.describe((args, kwargs), "a scheduler's argument")
-                )
-            )
-        return effects
+        if tensor := next(filter(self._tensor_problem, self._fakes.tensors), ""):
+            raise StateChange(str(self._tensor_problem(tensor)), lambda again: bool(again._tensor_problem(tensor)))
+
+    def _has_changed(self, setting: str) -> bool:
+        return ambient.ambient_state()[setting] != self._ambient[setting]
 
     def _path(self, owner: Any) -> str:
         if (path := self._fakes.path_of(owner)) is None:
-            raise Refusal(f"The step makes its own {type(owner).__name__}. Make it once, outside the step.")
+            raise Refusal(f"the step makes its own {type(owner).__name__}. Make it once, outside the step.")
         return path
-
-    # A scheduler's arithmetic is plain Python, so each rank does it for itself once the program has run.
-
-    def _defer_scheduler(self, value: Any, path: str) -> None:
-        if isinstance(value, LRScheduler) and type(value) not in self._deferred_kinds:
-            self._deferred_kinds.add(type(value))
-            self._overrides.method(type(value), "step", self._schedule)
-
-    def _schedule(self, scheduler: LRScheduler, *args: Any, **kwargs: Any) -> None:
-        for group in attributes_of(scheduler)["optimizer"].param_groups:
-            self._fakes.snapshots.take(group, "").put("lr", Forbidden(self._rate_is_unknown))
-        self._scheduled.append((scheduler, args, kwargs))
-
-    def _check_scheduler_read(self, owner: Any, name: str) -> None:
-        if name not in ("step", "__class__") and any(owner is each for each, _, _ in self._scheduled):
-            raise self._rate_is_unknown()
-
-    def _rate_is_unknown(self) -> Refusal:
-        return self._fakes.recorder.refuse(
-            "the learning rate is used after `scheduler.step()`, which takes effect only when the compiled step ends. "
-            "Call the scheduler last, or outside the step."
-        )
 
     # Tensors.
 
     def _tensor_problem(self, path: str) -> str | None:
-        fake, recorder = self._fakes.tensors[path], self._fakes.recorder
+        if (fake := self._fakes.tensors.get(path)) is None:
+            return None
+        recorder = self._fakes.recorder
         if recorder.value(torch_tensors.local_of(fake.tensor)) is not recorder.inputs[path]:
             return f"the shape or storage of `{path}` (as `.data = ...` does; `copy_` is fine)"
-        if fake.tensor.requires_grad != self._fakes.signature.infos[path].requires_grad and fake.tensor.is_leaf:
+        if fake.tensor.requires_grad != self._walk.infos[path].requires_grad and fake.tensor.is_leaf:
             return f"`{path}.requires_grad`"
-        if fake.has_new_extras():
-            return f"an attribute or hook of the tensor `{path}`"
-        return None
+        return f"an attribute or hook of the tensor `{path}`" if fake.has_new_extras() else None
 
     def _tensor_effects(self, describer: ResultDescriber) -> Iterator[results.Effect]:
         for path, fake in self._fakes.tensors.items():
-            tensor = fake.tensor
-            if problem := self._tensor_problem(path):
-                raise StateChange(problem, ("tensor", path))
-            if tensor.is_leaf and tensor.grad is not fake.gradient:
+            tensor: Any = fake.tensor
+            if self._walk.has_gradients and tensor.is_leaf and tensor.grad is not fake.gradient:
+                fake.gradient = tensor.grad
                 yield results.SetGradient(path, describer.describe(tensor.grad, f"{path}.grad"))
             if fake.spec is not None and torch_tensors.spec_of(tensor).placements != fake.spec.placements:
-                yield results.SetLayout(path, describer.layout(tensor, path))  # type: ignore[arg-type]
+                fake.spec = torch_tensors.spec_of(tensor)
+                yield results.SetLayout(path, describer.layout(tensor, path))
 
     # Containers.
 
     def _container_effects(self, describer: ResultDescriber) -> Iterator[results.Effect]:
-        handled: set[int] = set()
-        for home, owner in list(self._fakes.signature.objects.items()):
+        places, handled = self._places(), set()
+        for path, owner in list(self._walk.objects.items()):
             if isinstance(owner, torch.optim.Optimizer) and "param_groups" in vars(owner):
-                yield from self._state_effects(home, owner, describer, handled)
-                yield from self._rate_effects(owner, describer)
-        owners = self._attribute_owners()
-        for number, watched in enumerate(list(self._fakes.snapshots.by_holder.values())):
-            for key, value in () if id(watched.holder) in handled else watched.changes():
-                path = owners.get(id(watched.holder))
-                if _is_harmless(watched, key, value, self._fakes.signature.objects.get(path or "")):
-                    continue
-                if path is None or not _swaps_tensors(watched, key, value, self._fakes.signature.objects[path]):
-                    entry = key if isinstance(key, str) else None
-                    raise StateChange(f"`{_name(watched, key, path)}`", ("entry", number, entry))
-                yield results.SetAttribute(path, key, describer.describe(value, f"{path}.{key}"))
+                handled |= {id(owner.state), *map(id, owner.state.values())}
+                yield from self._state_effects(path, owner, describer)
+        for number, (key, snapshot) in enumerate(list(self._fakes.snapshots.by_holder.items())):
+            place = places.get(key)
+            owner = place and self._walk.objects[place[0]]
+            changes = (
+                []
+                if key in handled
+                else [pair for pair in snapshot.changes() if not _is_harmless(snapshot, *pair, owner)]
+            )
+            is_reordered = key not in handled and isinstance(snapshot.holder, dict) and snapshot.is_reordered()
+            if not changes and not is_reordered:
+                continue
+            if place is None or self._is_aliased_argument(owner, place[0]):
+                raise StateChange(f"`{snapshot.path}`", lambda again, number=number: again._has_changes(number))  # type: ignore[misc]
+            yield self._change(snapshot, changes, is_reordered, *place, describer)
+            snapshot.accept()
 
-    def _attribute_owners(self) -> dict[int, str]:
-        owners = {}
-        for path, owner in self._fakes.signature.objects.items():
-            if type(owner).__dictoffset__ and not isinstance(owner, type | torch.Tensor) and not _is_namespace(owner):
-                owners[id(attributes_of(self._fakes.of(owner)))] = path
-            if isinstance(owner, torch.nn.Module):
-                owners[id(vars(owner)[modules.BUFFERS])] = path
-        return owners
+    def _has_changes(self, number: int) -> bool:
+        return any(each.changes() for each in list(self._fakes.snapshots.by_holder.values())[number : number + 1])
 
-    def _rate_effects(self, optimizer: torch.optim.Optimizer, describer: ResultDescriber) -> Iterator[results.Effect]:
-        """A step may set its own learning rates."""
-        for group in optimizer.param_groups:
-            if (watched := self._fakes.snapshots.by_holder.get(id(group))) and group.get("lr") is not watched.given.get(
-                "lr"
-            ):
-                watched.given["lr"] = group["lr"]
-                yield results.SetItem(self._path(group), "lr", describer.describe(group["lr"], "A learning rate"))
+    def _is_aliased_argument(self, container: Any, path: str) -> bool:
+        """The trace has one copy for each way that leads to it."""
+        same = [each for each, value in self._walk.arguments.containers.items() if value is container]
+        return bool(same) and len(same) + (self._walk.path_of(container) is not None) > 1
 
-    def _state_effects(
-        self, path: str, optimizer: Any, describer: ResultDescriber, handled: set[int]
-    ) -> Iterator[results.Effect]:
-        handled.add(id(optimizer.state))
+    def _change(
+        self,
+        snapshot: Snapshot,
+        changes: Items,
+        is_reordered: bool,
+        path: str,
+        table: results.Table,
+        describer: ResultDescriber,
+    ) -> results.Effect:
+        def pairs(items: Items) -> tuple[tuple[results.Result, results.Result], ...]:
+            return tuple(
+                (
+                    describer.describe(key, path),
+                    describer.describe(value, f"`{path}[{key!r:.40}]`" if not table else f"`{path}.{key}`"),
+                )
+                for key, value in items
+            )
+
+        holder = snapshot.holder
+        if isinstance(holder, dict | Fields) and not is_reordered:
+            removed = tuple(describer.describe(key, path) for key, value in changes if value is ABSENT)
+            return results.Update(path, table, removed, pairs([pair for pair in changes if pair[1] is not ABSENT]))
+        if table == modules.UNSAVED_BUFFERS:  # which no guard covers, so the rest of it may differ
+            added = [each for each in holder if each not in snapshot.given.values()]
+            return results.Update(path, table, (), pairs([(each, None) for each in added]))
+        return results.Refill(path, table, pairs(items_of(holder)))
+
+    def _places(self) -> dict[int, tuple[str, results.Table]]:
+        """How any rank finds each container that the trace was given."""
+        fakes, places = self._fakes, dict[int, tuple[str, Any]]()
+        paths = {id(value): path for path, value in self._walk.objects.items()}
+        for path, real in self._walk.objects.items():
+            if isinstance(real, torch.Tensor) or path in self._walk.unread:
+                continue
+            given = fakes.arguments.get(path) if path in fakes.arguments else fakes.of(real)
+            places[id(given)] = path, ""
+            if not isinstance(real, type) and isinstance(table := getattr(given, "__dict__", None), dict):
+                places.setdefault(id(table), (path, "__dict__"))
+            if isinstance(real, torch.nn.Module):
+                names = vars(given).keys() & {*modules.REGISTRIES, modules.UNSAVED_BUFFERS}
+                places.update({id(vars(given)[name]): (path, name) for name in names})
+        for key, snapshot in fakes.snapshots.by_holder.items():
+            if isinstance(snapshot.holder, Fields) and id(snapshot.holder.owner) in paths:
+                places[key] = paths[id(snapshot.holder.owner)], "fields"
+        return places
+
+    def _state_effects(self, path: str, optimizer: Any, describer: ResultDescriber) -> Iterator[results.Effect]:
         for parameter, table in list(optimizer.state.items()):
-            handled.add(id(table))
-            watched = self._fakes.snapshots.by_holder.get(id(table))
-            for key, value in watched.changes() if watched else table.items():
-                if not isinstance(value, torch.Tensor | None) or not isinstance(parameter, torch.Tensor):
-                    raise Refusal(
-                        f"{type(optimizer).__name__} keeps `state[{key!r}]` as a {type(value).__name__}, which a "
-                        "compiled step cannot update. Keep it in a tensor, or step this optimizer outside."
-                    )
-                where = f"{path}.state[{key!r}]"
+            snapshot = self._fakes.snapshots.by_holder.get(id(table))
+            for key, value in snapshot.changes() if snapshot else table.items():
+                where = f"`{path}.state[{key!r}]`"
+                if value is ABSENT:
+                    raise StateChange(f"{where} by deleting it")
                 yield results.SetOptimizerState(
                     path, describer.describe(parameter, where), key, describer.describe(value, where)
                 )
+            self._fakes.snapshots.take(table, path, is_copy=True).accept()
 
 
-def _generator_states() -> tuple[Any, ...]:
-    legacy: Any = np.random.get_state()
-    return random.getstate(), legacy[1].tobytes(), legacy[2:]
-
-
-def _is_namespace(owner: Any) -> bool:
-    return type(owner).__name__ in ("module", "function")
-
-
-def _is_harmless(watched: Snapshot, key: Any, value: Any, owner: Any) -> bool:
+def _is_harmless(snapshot: Snapshot, key: Any, value: Any, owner: Any) -> bool:
     """Bookkeeping that no later call depends on."""
-    if key == "__warningregistry__" or type(value).__name__ == "module":
+    if key == "__warningregistry__" or (isinstance(value, types.ModuleType) and "__name__" in snapshot.given):
         return True
     # transformers adds these hooks on first use. They only collect outputs, and its next eager call adds them again.
-    if key == "_output_capturing_hooks_installed" or getattr(value, "__name__", "") == "output_capturing_hook":
+    if key == "_output_capturing_hooks_installed" or (
+        isinstance(value, types.FunctionType) and value.__name__ == "output_capturing_hook"
+    ):
         return True
-    if isinstance(owner, torch.optim.Optimizer | torch.nn.Module):
-        return isinstance(key, str) and modules.is_bookkeeping(key)
-    before = watched.given.get(key, ABSENT)
-    if type(value) is type(before) and type(value) in (int, float, str) and value == before:
+    if (
+        isinstance(owner, torch.optim.Optimizer | torch.nn.Module)
+        and isinstance(key, str)
+        and modules.is_bookkeeping(key)
+    ):
         return True
     return hasattr(type(owner), "__exit__") and type(owner).__module__.startswith("torch.")
-
-
-def _swaps_tensors(watched: Snapshot, key: Any, value: Any, owner: Any) -> bool:
-    """Whether an attribute is given tensors, or has its tensors taken away."""
-    if isinstance(owner, torch.nn.Module) and watched.holder is not vars(owner) and key not in watched.given:
-        return False  # a new buffer
-    new, old = list(leaves(value)), list(leaves(watched.given.get(key)))
-    return all(isinstance(each, torch.Tensor | None) for each in new) and any(map(torch.is_tensor, new + old))
-
-
-def _name(watched: Snapshot, key: Any, owner_path: str | None) -> str:
-    if (isinstance(watched.holder, Fields) and key == "cell_contents") or not isinstance(key, str):
-        return watched.path
-    is_attribute = owner_path or isinstance(watched.holder, Fields) or "__name__" in watched.holder
-    return f"{watched.path}.{key}" if is_attribute else f"{watched.path}[{key!r}]"

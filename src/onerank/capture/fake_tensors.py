@@ -1,19 +1,23 @@
 """The fake tensor that a trace gets for each real one."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge
 
 from onerank._torch import tensors as torch_tensors
+from onerank._torch.autograd import Accumulator, accumulators_of
 from onerank._torch.overrides import stock
 from onerank.capture.recorder import Recorder
 from onerank.errors import Refusal
+from onerank.program.differences import size_path
 from onerank.signature import holders
-from onerank.signature.call import Signature, size_path
+from onerank.signature.call import Signature
 from onerank.signature.holders import Items
-from onerank.signature.tensors import FirstState
+from onerank.signature.tensors import FirstState, Memory
 
 
 class _GradientWouldBeLost(torch.autograd.Function):
@@ -33,16 +37,45 @@ class FakeInput:
 
     tensor: torch.Tensor
     spec: Any
+    node: Any  # its `grad_fn`
     gradient: torch.Tensor | None = None
     extras: Items = dataclasses.field(default_factory=list)
+    accumulator: Any = None  # which keeps its hooks only while it is held
 
-    def take_over(self, real: torch.Tensor, path: str, fake_of: Callable[[Any, str], Any]) -> None:
-        """Give it the real tensor's gradient, hooks and attributes."""
-        hook_tables = [name for name in torch_tensors.HOOK_TABLES if getattr(real, name)]
-        gradient = ["grad"] if real.is_leaf and real.grad is not None else []
-        for name in (*gradient, *hook_tables, *torch_tensors.user_attributes(real)):
+    def take_attributes(self, real: torch.Tensor, path: str, fake_of: Callable[[Any, str], Any]) -> None:
+        for name in torch_tensors.user_attributes(real):
             setattr(self.tensor, name, fake_of(getattr(real, name), f"{path}.{name}"))
-        self.gradient, self.extras = self.tensor.grad if gradient else None, _extras(self.tensor)
+        self.extras = _extras(self.tensor)
+
+    def take_gradient(
+        self, real: torch.Tensor, accumulator: Accumulator | None, fake_of: Callable[[Any], Any], is_sharded: bool
+    ) -> None:
+        """With the hooks on it. FSDP sets a sharded parameter's gradient itself, and calls only the last kind."""
+        if not real.is_leaf:
+            return
+        self.tensor.grad = self.gradient = fake_of(real.grad)
+        added = holders.changes(self.extras, _extras(self.tensor))
+        for table in torch_tensors.HOOK_TABLES[is_sharded:]:
+            if hooks := getattr(real, table):
+                setattr(self.tensor, table, fake_of(hooks))
+        self.extras = [pair for pair in _extras(self.tensor) if pair[0] not in dict(added)]
+        if accumulator and (accumulator.before or accumulator.after) and not is_sharded:
+            (self.accumulator,) = accumulators_of([self.tensor])
+            self.accumulator.before.update(fake_of(accumulator.before))
+            self.accumulator.after.update(fake_of(accumulator.after))
+
+    def edge(self) -> GradientEdge:
+        """Where its gradient arrives."""
+        return GradientEdge(self.node or accumulators_of([self.tensor])[0].node, 0)
+
+    @contextlib.contextmanager
+    def without_hooks(self) -> Iterator[None]:
+        """For a backward pass that ends here. The caller's autograd will call the real tensor's hooks."""
+        hooks = getattr(self.tensor, torch_tensors.HOOK_TABLES[0]) or {}
+        kept = dict(hooks)
+        hooks.clear()
+        yield
+        hooks.update(kept)
 
     def has_new_extras(self) -> bool:
         return bool(holders.changes(self.extras, _extras(self.tensor)))
@@ -51,10 +84,18 @@ class FakeInput:
 def fake_input(recorder: Recorder, signature: Signature, path: str) -> FakeInput:
     info, real, symbols = signature.infos[path], signature.objects[path], recorder.symbols
     real = real.parameter if isinstance(real, FirstState) else real
-    shape = [
-        symbols.number(size_path(path, dim), real.size(dim), low=2) if size is None else size
-        for dim, size in enumerate(info.shape)
-    ]
+
+    def completed(known: Sequence[int | None], measure: str) -> list[Any]:
+        paths = {dim: size_path(path, dim, measure) for dim, each in enumerate(known) if each is None}
+        numbers = {dim: signature.numbers[each] for dim, each in paths.items()}
+        numbers |= {
+            dim: symbols.number(each, numbers[dim], low=2) for dim, each in paths.items() if each in signature.varying
+        }
+        return [numbers.get(dim, each) for dim, each in enumerate(known)]
+
+    shape = completed(info.shape, "size")
+    if info.memory.strides:
+        info = dataclasses.replace(info, memory=Memory(strides=tuple(completed(info.memory.strides, "stride"))))
     if any(torch_tensors.pending_mask(each) is not None for each in info.placements):
         raise Refusal(f"`{path}` is an unreduced vocabulary lookup. Redistribute it before the step.")
     device = real.device if real.device.type == info.device else info.device
@@ -69,12 +110,14 @@ def fake_input(recorder: Recorder, signature: Signature, path: str) -> FakeInput
         torch_tensors.copy_shard_order(torch_tensors.spec_of(real), torch_tensors.spec_of(fake))
     recorder.add_input(path, torch_tensors.local_of(fake))
     fake.requires_grad_(info.requires_grad)
+    if info.gradient_dtype:
+        fake.grad_dtype = real.grad_dtype
     if not info.is_leaf:
-        problem = f"the backward pass reaches `{path}`, which was computed outside the step. Detach it."
-        fake = _GradientWouldBeLost.apply(fake, lambda: recorder.refuse(problem))
+        problem = f"the backward pass reaches `{path}`, which was computed outside the step."
+        fake = _GradientWouldBeLost.apply(fake, lambda: recorder.refuse(f"{problem} Call `backward()` outside."))
     if info.is_parameter:
         torch_tensors.mark_parameter(fake)
-    return FakeInput(fake, torch_tensors.spec_of(fake) if info.mesh else None)
+    return FakeInput(fake, torch_tensors.spec_of(fake) if info.mesh else None, fake.grad_fn)
 
 
 def _extras(tensor: torch.Tensor) -> Items:

@@ -11,6 +11,7 @@ import contextlib
 import contextvars
 import copy
 import functools
+import gc
 import io
 import itertools
 import math
@@ -18,27 +19,27 @@ import random
 import threading
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 
-from onerank._torch import ambient, meshes
+from onerank._torch import ambient, autograd, meshes, modules
 from onerank._torch.overrides import Overrides
+from onerank.capture.concurrency import Interception
 from onerank.capture.fake_tensors import FakeInput, fake_input
 from onerank.capture.recorder import Recorder
 from onerank.capture.snapshots import Snapshot, Snapshots, is_namespace
-from onerank.capture.streams import Streams
 from onerank.errors import Refusal
-from onerank.program.sources import Read
+from onerank.program.sources import Contents, Read
 from onerank.signature import holders
 from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature
 from onerank.signature.holders import attributes_of
+from onerank.signature.memoised import is_memoised
 from onerank.signature.tensors import FirstState
-from onerank.signature.values import is_number
-from onerank.signature.walk import is_memoised
+from onerank.signature.values import VIEWS_OF_DICTS, behind_proxy, current_value, is_extended, is_number
 
 T = TypeVar("T")
 
@@ -67,11 +68,15 @@ class Forbidden:
 class Fakes:
     on_noted: Callable[[Any, str], None]
     on_memoised_call: Callable[..., Any]
+    write_only: Callable[[Any, str], Any]
+    stand_ins: Sequence[Callable[[Any, str], Any]]  # each gives what a trace gets for a kind of object, or that object
 
-    def __init__(self, signature: Signature, recorder: Recorder, streams: Streams, overrides: Overrides) -> None:
-        self.signature, self.recorder, self._streams, self._overrides = signature, recorder, streams, overrides
+    def __init__(self, signature: Signature, recorder: Recorder, overrides: Overrides) -> None:
+        self.signature, self.recorder, self._overrides = signature, recorder, overrides
         self.tensors: dict[str, FakeInput] = {}
         self.snapshots = Snapshots()
+        self.interception = Interception(overrides, self.snapshots)
+        self.arguments: dict[str, Any] = {}  # the trace's copy of each list and dict among them
         self._made: dict[int, Any] = {}  # by the id of what each stands for
         self._originals: dict[int, Any] = {}
         self._symbols: dict[str, Any] = {}
@@ -80,13 +85,30 @@ class Fakes:
         self._handled: collections.Counter[int] = collections.Counter()
         overrides.callback(self.snapshots.restore)
 
-    def call(self, fn: Callable[..., Any], arguments: Arguments) -> Callable[[], Any]:
+    def call(self, fn: Callable[..., Any], arguments: Arguments, contents: Contents) -> Callable[[], Any]:
         """The call of `fn`, on fakes."""
+
+        def replacement(value: Any, path: str) -> Any:
+            is_copied = path not in walk.arguments.leaves and path not in walk.unread
+            return (
+                NotImplemented
+                if is_copied
+                else self._made.get(id(value))
+                if path in walk.unread
+                else self.of(value, path)
+            )
+
+        def copied(copy: Any, path: str) -> None:
+            if path in walk.arguments.containers:
+                self.arguments[path] = copy
+                self.snapshots.take(copy, path, is_copy=True)
+
+        walk = self.signature
         with _outside_the_trace():
-            self.signature.walk(fn, arguments)
-            self._catch_up(arguments.leaves)
-            leaves = {path: self.of(leaf, path) for path, leaf in arguments.leaves.items()}
-            args, kwargs = arguments.rebuilt(leaves, functools.partial(self.snapshots.take, is_copy=True))
+            walk.walk(fn, arguments)
+            walk.read(contents)
+            self._catch_up(walk.arguments.leaves)
+            args, kwargs = arguments.rebuilt(replacement, copied)
             return functools.partial(self.of(fn), *args, **kwargs)
 
     def read(self, what: Read) -> None:
@@ -94,18 +116,29 @@ class Fakes:
             self.signature.read(what)
             self._catch_up()
 
+    def copy_of(self, holder: T) -> T:
+        return self._made.get(id(holder), holder)
+
+    def snapshot_of(self, holder: Any) -> Snapshot | None:
+        return self.snapshots.by_holder.get(id(self.copy_of(holder)))
+
     def original(self, value: Any) -> Any:
         return self._originals.get(id(value), value)
 
     def path_of(self, value: Any) -> str | None:
         """Where any rank finds the object that this stands for."""
         path = self.signature.path_of(self.original(value))
+        path = path or next((each for each, copy in self.arguments.items() if copy is value), None)
         return path if path in self.signature.objects else None
 
     def of(self, value: Any, path: str = "") -> Any:
         """Only a number or a tuple needs its path."""
         if id(value) in self._made:
             return self._made[id(value)]
+        if (referent := behind_proxy(value)) is not value:
+            return self.of(referent, path)
+        if id(value) in self._overrides.switches:  # imported by name
+            return self._overrides.switches[id(value)]
         if is_number(value):
             return self._number(value, path)
         if isinstance(value, tuple | frozenset):
@@ -122,6 +155,8 @@ class Fakes:
     def _number(self, value: float, path: str) -> Any:
         if path not in self.signature.varying or path not in self.signature.numbers or not math.isfinite(value):
             return value
+        if is_extended(value):
+            return value
         if path not in self._symbols:
             self._symbols[path] = self.recorder.symbols.number(path, self.signature.numbers[path])
         return self._symbols[path]
@@ -136,17 +171,25 @@ class Fakes:
                 and args is value.args
                 and not holders.changes([*keywords.items()], [*value.keywords.items()])
             )
-            return value if is_same else functools.partial(function, *args, **keywords)
+            if is_same:
+                return value
+            vars(rebuilt := type(value)(function, *args, **keywords)).update(vars(value))
+            return rebuilt
         if isinstance(value, weakref.ref):
             return value if (new := self.of(value())) is value() else weakref.ref(new)
-        if isinstance(value, types.MappingProxyType):
-            return types.MappingProxyType({self.of(key): self.of(each) for key, each in value.items()})
+        if isinstance(value, VIEWS_OF_DICTS):
+            mapping, kind = self.of(gc.get_referents(value)[0]), type(value).__name__
+            return (
+                types.MappingProxyType(mapping)
+                if kind == "mappingproxy"
+                else getattr(mapping, kind.rpartition("_")[2])()
+            )
         if is_memoised(value):
             return functools.wraps(value)(lambda *args, **kwargs: self.on_memoised_call(value, path, args, kwargs))
         if isinstance(value, _STATEFUL) and not isinstance(value, io.IOBase):
             problem = f"the step draws from `{path}`, but its body runs only once. Pass the drawn value as an argument."
             return Forbidden(lambda: self.recorder.refuse(problem))
-        return self._streams.stand_in(value, path)
+        return functools.reduce(lambda found, stand_in: stand_in(found, path), self.stand_ins, value)
 
     def _stands_for(self, real: Any, fake: T) -> T:
         self._made[id(real)], self._originals[id(fake)] = fake, real
@@ -185,26 +228,39 @@ class Fakes:
                 snapshot.put(slot.key, new)
         for path, value in objects.items():
             self._complete(value, path)
-        for unit in self._new(walk.units):
-            unit.keep_switches(self._overrides)
+        if walk.has_gradients:
+            self._give_gradients()
+        for path in self._new(walk.units):
+            walk.units[path].keep_switches(self._overrides)
         for path in noted:
             if self.of(walk.objects[path]) is walk.objects[path]:
                 self.on_noted(walk.objects[path], path)
 
+    def _give_gradients(self) -> None:
+        walk = self.signature
+        if new := [path for path in self._new(self.tensors) if isinstance(walk.objects[path], torch.Tensor)]:
+            sharded = {id(each.stock.sharded_param) for unit in walk.units.values() for each in unit.parameters()}
+            for path in new:
+                real = walk.objects[path]
+                self.tensors[path].take_gradient(real, walk.accumulators.get(path), self.of, id(real) in sharded)
+
     def _prepare(self, value: Any, path: str, is_noted: bool) -> None:
-        if isinstance(value, types.SimpleNamespace):  # whose `__dict__` cannot be replaced
+        if path in self.signature.unread:
+            self._stands_for(value, self.write_only(value, path))
+        elif isinstance(value, types.SimpleNamespace):  # whose `__dict__` cannot be replaced
             twin = self._stands_for(value, copy.copy(value))
             self.snapshots.take(self._stands_for(vars(value), vars(twin)), path, is_copy=True)
-        elif isinstance(value, np.ndarray | bytearray | array.array):
+        elif isinstance(value, np.ndarray | bytearray | array.array | memoryview):
             self.snapshots.take_array(value, path)
         elif isinstance(value, (types.FunctionType, threading.local, *_COPIED)):
             self._in_place.update([id(vars(value))] if hasattr(value, "__dict__") else [])
         elif isinstance(value, torch.nn.Module | torch.optim.Optimizer) or (
-            is_noted and not isinstance(value, types.ModuleType | type)
+            is_noted and not isinstance(value, types.ModuleType | type | torch.Stream | torch.Event)
         ):
-            real = attributes_of(value)
-            object.__setattr__(value, "__dict__", self._copy(real, path).holder)
-            self._overrides.callback(object.__setattr__, value, "__dict__", real)
+            table = self._copy(attributes_of(value), path)
+            self.interception.give(value, table.holder)
+            if isinstance(value, torch.nn.Module) and modules.UNSAVED_BUFFERS in table.holder:
+                table.put(modules.UNSAVED_BUFFERS, self._copy(table.holder[modules.UNSAVED_BUFFERS], path).holder)
 
     def _copy(self, holder: Any, path: str) -> Snapshot:
         if (
@@ -232,19 +288,27 @@ class Fakes:
 
     def _complete(self, value: Any, path: str) -> None:
         if isinstance(value, torch.Tensor):
-            self.tensors[path].take_over(value, path, self.of)
+            self.tensors[path].take_attributes(value, path, self.of)
         elif isinstance(value, FirstState):
             state = self.snapshots.take(value.optimizer.state, path)
             parameter = self.of(value.parameter)
             if parameter not in state.holder:
                 state.put(parameter, {})
             self.snapshots.take(state.holder[parameter], state.path, is_copy=True).put(value.name, self.of(value))
-        elif isinstance(value, contextvars.ContextVar) and (new := self.of(value.get(None))) is not value.get(None):
+        elif isinstance(value, contextvars.ContextVar) and (new := self.of(current_value(value))) is not current_value(
+            value
+        ):
             self._overrides.callback(value.reset, value.set(new))
 
 
 @contextlib.contextmanager
 def _outside_the_trace() -> Iterator[None]:
     """Where real tensors are looked at, and fake ones made."""
-    with meshes.real_tensors(), torch.inference_mode(False), torch.enable_grad():
+    with (
+        meshes.real_tensors(),
+        ambient.without_modes(),
+        autograd.without_transforms(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
         yield

@@ -1,17 +1,18 @@
 """`fully_shard` as plain collectives: gather a block's parameters before each pass, reduce its gradients after."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.distributed.tensor import Shard
 
-from onerank._torch import fsdp, modules
+from onerank._torch import autograd, fsdp, modules
 from onerank._torch import tensors as torch_tensors
 from onerank._torch.overrides import Overrides
 from onerank.capture.collectives import Collectives
-from onerank.capture.recorder import Recorder
+from onerank.capture.fakes import Fakes
 from onerank.spmd.redistribute import Redistributor
 
 Tensor = torch.Tensor
@@ -30,30 +31,48 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
-        return None, *map(ctx.block.reduce, ctx.block.parameters, ctx.block.sharded, gradients)
+        return None, *ctx.block.reduce(gradients)
 
 
 class _Block:
-    def __init__(self, unit: fsdp.Unit, is_root: bool, rules: Redistributor, collective: Collectives) -> None:
-        self.unit, self.is_root, self._rules, self._collective = unit, is_root, rules, collective
+    def __init__(self, unit: fsdp.Unit, is_root: bool, owner: "ShardedModules") -> None:
+        self.unit, self.is_root, self._owner = unit, is_root, owner
+        self._rules, self._origins = owner.rules, owner.fakes.recorder.origins
         self.parameters = unit.parameters()
-        self.sharded = [modules.parameters_of(each.homes[0][0])[each.homes[0][1]] for each in self.parameters]
+        self.sharded = [self._table(each.homes[0][0])[each.homes[0][1]] for each in self.parameters]
         self.gathered: tuple[Tensor, ...] = ()
+        self.is_kept = False  # gathered beyond one pass, at the user's wish
         self.in_backward = False
+
+    def _table(self, module: torch.nn.Module) -> dict[str, Any]:
+        return self._owner.fakes.copy_of(modules.parameters_of(module))
 
     def install(self, tensors: Any) -> None:
         for parameter, tensor in zip(self.parameters, tensors):
             for module, name in parameter.homes:
-                modules.parameters_of(module)[name] = tensor
+                self._table(module)[name] = tensor
 
-    def rest(self) -> None:
+    def unshard(self) -> None:
+        if not self.is_kept:
+            self.gathered = _Gather.apply(self, *self.sharded) if self.sharded else ()
+            for tensor in self.gathered:
+                torch_tensors.mark_parameter(tensor)
+        self.install(self.gathered)
+
+    def reshard(self) -> None:
         self.install(self.sharded)
-        self.in_backward = False
+        self.in_backward = self.is_kept = False
+
+    def end_backward(self) -> None:
+        if self.in_backward and not self.unit.frees_after_backward:
+            self.in_backward, self.is_kept = False, True
+        elif self.in_backward or not self.is_kept:
+            self.reshard()
 
     def gather(self) -> list[Tensor]:
-        # Casts go first, so that the gathers follow one another and can share a bucket.
         locals_ = [_cast(p.compute_dtype, torch_tensors.local_of(t)) for p, t in zip(self.parameters, self.sharded)]
-        return list(map(self._gather, self.parameters, self.sharded, locals_))
+        with self._origins.batched(math.inf):
+            return list(map(self._gather, self.parameters, self.sharded, locals_))
 
     def _gather(self, parameter: fsdp.ShardedParameter, sharded: Tensor, local: Tensor) -> Tensor:
         spec, size = parameter.gathered_spec, sharded.size(parameter.dim)
@@ -68,58 +87,95 @@ class _Block:
             local, torch_tensors.make_spec(spec.mesh, spec.placements, spec.shape, spec.stride, local.dtype)
         )
 
-    def reduce(self, parameter: fsdp.ShardedParameter, sharded: Tensor, gradient: Any) -> Tensor | None:
-        if gradient is None:
-            return None
-        if parameter.gathered_spec is not None:
-            gradient = gradient.redistribute(placements=parameter.gathered_spec.placements).to_local()
-        local, mesh = _cast(parameter.reduce_dtype, gradient), parameter.mesh
-        divisor = parameter.divide_factor or mesh.size()
-        if local.dtype == torch.float16:  # its sum could overflow
-            local, divisor = local / divisor, 1
-        if parameter.shard_axis is not None and mesh.size(parameter.shard_axis) > 1:
-            length = torch_tensors.local_of(sharded).size(parameter.dim)
-            local = self._rules.reduce_scatter(local, parameter.dim, "sum", mesh, parameter.shard_axis, length)
-        if parameter.replicate_axis is not None and mesh.size(parameter.replicate_axis) > 1:
-            local = self._collective("all_reduce", local, mesh.get_group(parameter.replicate_axis), "sum")
+    def reduce(self, gradients: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+        """Each stage goes over all the parameters, so that its collectives can be joined."""
+        found = dict(enumerate(map(self._accumulate, self.parameters, gradients)))
+        for stage in (self._as_local, self._scatter, self._replicate, self._as_sharded):
+            with self._origins.batched(math.inf):
+                found = {
+                    at: stage(self.parameters[at], self.sharded[at], each)
+                    for at, each in found.items()
+                    if each is not None
+                }
+        return list(map(found.get, range(len(gradients))))
+
+    def _accumulate(self, parameter: fsdp.ShardedParameter, gradient: Tensor | None) -> Any:
+        """What there is to reduce. The caller's backward pass may come at any time, so it never keeps anything."""
+        earlier, is_leaving = getattr(parameter.stock, fsdp.UNREDUCED), self._owner.is_leaving()
+        total = None if gradient is None else _cast(parameter.reduce_dtype, gradient)
+        if earlier is not None:
+            total = earlier.clone() if total is None else earlier + total
+            if is_leaving:  # in case another forward pass has taken it too
+                earlier.zero_()
+        if is_leaving or self.unit.syncs:
+            setattr(parameter.stock, fsdp.UNREDUCED, None)
+            return total
+        setattr(parameter.stock, fsdp.UNREDUCED, total if total is None or total is not gradient else total.clone())
+        return None
+
+    def _as_local(self, parameter: fsdp.ShardedParameter, _: Tensor, gradient: Any) -> Tensor:
+        if spec := parameter.gathered_spec:
+            pairs = enumerate(zip(gradient.placements, spec.placements))
+            wanted = [given if axis in parameter.unreduced_axes else own for axis, (given, own) in pairs]
+            gradient = gradient.redistribute(placements=wanted).to_local()
+        return gradient / _divisor(parameter) if gradient.dtype == torch.float16 else gradient  # its sum could overflow
+
+    def _scatter(self, parameter: fsdp.ShardedParameter, sharded: Tensor, local: Tensor) -> Tensor:
+        if parameter.shard_axis is None or parameter.mesh.size(parameter.shard_axis) == 1:
+            return local
+        length = torch_tensors.local_of(sharded).size(parameter.dim)
+        return self._rules.reduce_scatter(local, parameter.dim, "sum", parameter.mesh, parameter.shard_axis, length)
+
+    def _replicate(self, parameter: fsdp.ShardedParameter, _: Tensor, local: Tensor) -> Tensor:
+        if parameter.replicate_axis is None or parameter.mesh.size(parameter.replicate_axis) == 1:
+            return local
+        return self._owner.collective("all_reduce", local, parameter.mesh.get_group(parameter.replicate_axis), "sum")
+
+    def _as_sharded(self, parameter: fsdp.ShardedParameter, sharded: Tensor, local: Tensor) -> Tensor:
+        divisor = 1 if local.dtype == torch.float16 else _divisor(parameter)
         return torch_tensors.wrap((local.to(sharded.dtype) / divisor).contiguous(), torch_tensors.spec_of(sharded))
 
 
 class ShardedModules:
-    def __init__(self, recorder: Recorder, rules: Redistributor, collective: Collectives) -> None:
-        self._recorder = recorder
-        self._new_block: Callable[..., _Block] = functools.partial(_Block, rules=rules, collective=collective)
+    def __init__(
+        self, fakes: Fakes, rules: Redistributor, collective: Collectives, is_leaving: Callable[[], bool]
+    ) -> None:
+        """`is_leaving` says whether the backward pass is that of the step's caller."""
+        self.fakes, self.rules, self.collective, self.is_leaving = fakes, rules, collective, is_leaving
         self._blocks: dict[int, _Block] = {}
         self._running: set[_Block] = set()
 
-    def install(self, overrides: Overrides) -> None:
+    def install(self, overrides: Overrides, before_switch: Callable[[], None]) -> None:
         fsdp.bypass_hooks(overrides, self._before_forward, self._after_forward)
-        fsdp.override_unshard(overrides, self._refuse_unshard)
-
-    def _refuse_unshard(self, *_: Any, **__: Any) -> None:
-        raise self._recorder.refuse("`unshard()` cannot be compiled. Leave it out: each block gathers as it starts.")
+        fsdp.override_controls(overrides, self._unshard, lambda unit: self._block(unit).reshard(), before_switch)
 
     def finish(self) -> None:
         self._running.clear()
         for block in self._blocks.values():
             self._check_options(block.unit)
-            block.rest()
+            block.reshard()
+
+    def _block(self, unit: fsdp.Unit) -> _Block:
+        if id(unit.state) not in self._blocks:
+            self._blocks[id(unit.state)] = _Block(unit, not self._running and unit.may_be_root, self)
+        return self._blocks[id(unit.state)]
+
+    def _unshard(self, unit: fsdp.Unit) -> None:
+        with torch.enable_grad():
+            self._block(unit).unshard()
+        self._block(unit).is_kept = True
 
     def _check_options(self, unit: fsdp.Unit) -> None:
         if option := unit.unsupported_option():
-            raise self._recorder.refuse(f"{option} is not supported in a compiled step. Leave it at its default.")
+            raise self.fakes.recorder.refuse(f"{option} is not supported in a compiled step. Leave it at its default.")
 
     def _before_forward(self, state: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        if id(state) not in self._blocks:
-            self._blocks[id(state)] = self._new_block(fsdp.Unit(state), not self._running)
-        block = self._blocks[id(state)]
+        block = self._block(fsdp.Unit(state))
         self._check_options(block.unit)
         if not block.in_backward and block not in self._running:  # not recomputed, nor a later module of its group
+            block.is_root &= not self._running
             self._running.add(block)
-            block.gathered = _Gather.apply(block, *block.sharded) if block.sharded else ()
-            for tensor in block.gathered:
-                torch_tensors.mark_parameter(tensor)
-            block.install(block.gathered)
+            block.unshard()
             if block.is_root and block.unit.device.type != "cpu":
                 args, kwargs = fsdp.map_tensors(lambda each: each.to(block.unit.device), (args, kwargs))
         policy = block.unit.policy
@@ -136,8 +192,8 @@ class ShardedModules:
             outputs = [each for each in fsdp.tensors_in(output) if each.requires_grad]
             if outputs:
                 torch.autograd.graph.register_multi_grad_hook(outputs, hook, mode="any")
-            if frees or not outputs:
-                block.rest()
+            if frees or not (outputs or block.is_kept):
+                block.reshard()
         dtype = block.unit.policy.output_dtype
         return fsdp.map_tensors(functools.partial(_cast, dtype), output) if dtype else output
 
@@ -145,10 +201,14 @@ class ShardedModules:
         if was_freed:
             with torch.no_grad():
                 for old, new in zip(gathered, block.gather()):
-                    self._recorder.rebind(torch_tensors.local_of(old), torch_tensors.local_of(new))
+                    self.fakes.recorder.rebind(torch_tensors.local_of(old), torch_tensors.local_of(new))
         block.install(gathered)  # activation checkpointing looks for them on the module
         block.in_backward = True
-        fsdp.after_backward(self.finish if block.is_root else block.rest)
+        autograd.after_backward(block.end_backward)
+
+
+def _divisor(parameter: fsdp.ShardedParameter) -> float:
+    return parameter.divide_factor or parameter.mesh.size()
 
 
 def _cast(dtype: torch.dtype | None, tensor: Tensor) -> Tensor:

@@ -2,14 +2,17 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
-from onerank._torch import devices, ops, triton
+from onerank._torch import devices, meshes, ops, triton
 from onerank._torch import tensors as torch_tensors
-from onerank._torch.overrides import Overrides
+from onerank._torch.overrides import Overrides, caller
+from onerank._torch.symbols import FakeTensor
 from onerank.capture.fakes import Fakes
 from onerank.capture.recorder import Recorder
+from onerank.errors import Refusal
 from onerank.graph.ir import Formula, Helper, Op, leaves, map_leaves
 from onerank.signature.code import called_by_user
 
@@ -17,17 +20,49 @@ from onerank.signature.code import called_by_user
 class DirectAccess:
     def __init__(self, recorder: Recorder, fakes: Fakes) -> None:
         self._recorder, self._fakes = recorder, fakes
+        self._arrays: list[np.ndarray] = []
+
+    def finish(self) -> None:
+        """A tensor made from an array shares its memory in eager, and is a copy of it in a program."""
+        written = {value.base: op for op in self._recorder.ops for value in op.written}
+        for real, data, value in self._recorder.lifted:
+            if real.untyped_storage().resizable() or not real.numel():  # its memory is its own
+                continue
+            with meshes.real_tensors():
+                has_changed = not torch.equal(*(each.contiguous().view(-1).view(torch.uint8) for each in (real, data)))
+            if has_changed or (value in written and self._is_seen_by_numpy(real)):
+                line = written[value].origin.line if value in written else ""
+                raise Refusal("the step writes to memory that a tensor shares with an array. Keep it in a tensor.").at(
+                    line
+                )
+
+    def _is_seen_by_numpy(self, real: torch.Tensor) -> bool:
+        arrays = (*self._arrays, *self._fakes.snapshots.arrays())
+        return any(real.data_ptr() in range(*np.lib.array_utils.byte_bounds(each)) for each in arrays)
+
+    def _share_with_numpy(self, array: np.ndarray) -> torch.Tensor:
+        if array.base is not None or any(each is array for each in caller().f_locals.values()):
+            self._arrays.append(array)
+        return self._from_numpy(array)
+
+    def _refuse_numpy(self) -> None:
+        raise self._recorder.refuse(
+            "a traced tensor has no values for NumPy. Return it, and convert it outside the step."
+        )
 
     def install(self, overrides: Overrides) -> None:
         triton.override_launches(overrides, self._launch)
         devices.override_fused_updates(overrides, self._fused_update)
         devices.override_addresses(overrides, self._address_asked, self._refuse_address)
+        for name in ("numpy", "__array__"):
+            overrides.method(FakeTensor, name, lambda *_, **__: self._refuse_numpy())
+        self._from_numpy = overrides.method(torch, "from_numpy", self._share_with_numpy)
         devices.override_pinning(overrides, self._pin, self._is_pinned)
 
     def _launch(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The program launches the user's own kernel object, so Triton specialises and tunes it as in eager."""
         recorder = self._recorder
-        if grid is None or not ops.is_active(recorder):  # within a custom operator, which is recorded whole
+        if grid is None or not recorder.is_recording:  # within a custom operator, which is recorded whole
             return
         tensors = [each for each in leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         if any(isinstance(each, DTensor) for each in tensors):

@@ -7,13 +7,23 @@ from typing import Any
 
 import torch
 
+from onerank._torch import modules
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides, class_called_as
+from onerank._torch.tensors import local_of
+from onerank.capture.recorder import Recorder
+from onerank.capture.symbol_table import SymbolTable
+from onerank.capture.text import has_tokens
+from onerank.capture.write_only import WriteOnly
 from onerank.graph.ir import leaves
 from onerank.signature.code import called_by_user
 
 _PLAIN: dict[Any, Any] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _ARITHMETIC = ("__add__", "__radd__", "__sub__", "__rsub__", "__mul__", "__rmul__")
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_MATH_FUNCTIONS = ("sqrt", "exp", "log", "log2", "log10", "log1p", "pow", "sin", "cos", "tanh")
+_MATH_TESTS = ("isnan", "isinf", "isfinite")
 
 
 def _as_number(value: Any) -> Any:
@@ -26,6 +36,10 @@ def _divmod(left: Any, right: Any) -> Any:
 
 
 def _len(value: Any) -> Any:
+    if isinstance(value, WriteOnly):
+        return value.length()
+    if isinstance(value, str) and has_tokens(value):
+        raise TypeError("this text holds a traced value, so its length is not known yet. Only print or log it.")
     return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
 
@@ -33,87 +47,128 @@ def _isinstance(value: Any, kind: Any) -> bool:
     return isinstance(_PLAIN[type(value)]() if type(value) in _PLAIN else value, kind)
 
 
-def _extreme(builtin: Callable[..., Any], on_symbols: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def extreme(*terms: Any, **options: Any) -> Any:
-        kinds = set(map(type, terms))
-        if torch.SymInt in kinds and kinds <= {int, torch.SymInt} and not options:
-            return functools.reduce(on_symbols, terms)
-        return builtin(*terms, **options)
-
-    return extreme
-
-
 def _conversion(builtin: type, on_symbol: Callable[[Any], Any]) -> type:
     """A class, so that another thread which meets it can still use it as one."""
 
     def convert(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and isinstance(args[0], torch.Tensor) and symbolic.is_fake(local_of(args[0])):
+            args = (args[0].item(),)
         is_symbol = len(args) == 1 and type(args[0]) in _PLAIN
         return on_symbol(_as_number(args[0])) if is_symbol else builtin(*args, **kwargs)
 
     return class_called_as(builtin, convert)
 
 
-# Put among the globals of the user's modules for the length of a trace.
-BUILTINS = {
-    "isinstance": _isinstance,
-    "len": _len,
-    "divmod": _divmod,
-    "min": _extreme(min, torch.sym_min),
-    "max": _extreme(max, torch.sym_max),
-    "int": _conversion(int, torch.sym_int),
-    "float": _conversion(float, torch.sym_float),
-}
+def builtins_for(symbols: SymbolTable) -> dict[str, Any]:
+    """What is put among the globals of the user's modules for the length of a trace."""
+
+    def extreme(builtin: Any, on_ints: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+        def choose(*terms: Any, **options: Any) -> Any:
+            kinds = set(map(type, terms))
+            if (
+                options
+                or len(terms) < 2
+                or kinds.isdisjoint(_PLAIN)
+                or not kinds <= {int, float, torch.SymInt, torch.SymFloat}
+            ):
+                return builtin(*terms, **options)
+            if kinds <= {int, torch.SymInt}:
+                return functools.reduce(on_ints, terms)
+            if kinds <= {float, torch.SymFloat} or None in map(symbolic.hint_of, terms):
+                return symbols.opaque(f"float({builtin.__name__}({', '.join('{}' for _ in terms)}))", *terms)
+            return builtin(*terms)
+
+        return choose
+
+    def rounded(number: Any, ndigits: int | None = None) -> Any:
+        is_float = type(number) is torch.SymFloat and ndigits is not None
+        return symbols.opaque("round({}, {})", number, ndigits) if is_float else round(number, ndigits)
+
+    return {
+        "isinstance": _isinstance,
+        "len": _len,
+        "divmod": _divmod,
+        "round": rounded,
+        "min": extreme(min, torch.sym_min),
+        "max": extreme(max, torch.sym_max),
+        "int": _conversion(int, torch.sym_int),
+        "float": _conversion(float, torch.sym_float),
+    }
 
 
-def install(overrides: Overrides) -> None:
-    for kind, plain in _PLAIN.items():
-        for name in ("__hash__", "__repr__", "__format__"):
-            _give_value_to_users(overrides, kind, name, plain)
+def install(overrides: Overrides, recorder: Recorder) -> None:
+    for kind in _PLAIN:
+        _hash_by_value(overrides, kind)
     for name in ("tensor", "as_tensor"):
         _build_from_symbols(overrides, name)
     for name in _ARITHMETIC:
         _count_truth_values(overrides, name)
-    _add_truth_values(overrides)
-    for name in symbolic.MATH_FUNCTIONS:
-        _apply_to_symbols(overrides, name)
+    for name, sign in _OPERATORS.items():
+        for kind in (torch.SymInt, torch.SymFloat):
+            _round_as_python(overrides, recorder, kind, f"__{name}__", f"{{0}} {sign} {{1}}")
+            _round_as_python(overrides, recorder, kind, f"__r{name}__", f"{{1}} {sign} {{0}}")
+    for name, sign in _COMPARISONS.items():
+        _compare_as_python(overrides, recorder.symbols, name, f"{{}} {sign} {{}}")
+    overrides.method(torch.SymFloat, "__bool__", lambda number: bool(number != 0))
+    for name in (*_MATH_FUNCTIONS, *_MATH_TESTS):
+        _apply_to_symbols(overrides, recorder.symbols, name)
     _index_by_symbols(overrides)
+    extremes = builtins_for(recorder.symbols)
+    for namespace in modules.optimizer_namespaces():  # Adafactor takes maxima of values from data
+        for name in ("min", "max"):
+            namespace[name] = extremes[name]
+            overrides.callback(namespace.pop, name)
 
 
-def _give_value_to_users(overrides: Overrides, kind: type, name: str, plain: type) -> None:
-    """As a dict key or in a string, the user's code must get the value, and the program a condition."""
-
-    def method(number: Any, *args: Any) -> Any:
-        return getattr(plain(number), name)(*args) if called_by_user() else original(number, *args)
-
-    original = overrides.method(kind, name, method)
+def _hash_by_value(overrides: Overrides, kind: type) -> None:
+    """As a dict key, the user's code must get the value, and the program a condition."""
+    original: Any = overrides.method(
+        kind, "__hash__", lambda number: hash(_PLAIN[kind](number)) if called_by_user() else original(number)
+    )
 
 
 def _count_truth_values(overrides: Overrides, name: str) -> None:
     def method(truth: torch.SymBool, other: Any) -> Any:
         if type(other) not in (*_PLAIN, *_PLAIN.values()):
-            return original(truth, other)
-        return getattr(_as_number(truth), name)(int(other) if type(other) is bool else _as_number(other))
+            return NotImplemented
+        return getattr(_as_number(truth), name)(_as_number(other))
 
-    original = overrides.method(torch.SymBool, name, method)
-
-
-def _add_truth_values(overrides: Overrides) -> None:
-    """Some releases would put `False` itself into a sum."""
-
-    def replace(name: str) -> None:
-        original = overrides.method(
-            torch.SymInt, name, lambda number, other: original(number, int(other) if type(other) is bool else other)
-        )
-
-    for name in _ARITHMETIC:
-        replace(name)
+    overrides.method(torch.SymBool, name, method)
 
 
-def _apply_to_symbols(overrides: Overrides, name: str) -> None:
+def _round_as_python(overrides: Overrides, recorder: Recorder, kind: type, name: str, template: str) -> None:
+    def method(number: Any, other: Any) -> Any:
+        other = int(other) if type(other) is bool else _as_number(other)
+        is_number = isinstance(other, int | float) or type(other) in _PLAIN
+        gives_float = "truediv" in name or isinstance(other, float | torch.SymFloat) or kind is torch.SymFloat
+        if is_number and gives_float and recorder.is_recording:  # within a shape rule, PyTorch must see the algebra
+            return recorder.symbols.opaque(template, number, other)
+        return original(number, other) if original else NotImplemented
+
+    original = getattr(kind, name, None)
+    if original:
+        overrides.method(kind, name, method)
+
+
+def _compare_as_python(overrides: Overrides, symbols: SymbolTable, name: str, template: str) -> None:
+    def method(number: Any, other: Any) -> Any:
+        is_number = isinstance(other, int | float | torch.SymInt | torch.SymFloat)
+        if is_number and None in map(symbolic.hint_of, (number, other)) and all(map(symbols.is_named, (number, other))):
+            return symbols.opaque_test(template, number, other)
+        return original(number, other)
+
+    original = overrides.method(torch.SymFloat, f"__{name}__", method)
+
+
+def _apply_to_symbols(overrides: Overrides, symbols: SymbolTable, name: str) -> None:
     def function(*args: Any) -> Any:
-        if len(args) == 1 and type(args[0]) in _PLAIN and called_by_user():
-            return symbolic.apply_math(name, _as_number(args[0]))
-        return original(*args)
+        if set(map(type, args)).isdisjoint(_PLAIN) or not called_by_user():
+            return original(*args)
+        args, template = tuple(map(_as_number, args)), f"math.{name}({', '.join('{}' for _ in args)})"
+        if name in _MATH_FUNCTIONS:
+            return symbols.opaque(template, *args)
+        hint = symbolic.hint_of(args[0])
+        return symbols.opaque_test(template, *args) if hint is None else original(hint)  # only data can be infinite
 
     original = overrides.method(math, name, function)
 

@@ -5,25 +5,34 @@ Each thing is walked, and so given its fakes, just before the code that reads it
 
 import contextlib
 import functools
+import importlib
 import os
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from sys import settrace  # the stock one
 from typing import Any
 
-from onerank._torch.overrides import Overrides
+import torch
+
+from onerank._torch import meshes
+from onerank._torch import symbols as symbolic
+from onerank._torch.overrides import Overrides, override_imports
 from onerank.capture import numbers
 from onerank.capture.fakes import Fakes
 from onerank.capture.rank_queries import RankQueries
+from onerank.graph.ir import map_leaves
 from onerank.program import sources
 from onerank.program.sources import Read
-from onerank.signature import code
+from onerank.signature import code, memoised
 from onerank.signature.holders import ABSENT, attributes_of
 from onerank.signature.topology import own_rank
 
 _CALLED_BY_TORCH = ("forward", "step")
 _UNREAD_NAMES = frozenset({"__builtins__", "__doc__", "__file__", "__loader__", "__path__", "__spec__", "__cached__"})
+_READ_ALL_ATTRIBUTES = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__", "__copy__", "__deepcopy__")
+_SET_BY_NAME = frozenset({"globals", "vars", "setattr", "delattr", "exec", "__dict__", "cell_contents"})
 
 
 class Reads:
@@ -31,114 +40,151 @@ class Reads:
         self._fakes, self._ranks, self._overrides = fakes, ranks, overrides
         self.found: dict[Read, None] = {}
         self.names_a_device = False
+        self.swallowed: BaseException | None = None  # an error that eager would not have raised
         self.on_line: Callable[[types.FrameType], None] | None = None
         self.on_noted: Callable[[Any, str], None] = lambda *_: None
         self.before_attribute: Callable[[Any, str], None] = lambda *_: None
-        # All code that ran, and its module if it is the user's. Equal code may run under other globals.
-        self._code: dict[tuple[int, int], tuple[types.CodeType, str | None]] = {}
+        self.users_code: dict[types.CodeType, str] = {}  # that ran, with its module
+        self.library_code: dict[types.CodeType, str] = {}
+        self._is_users: dict[
+            tuple[int, int], tuple[types.CodeType, bool]
+        ] = {}  # equal code may run under other globals
         self._names = fakes.signature.strings  # which also gathers every name that the user's code mentions
-        self._namespaces: list[
-            tuple[Callable[[str], Read], dict[str, None]]
-        ] = []  # classes and modules, with their unread names
+        self._namespaces: list[tuple[Callable[[str], Read], dict[str, None]]] = []  # with their unread names
         self._instances: dict[int, str] = {}
         self._unhooked: list[Any] = []
-        self._hooked: set[type] = set()
         self._own_rank = own_rank()
-        self._builtins = {**numbers.BUILTINS, "id": lambda value: id(fakes.original(value))}
+        self._builtins = numbers.builtins_for(fakes.recorder.symbols) | {"id": lambda value: id(fakes.original(value))}
         self._used_as_values: set[tuple[str, str]] = set()
         self._thread: int | None = None  # while the step's own code may be running
-        self._importing: types.FrameType | None = None
+        self._debugger: Any = None
+        self._memos: dict[Read, Any] = {}
         fakes.on_noted, fakes.on_memoised_call = self._note, self._call_memoised
 
-    def follow(self, call: Callable[[], Any]) -> Any:
-        tracer = sys.gettrace()
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        self._debugger = sys.gettrace()
         with Overrides() as overrides:
             self._watch_environment(overrides)
+            self._watch_imports(overrides)
+            overrides.method(sys, "settrace", lambda tracer: setattr(self, "_debugger", tracer))
             self._read_mentioned()
             self._thread = threading.get_ident()
-            sys.settrace(self._on_call)
+            settrace(self._on_call)
             try:
-                result = call()
+                yield
+                is_intact = sys.gettrace() == self._on_call
             finally:
-                sys.settrace(tracer)
+                settrace(self._debugger)
                 self._thread = None
-        hashed = {nested for each in self._fakes.signature.hashed for nested in code.nested_code(each)}
-        for module in dict.fromkeys(module for ran, module in self._code.values() if module and ran not in hashed):
-            self._read(sources.SourceFile(module))  # no walk leads to this code, so its file must vouch for it
-        return result
+        if not is_intact:
+            raise self._fakes.recorder.refuse(
+                "something turned off Python's tracing in the step. Debug it with ONERANK_COMPILE=off."
+            )
 
-    def _read(self, what: Read) -> None:
-        if what in self.found:
-            return
-        self.found[what] = None
+    def finish(self) -> None:
+        hashed = {nested for each in self._fakes.signature.hashed for nested in code.nested_code(each)}
+        for module in dict.fromkeys(module for ran, module in self.users_code.items() if ran not in hashed):
+            self.read(sources.SourceFile(module))  # no walk leads to this code, so its file must vouch for it
+
+    def read(self, what: Read) -> None:
+        if what not in self.found:
+            self.found[what] = None
+            with self._not_following():
+                self._fakes.read(what)
+
+    def read_now(self, what: Read) -> None:
+        """From an override, which no call of the user's may follow."""
+        if what not in self.found:
+            self.read(what)
+            self._read_mentioned()
+
+    @contextlib.contextmanager
+    def _not_following(self) -> Iterator[None]:
         thread, self._thread, tracer = self._thread, None, sys.gettrace()
-        sys.settrace(None)
+        settrace(None)
         try:
-            self._fakes.read(what)
+            yield
         finally:
             self._thread = thread
-            sys.settrace(tracer)
+            settrace(tracer)
 
     def _active(self) -> bool:
-        return self._thread == threading.get_ident() and self._importing is None
+        return self._thread == threading.get_ident()
 
-    def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
-        if self._importing is not None:
-            return None
-        if frame.f_code.co_name == "_find_and_load":  # what a module does on import is no part of the step
-            self._importing = frame
-            return self._on_import_line
-        if (key := (id(frame.f_code), id(frame.f_globals))) not in self._code:
-            self._code[key] = frame.f_code, self._enter(frame)
-        return self._on_line if self.on_line and self._code[key][1] else None
+    def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        if (key := (id(frame.f_code), id(frame.f_globals))) not in self._is_users:
+            self._is_users[key] = frame.f_code, self._enter(frame)
+        if self._debugger:
+            theirs = self._debugger(frame, event, argument)
+            settrace(self._on_call)  # a native tracer puts itself back
+            return theirs
+        if self._is_users[key][1] and (self.on_line or frame.f_code.co_exceptiontable):
+            frame.f_trace_lines = self.on_line is not None
+            return self._on_event
+        return None
 
-    def _on_import_line(self, frame: types.FrameType, event: str, _: Any) -> Any:
-        if event == "return":
-            self._importing = None
-        return self._on_import_line
+    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        if event == "exception" and self.swallowed is None:
+            meets_symbol = isinstance(argument[1], TypeError) and any(
+                isinstance(each, symbolic.SYMBOLIC) for each in frame.f_locals.values()
+            )
+            if meets_symbol or isinstance(argument[1], (*symbolic.NEEDS_DATA, symbolic.NO_SHAPE_RULE)):
+                self.swallowed = argument[1]
+        if self.on_line:
+            self.on_line(frame)
+        return self._on_event
 
-    def _on_line(self, frame: types.FrameType, event: str, _: Any) -> Any:
-        assert self.on_line
-        self.on_line(frame)
-        return self._on_line
-
-    def _enter(self, frame: types.FrameType) -> str | None:
-        """Read all that the code may name, and return its module if it is the user's."""
+    def _enter(self, frame: types.FrameType) -> bool:
+        """Read all that the code may name, if it is the user's."""
         body, namespace = frame.f_code, frame.f_globals
         module = code.module_name(namespace.get("__name__"))
         if code.is_library(module):
-            return None
+            self.library_code[body] = module
+            return False
         self._names.update(body.co_names, [body.co_name], (each for each in body.co_consts if isinstance(each, str)))
         self._read_mentioned()  # this may be how the walk first meets the function, and so its globals
         if (found := self._fakes.signature.name_of_namespace(namespace)) is None:  # generated, as for a namedtuple
-            return None
-        module = found
+            return False
+        module = self.users_code[body] = found
         self.names_a_device |= code.names_a_device(body)
-        if "globals" in body.co_names:
-            self._namespaces.append(
-                (
-                    functools.partial(sources.Global, module),
-                    dict.fromkeys(namespace.keys() - _UNREAD_NAMES - self._builtins.keys()),
-                )
+        snapshots = self._fakes.snapshots
+        if snapshots.stored_names is not None:
+            snapshots.stored_names = (
+                snapshots.stored_names | code.stored_names(body) if _SET_BY_NAME.isdisjoint(body.co_names) else None
             )
+        if "globals" in body.co_names:
+            unread = dict.fromkeys(namespace.keys() - _UNREAD_NAMES - self._builtins.keys())
+            self._namespaces.append((functools.partial(sources.Global, module), unread))
         for name, is_only_called in code.global_names(body).items():
             if name not in _UNREAD_NAMES:
-                self._read(sources.Global(module, name))
+                self.read(sources.Global(module, name))
             if name in self._builtins:
                 self._offer_builtin(module, namespace, name, is_only_called)
-        for name in code.imported_modules(body, namespace.get("__package__")):
+        imported = code.imported_modules(body, namespace.get("__package__"))
+        if "__import__" in body.co_names or {"sys", "modules"} <= set(body.co_names):
+            imported += sorted(self._names.intersection(sys.modules))
+        for name in imported:
             if not code.is_library(name):
-                self._read(sources.Import(name))
+                self.read(sources.Import(name))
         self._read_mentioned()
-        return module
+        return True
 
     def _call_memoised(self, function: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What a cache already holds is state like any other. Otherwise bypass it, so that it keeps no fake."""
-        if kwargs or any(type(each) not in (int, str) for each in args) or not _is_cached(function, args):
-            return function.__wrapped__(*args, **kwargs)
-        self._read(call := sources.CachedCall(path, args))
-        self._read_mentioned()
-        return self._fakes.of(self._fakes.signature.results[call], f"{path}{args}")
+        if function.cache_info().currsize:  # else a symbol need not be fixed to one value
+            args, kwargs = map_leaves(_known_value, (args, kwargs))
+        walk, text = self._fakes.signature, memoised.as_text(args, kwargs, self._fakes.path_of)
+        if text is not None:
+            with self._not_following(), meshes.real_tensors():
+                is_cached = memoised.is_cached(function, *memoised.from_text(text, walk.objects, walk.accelerator))
+            self.read_now(call := sources.MemoisedCall(path, text, is_cached))
+            if is_cached:
+                return self._fakes.of(walk.results[call], f"{path}({text})")
+            if call not in self._memos:
+                self._memos[call] = function.__wrapped__(*args, **kwargs)
+            return self._memos[call]
+        return function.__wrapped__(*args, **kwargs)
 
     def _offer_builtin(self, module: str, namespace: dict[str, Any], name: str, is_only_called: bool) -> None:
         """Shadow a builtin with one that knows fakes, until code turns up that uses it as a value."""
@@ -155,11 +201,11 @@ class Reads:
         for where, unread in self._namespaces:  # which grows meanwhile
             for name in sorted(self._names.intersection(unread)):
                 if unread.pop(name, ABSENT) is not ABSENT:
-                    self._read(where(name))
+                    self.read(where(name))
         while self._unhooked:  # only now, so that no hook is taken for the class's own method
-            self._hook(type(instance := self._unhooked.pop()))
-            self.on_noted(instance, self._instances[id(instance)])
-            self._fakes.snapshots.accept_overrides(type(instance))
+            self.on_noted(instance := self._unhooked.pop(), self._instances[id(instance)])
+            self._fakes.interception.intercept(type(instance))
+            self._fakes.interception.on_attribute[id(instance)] = self._on_attribute
 
     def _note(self, value: Any, path: str) -> None:
         if isinstance(value, types.ModuleType):
@@ -176,45 +222,42 @@ class Reads:
             self._instances[id(value)] = path
             self._unhooked.append(value)
 
-    def _hook(self, kind: type) -> None:
-        """Intercept attribute reads on the instances of one class."""
-        if kind in self._hooked:
-            return
-        self._hooked.add(kind)
-        stock_get: Any = kind.__getattribute__
-        stock_set: Any = kind.__setattr__
-
-        def get(owner: Any, name: str) -> Any:
-            if id(owner) in self._instances and self._active():
-                self._on_attribute(owner, name)
-            return stock_get(owner, name)
-
-        def set_(owner: Any, name: str, value: Any) -> None:
-            if id(owner) in self._instances and self._active() and attributes_of(owner).get(name, ABSENT) is value:
-                self._on_attribute(owner, name)  # a write that changes nothing now would on another call
-            stock_set(owner, name, value)
-
-        self._overrides.attribute(kind, "__getattribute__", get)
-        self._overrides.attribute(kind, "__setattr__", set_)
-
     def _on_attribute(self, owner: Any, name: str) -> None:
+        if not self._active():
+            return
         path, table = self._instances[id(owner)], attributes_of(owner)
         self.before_attribute(owner, name)
-        if name == "__dict__":
-            self._read(sources.AttributeNames(path))
+        if reads_all := name in _READ_ALL_ATTRIBUTES:
+            self.read(sources.AttributeNames(path))
         elif name.startswith("__") and name not in table:
             return
         given = self._fakes.snapshots.by_holder[id(table)].given
-        for each in list(given) if name == "__dict__" else [name]:
+        for each in list(given) if reads_all else [name]:
             if table.get(each, ABSENT) is given.get(each, ABSENT):  # else the step wrote it first
-                self._read(sources.Attribute(path, each))
+                self.read(sources.Attribute(path, each))
         self._names.add(name)
         self._read_mentioned()
+
+    def _watch_imports(self, overrides: Overrides) -> None:
+        @contextlib.contextmanager
+        def outside_the_step() -> Iterator[None]:
+            """A module that is imported under fake tensors may break, and then stays broken."""
+            with self._not_following(), meshes.real_tensors():
+                yield
+
+        def import_module(*args: Any, **kwargs: Any) -> types.ModuleType:
+            module = stock_import(*args, **kwargs)
+            if code.called_by_user() and not code.is_library(module.__name__):
+                self.read_now(sources.Import(module.__name__))
+            return module
+
+        override_imports(overrides, outside_the_step)
+        stock_import = overrides.function(importlib, "import_module", import_module)
 
     def _watch_environment(self, overrides: Overrides) -> None:
         def get(environment: Any, name: str) -> str:
             if environment is os.environ and self._active() and _asked_by_user():
-                self._read(sources.Environment(name))
+                self.read(sources.Environment(name))
                 if name == "RANK" and stock_get(environment, name) == str(self._own_rank):
                     return str(int(self._ranks.rank()))
             return stock_get(environment, name)
@@ -228,23 +271,10 @@ class Reads:
         stock_set = overrides.method(type(os.environ), "__setitem__", set_)
 
 
-class _NotCached(Exception):
-    pass
-
-
-def _is_cached(function: Any, args: tuple[Any, ...]) -> bool:
-    """Ask a memoised function without letting it run."""
-
-    def miss(*_: Any) -> None:
-        raise _NotCached
-
-    if not isinstance(function.__wrapped__, types.FunctionType):
-        return False
-    with Overrides() as overrides, contextlib.suppress(_NotCached):
-        overrides.function(function, "__wrapped__", miss)
-        function(*args)
-        return True
-    return False
+def _known_value(argument: Any) -> Any:
+    """A cache tells its entries apart by value."""
+    is_known = isinstance(argument, torch.SymInt | torch.SymFloat) and symbolic.hint_of(argument) is not None
+    return type(symbolic.hint_of(argument))(argument) if is_known else argument
 
 
 def _asked_by_user() -> bool:

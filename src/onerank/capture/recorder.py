@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from sys import settrace  # the stock one, since capture overrides it
 from typing import Any, cast
 
 import torch
@@ -13,8 +14,9 @@ from torch.distributed.tensor import DTensor
 from onerank._torch import devices, flags
 from onerank._torch import symbols as symbolic
 from onerank._torch.meshes import real_tensors
-from onerank._torch.ops import DispatchMode, Operator, Traits, out_of_place, traits_of
+from onerank._torch.ops import DispatchMode, Operator, Traits, is_active, out_of_place, traits_of
 from onerank._torch.tensors import inner_of, storage_id
+from onerank.capture import real_kernels
 from onerank.capture.origins import Origins
 from onerank.capture.symbol_table import SymbolTable
 from onerank.errors import Refusal
@@ -34,7 +36,7 @@ class Recorder(DispatchMode):
 
     def __init__(self, symbols: SymbolTable, origins: Origins) -> None:
         super().__init__()
-        self.symbols, self._origins = symbols, origins
+        self.symbols, self.origins = symbols, origins
         self.rules: list[Rule] = []
         self.ops: list[Op] = []
         self.constants: dict[Value, torch.Tensor] = {}
@@ -47,24 +49,36 @@ class Recorder(DispatchMode):
         self._known: dict[int, dict[Any, Value]] = {}
         self._literals: set[int] = set()
         self._kept: list[Any] = []  # storage ids are unique only among live storages
+        self._storages: dict[int, Any] = {}  # weak references
+        self.lifted: list[tuple[torch.Tensor, torch.Tensor, Value]] = []  # a literal, its data then, and its copy
         self._paused = False
         self._disguised_op: Operator | None = None
         self._disguises: dict[float, Any] = {}
 
     def refuse(self, message: str) -> Refusal:
-        self.refusal = self.refusal or Refusal(f"{user_line(quote=True) or 'The step'}: {message}")
+        self.refusal = self.refusal or Refusal(message).at(user_line(quote=True))
         return self.refusal
+
+    @property
+    def is_recording(self) -> bool:
+        """False while a shape rule runs, or DTensor plans."""
+        return not self._paused and is_active(self)
+
+    def live_values(self) -> set[Value]:
+        """The bases that Python can still reach."""
+        tables = (table for storage, table in self._known.items() if not self._storages[storage].expired())
+        return {value.base for table in tables for value in table.values()}
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Record nothing. None of the user's code runs meanwhile, so stop following calls too."""
         paused, tracer, self._paused = self._paused, sys.gettrace(), True
-        sys.settrace(None)
+        settrace(None)
         try:
             yield
         finally:
             self._paused = paused
-            sys.settrace(tracer)
+            settrace(tracer)
 
     def fake(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: Any) -> torch.Tensor:
         with self.paused(), self.symbols.env.fake_mode:
@@ -95,13 +109,19 @@ class Recorder(DispatchMode):
         return map_leaves(lambda x: self.value(x) if isinstance(x, torch.Tensor) else self.symbols.formula(x), tree)
 
     def append(self, op: Op) -> None:
-        op.origin = self._origins.now()
+        op.origin = self.origins.now()
         self.ops.append(op)
 
     def record(self, op: Op, results: Any) -> None:
-        """Add an op that is not an operator, with the fake tensor or tensors that stand for its results."""
+        """Add an op that has no shape rule, with the fake tensors or new symbols that stand for its results."""
         op.returns_many = isinstance(results, list)
-        op.results = [self._define(each) for each in leaves(results)]
+        for each in leaves(results):
+            if isinstance(each, torch.Tensor):
+                new = self._name_sizes(each)
+                op.results.append(value := self._define(each))
+                op.sizes += tuple(Size(symbol, value, accessor) for symbol, accessor in new)
+            else:
+                op.results.append(self.symbols.bind_unbacked(each))
         self.append(op)
 
     def record_write(self, op: Op, tensors: Sequence[torch.Tensor]) -> None:
@@ -119,6 +139,10 @@ class Recorder(DispatchMode):
             self._flags = now
             self.append(Op(Helper("set_kernel_flags"), (), now, is_barrier=True))
 
+    def define_elsewhere(self, tensor: torch.Tensor) -> Value:
+        """For a tensor that an entry point takes over, and that no op makes."""
+        return self._define(tensor)
+
     def rebind(self, old: torch.Tensor, new: torch.Tensor) -> None:
         """From now on take `old` and its views from `new`, an equal tensor, so that `old` can be freed."""
         twins = {self.value(old).base: self.value(new).base}
@@ -131,19 +155,23 @@ class Recorder(DispatchMode):
 
         table.update({geometry: twin(value) for geometry, value in table.items()})
 
-    def finished_ops(self) -> list[Op]:
-        """The ops, with each assumption about data checked as soon as its symbols are known."""
+    def finished_ops(self, start: int, end: int) -> list[Op]:
+        """Some of the ops, with each assumption about data checked as soon as its symbols are known."""
         for at, pair in self.may_share_storage:
             if any(value.base in pair for op in self.ops[at:] for value in op.written):
                 raise Refusal(
-                    "The step writes to a tensor after `pin_memory()`, which may or may not copy it. Clone the result first."
+                    "The step writes to a tensor after `pin_memory()`, which may or may not copy it. Clone the result "
+                    "first."
                 )
         defined_at = {each: at for at, op in enumerate(self.ops) for each in op.writes if isinstance(each, Symbol)}
         checks: dict[int, list[Op]] = {}
         for test in self.symbols.run_time_checks():
             at = max(defined_at.get(symbol, 0) for symbol in test.symbols)
-            checks.setdefault(at, []).append(Op(Check(), (test,), origin=self.ops[at].origin))
-        return [each for at, op in enumerate(self.ops) for each in (op, *checks.get(at, ()))]
+            checks.setdefault(max(at, start - 1), []).append(Op(Check(), (test,), origin=self.ops[at].origin))
+        return [
+            *checks.get(start - 1, ()),
+            *(each for at in range(start, end) for each in (self.ops[at], *checks.get(at, ()))),
+        ]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -154,6 +182,9 @@ class Recorder(DispatchMode):
             raise self.refuse(f"the higher-order operator `{op.name()}` is not supported. Use plain tensor operations.")
         traits = traits_of(op)
         if traits.namespace == "profiler":
+            self.origins.ranges[:] = (
+                [*self.origins.ranges, args[0]] if "enter" in traits.family else self.origins.ranges[:-1]
+            )
             return op(*args, **kwargs)
         if traits.is_composite and (traits.returns_tensors or traits.family in ("item", "is_nonzero")):
             with self:
@@ -166,7 +197,7 @@ class Recorder(DispatchMode):
             for operand in leaves((args, kwargs)):
                 if isinstance(operand, DTensor):
                     self._refuse_outsider(inner_of(operand))
-            return self._distribute(op, args, kwargs) if traits.is_pointwise else NotImplemented
+            return self._distribute(op, args, kwargs) if _takes_scalars(traits) else NotImplemented
         if op is self._disguised_op:
             args, kwargs = map_leaves(self._undisguise, (args, kwargs))
         return self.run(op, args, kwargs)
@@ -205,7 +236,7 @@ class Recorder(DispatchMode):
         """Run an op on fake tensors, and record it."""
         traits = traits_of(op)
         tracer = sys.gettrace()
-        sys.settrace(None)
+        settrace(None)
         try:
             if traits.family in ("lift_fresh", "lift_fresh_copy") and not symbolic.is_fake(args[0]):
                 return self._lift(args[0])
@@ -216,7 +247,7 @@ class Recorder(DispatchMode):
                 args, kwargs = map_leaves(self._fake_operand, (args, kwargs))
             return self._run(op, traits, args, kwargs, tensors, seed)
         finally:
-            sys.settrace(tracer)
+            settrace(tracer)
 
     def _run(self, op: Operator, traits: Traits, args: Any, kwargs: Any, tensors: list[Any], seed: Any) -> Any:
         node = Op(op, self.operands(args), self.operands(kwargs), seed=self.operands(seed))
@@ -227,7 +258,7 @@ class Recorder(DispatchMode):
             self.symbols.env.forget_values()
         if traits.family == "as_strided" and len(args) > 3 and node.args[0].base in self.inputs.values():
             self.append(Op(torch.ops.onerank.require_no_offset.default, (node.args[0].base,)))
-        if traits.is_pointwise and not any(map(symbolic.has_known_value, tensors)):
+        if _takes_scalars(traits) and not any(map(symbolic.has_known_value, tensors)):
             # A float never changes the result's shape, and PyTorch's shape rules would only put guards on it.
             args, kwargs = map_leaves(lambda x: 1.5 if isinstance(x, torch.SymFloat) else x, (args, kwargs))
         if not node.is_symbolic:
@@ -239,6 +270,9 @@ class Recorder(DispatchMode):
             with symbolic.symbolic_shape_rules():
                 result = op(*args, **kwargs)
         self.symbols.env.forget_new_unbacked()
+        is_in_place = traits.written and any(each is tensor for each in leaves(result) for tensor in tensors)
+        if traits.returns_tensors and not traits.is_view and not is_in_place:
+            result = real_kernels.corrected(op, traits, args, kwargs, result)
         if result is None or traits.returns_tensors or traits.family == "_local_scalar_dense":
             return self._add(node, traits, result)
         return result
@@ -317,7 +351,7 @@ class Recorder(DispatchMode):
         value = Value(shape, strides, tensor.dtype, device.type, view)
         value.is_aligned = device.type != "cuda" or symbolic.is_aligned(tensor)
         if view is None:
-            self._kept.append(tensor.untyped_storage())
+            self._storages[storage_id(tensor)] = symbolic.watch_storage(tensor)
         self._known.setdefault(storage_id(tensor), {})[_geometry(tensor)] = value
         return value
 
@@ -344,7 +378,13 @@ class Recorder(DispatchMode):
         constant = Value(tuple(data.shape), data.stride(), data.dtype, data.device.type)
         self.constants[constant] = data
         self.record(Op(aten.clone.default, (constant,)), fake)
+        self.lifted.append((real, data, self.value(fake)))
         return fake
+
+
+def _takes_scalars(traits: Traits) -> bool:
+    """Whether a number among its arguments is only an operand, and has no bearing on shapes."""
+    return traits.is_pointwise or (traits.family.startswith("_foreach_") and "norm" not in traits.family)
 
 
 def _geometry(tensor: torch.Tensor) -> Any:

@@ -1,24 +1,33 @@
 """Containers as a trace was given them, to find what the step changed and to put back what belongs to the process."""
 
+import contextlib
 import dataclasses
 import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from onerank.signature import holders
-from onerank.signature.holders import Items
+from onerank.signature.holders import ABSENT, Items
 
 
 @dataclasses.dataclass
 class Snapshot:
     holder: Any
     path: str
-    real: Items | None  # None if the holder is the trace's own copy
+    real: dict[Any, Any] | None  # None if the holder is the trace's own copy
     given: dict[Any, Any]
+    is_steps: Callable[[Any], bool]  # whether a change of this entry is the step's, and not another thread's
 
     def changes(self) -> Items:
-        return holders.changes(list(self.given.items()), holders.items_of(self.holder))
+        found = holders.changes(list(self.given.items()), holders.items_of(self.holder))
+        return [(key, value) for key, value in found if self.is_steps(key)]
+
+    def is_reordered(self) -> bool:
+        """Whether the changes, made one by one, would leave a dict in another order."""
+        now = dict(holders.items_of(self.holder))
+        return not self._is_shared and list(now) != [key for key in {**self.given, **now} if key in now]
 
     def put(self, key: Any, value: Any) -> None:
         """Make a change that is not the step's."""
@@ -28,15 +37,37 @@ class Snapshot:
     def accept(self) -> None:
         self.given = dict(holders.items_of(self.holder))
 
-    def restore(self) -> None:
-        if self.real is None or not (changed := holders.changes(now := holders.items_of(self.holder), self.real)):
-            return
-        if isinstance(self.holder, holders.Fields) or is_namespace(self.holder):
-            for key, value in changed:  # a module's globals must never be empty, even briefly
-                if not isinstance(dict(now).get(key), types.ModuleType):
-                    holders.put(self.holder, key, value)
+    def restore(self) -> Items:
+        """Returns the entries that it has overwritten."""
+        if self.real is None:
+            return []
+        now = dict(holders.items_of(self.holder))
+        changed = holders.changes(list(now.items()), list(self.real.items()))
+        if not self._is_shared:
+            if changed or list(now) != list(self.real):
+                holders.refill(self.holder, list(self.real.items()))
+            return list(now.items())
+        # A module's globals must never be empty, even briefly.
+        ours = [
+            key for key, real in changed if self.is_steps(key) or self.given.get(key, ABSENT) is now.get(key, ABSENT)
+        ]
+        ours = [key for key in ours if not isinstance(now.get(key), types.ModuleType)]
+        for key in ours:
+            holders.put(self.holder, key, self.real.get(key, ABSENT))
+        return [(key, now.get(key, ABSENT)) for key in ours]
+
+    def swap_in(self, overwritten: Items) -> None:
+        """Undo `restore`. What the holder has now is real."""
+        self.real = dict(holders.items_of(self.holder))
+        if self._is_shared:
+            for key, value in overwritten:
+                holders.put(self.holder, key, value)
         else:
-            holders.refill(self.holder, self.real)
+            holders.refill(self.holder, overwritten)
+
+    @property
+    def _is_shared(self) -> bool:
+        return isinstance(self.holder, holders.Fields) or is_namespace(self.holder)
 
 
 def is_namespace(holder: Any) -> bool:
@@ -46,18 +77,32 @@ def is_namespace(holder: Any) -> bool:
 class Snapshots:
     def __init__(self) -> None:
         self.by_holder: dict[int, Snapshot] = {}
+        self.stored_names: set[str] | None = set()  # that the step's code sets; None if it may set any
         self._arrays: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     def take(self, holder: Any, path: str, is_copy: bool = False) -> Snapshot:
         """Unless there is one."""
         if id(holder) not in self.by_holder:
-            items = holders.items_of(holder)
-            self.by_holder[id(holder)] = Snapshot(holder, path, None if is_copy else items, dict(items))
+            items = dict(holders.items_of(holder))
+            self.by_holder[id(holder)] = Snapshot(
+                holder, path, None if is_copy else items, dict(items), self._test_for(holder, path)
+            )
         return self.by_holder[id(holder)]
+
+    def _test_for(self, holder: Any, path: str) -> Callable[[Any], bool]:
+        def is_stored(name: str) -> bool:
+            return self.stored_names is None or name in self.stored_names
+
+        if isinstance(holder, holders.Fields) and isinstance(holder.owner, types.CellType):
+            return lambda _: is_stored(path.rpartition("<")[2].removesuffix(">"))
+        return is_stored if is_namespace(holder) else lambda _: True
 
     def take_array(self, buffer: Any, path: str) -> None:
         array = np.asarray(buffer)
         self._arrays[path] = array, array.copy()
+
+    def arrays(self) -> list[np.ndarray]:
+        return [array for array, _ in self._arrays.values()]
 
     def changed_arrays(self) -> list[str]:
         return [path for path, (array, before) in self._arrays.items() if array.tobytes() != before.tobytes()]
@@ -73,3 +118,13 @@ class Snapshots:
             np.copyto(*self._arrays[path])
         for each in reversed(self.by_holder.values()):
             each.restore()
+
+    @contextlib.contextmanager
+    def swapped_out(self) -> Iterator[None]:
+        in_place = [each for each in self.by_holder.values() if each.real is not None]
+        overwritten = [each.restore() for each in reversed(in_place)]
+        try:
+            yield
+        finally:
+            for each, items in zip(in_place, reversed(overwritten)):
+                each.swap_in(items)

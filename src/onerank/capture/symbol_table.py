@@ -11,6 +11,7 @@ import torch
 from onerank._torch import symbols as symbolic
 from onerank.errors import Refusal
 from onerank.graph.ir import Formula, Symbol
+from onerank.graph.printer import literal
 from onerank.program import sources
 from onerank.program.program import Condition
 from onerank.signature.code import user_line
@@ -18,6 +19,7 @@ from onerank.signature.fit import holds
 from onerank.signature.position import RankPosition, evaluate
 from onerank.spmd.shards import Shards, Size
 
+_LONGEST_FORMULA = 20_000  # characters
 _MOST_CASES = 1 << 16  # combinations of coordinates that are worth trying one by one
 
 
@@ -31,6 +33,7 @@ class SymbolTable(Shards):
         self.values: dict[str, Any] = {}
         self._names: dict[Any, str] = {}
         self._declared: dict[str, Symbol] = {}
+        self._parts: dict[str, frozenset[Symbol]] = {}  # the symbols within each name, which may be a formula
         self._counts: collections.Counter[str] = collections.Counter()
         self._made: dict[Any, Any] = {}
         self._formulas: dict[Any, Any] = {}
@@ -74,6 +77,52 @@ class SymbolTable(Shards):
         if low:
             self._conditions[f"{stem}{self._counts[stem]} >= {low}"] = ""
         return self._new(self._name(stem), sources.Number(path), value, low)
+
+    def opaque(self, template: str, *operands: Any) -> Any:
+        """Python's own arithmetic, such as `{} + {}`, as a symbol of its own. SymPy would round otherwise."""
+        formulas = list(map(self.formula, operands))
+        texts = (each.text if isinstance(each, Formula) else literal(each) for each in formulas)
+        text = template.format(*(each if each.isidentifier() else f"({each})" for each in texts))
+        if len(text) > _LONGEST_FORMULA:
+            raise Refusal(
+                "this arithmetic on a number that varies is too long to keep as a formula. Do it in a tensor."
+            )
+        if text not in self._made:
+            hints = list(map(symbolic.hint_of, operands))
+            from_data = None in hints
+            names = [f"operand{number}" for number in range(len(operands))]
+            value = 0.5 if from_data else evaluate(template.format(*names), dict(zip(names, hints)))
+            if not from_data and not (type(value) is float and math.isfinite(value)):
+                return evaluate(template.format(*names), dict(zip(names, map(float, operands))))
+            self._made[text] = self._stand_for(
+                text,
+                formulas,
+                self.env.new_from_data(float) if from_data else self.env.new(self._name("formula"), value),
+            )
+        return self._made[text]
+
+    def opaque_test(self, template: str, *operands: Any) -> torch.SymBool:
+        """A comparison of floats from data. They may be NaN, which SymPy's logic knows nothing of."""
+        formulas = list(map(self.formula, operands))
+        text = template.format(*(f"({each.text if isinstance(each, Formula) else literal(each)})" for each in formulas))
+        if text not in self._made:
+            self._made[text] = self._stand_for(text, formulas, self.env.new_from_data(int)) == 1
+        return self._made[text]
+
+    def _stand_for(self, text: str, operands: list[Any], number: Any) -> Any:
+        self._names[symbolic.expression(number)] = f"({text})"
+        self._parts[f"({text})"] = frozenset().union(*(each.symbols for each in operands if isinstance(each, Formula)))
+        return number
+
+    def is_rank(self, number: Any) -> bool:
+        """Whether it varies with the rank alone, over more than two values."""
+        formula = self._formula(symbolic.expression(number))
+        return formula is not None and all(
+            len(self._domains.get(name, ())) > 2 and name not in self._derived for name in formula.names
+        )
+
+    def is_named(self, number: Any) -> bool:
+        return self._formula(symbolic.expression(number)) is not None
 
     def source_of(self, number: Any) -> sources.Source | None:
         """How a bare symbol was made."""
@@ -167,7 +216,9 @@ class SymbolTable(Shards):
         return self._new(name, source, own, min(alike), max(alike))
 
     def _declare(self, name: str, kind: type) -> Symbol:
-        return self._declared.setdefault(name, Symbol(name, kind))
+        symbol = self._declared.setdefault(name, Symbol(name, kind))
+        self._parts[name] = frozenset([symbol])
+        return symbol
 
     def _name(self, stem: str) -> str:
         self._counts[stem] += 1
@@ -192,7 +243,7 @@ class SymbolTable(Shards):
         if (expr, is_float) not in self._formulas:
             if not expr.free_symbols <= self._names.keys():
                 return None
-            used = frozenset(self._declared[self._names[each]] for each in expr.free_symbols)
+            used = frozenset().union(*(self._parts[self._names[each]] for each in expr.free_symbols))
             self._formulas[expr, is_float] = Formula(symbolic.as_python(expr, self._names), used, is_float)
         return self._formulas[expr, is_float]
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from onerank import __version__
+from onerank import __version__, settings
 from onerank._torch import explaining_moved_names
 from onerank.errors import Error
 
@@ -20,6 +20,14 @@ def _at_least(low: int) -> Callable[[str], int]:
     return count
 
 
+def _path(text: str) -> Path:
+    """A shell leaves the `~` of `--cache-dir=~/c` as it is."""
+    try:
+        return settings.as_path(text, "it")
+    except Error as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="onerank", description="Compile a step once and run it on every rank.")
     parser.add_argument("--version", action="version", version=f"onerank {__version__}")
@@ -29,13 +37,23 @@ def _parser() -> argparse.ArgumentParser:
     demo = commands.add_parser("demo", help="train a small tensor-parallel transformer on 4 local ranks")
     demo.add_argument("--backend", choices=["inductor", "eager"], default="inductor")
     demo.add_argument("--steps", type=_at_least(2), default=40)
-    demo.add_argument("--cache-dir", type=Path, help="default: a temporary folder, so that every run compiles")
+    demo.add_argument("--cache-dir", type=_path, help="default: a temporary folder, so that every run compiles")
 
     precompile = commands.add_parser("precompile", help="compile a torchrun script's steps with no cluster")
     precompile.add_argument("--world-size", type=_at_least(1), required=True, metavar="N")
     precompile.add_argument("--nproc-per-node", type=_at_least(1), metavar="N", help="sets LOCAL_RANK (default: 8)")
-    precompile.add_argument("--cache-dir", type=Path, metavar="DIR", help=in_cache)
+    precompile.add_argument("--cache-dir", type=_path, metavar="DIR", help=in_cache)
     precompile.add_argument("--calls", type=_at_least(1), metavar="K", help="stop at the K-th call of a compiled step")
+    precompile.add_argument(
+        "--max-programs", type=_at_least(1), default=64, metavar="N", help="stop past so many (default: 64)"
+    )
+    precompile.add_argument(
+        "--max-paths",
+        type=_at_least(1),
+        default=16,
+        metavar="N",
+        help="through a step's branches on data (default: 16)",
+    )
     precompile.add_argument("--isa", help="avx512, avx2, neon or generic (default: this processor's best)")
     precompile.add_argument(
         "--probe", type=_at_least(0), action="append", default=[], metavar="RANK", help="run it too"
@@ -44,13 +62,13 @@ def _parser() -> argparse.ArgumentParser:
     precompile.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARG...]")
 
     inspect = commands.add_parser("inspect", help="describe an artifact or a cache, running none of its code")
-    inspect.add_argument("path", type=Path, nargs="?", metavar="PATH", help=in_cache)
-    inspect.add_argument("--against", type=Path, metavar="PATH", help="show how another artifact differs")
+    inspect.add_argument("path", type=_path, nargs="?", metavar="PATH", help=in_cache)
+    inspect.add_argument("--against", type=_path, metavar="PATH", help="show how another artifact differs")
     inspect.add_argument("--graph", action="store_true", help="also print each graph as Python")
     inspect.add_argument("--json", action="store_true", help="print JSON")
 
     prune = commands.add_parser("prune", help="delete damaged, old or surplus artifacts")
-    prune.add_argument("path", type=Path, nargs="?", metavar="DIR", help=in_cache)
+    prune.add_argument("path", type=_path, nargs="?", metavar="DIR", help=in_cache)
     prune.add_argument("--older-than", type=_at_least(0), metavar="DAYS", help="those not used for this long")
     prune.add_argument("--max-size", type=_at_least(0), metavar="MB", help="the least recently used, beyond this size")
     prune.add_argument("--all", action="store_true", help="every artifact")
@@ -65,6 +83,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             return importlib.import_module(f"onerank.cli.{options.command}").main(options)
     except Error as error:
         print(f"onerank {options.command}: {error}", file=sys.stderr)
+        return 1
+    except OSError as error:
+        print(f"onerank {options.command}: {error.filename}: {error.strerror}. Check the path.", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import sys
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -9,46 +10,79 @@ import torch
 
 from onerank.artifact.cache import file_name
 from onerank.artifact.format import Artifact
-from onerank.lower.build import Draft
 from onerank.program.program import NumberType, TensorType
-from onerank.runtime.binding import Function
+from onerank.runtime.binding import Code, Progress
 from onerank.runtime.resolver import Resolution, Resolver
 from onerank.signature.arguments import Arguments
-from onerank.signature.fit import Call
 from onerank.signature.position import FORMULA_NAMES, evaluate
 
 
 class Listener(Protocol):
+    most_paths: int
+
     def onerank_at_work(self) -> contextlib.AbstractContextManager[None]: ...
 
-    def called(self, path: Path, resolution: Resolution, was_compiled: bool) -> None: ...
+    def needs(self, path: Path, resolution: Resolution, is_new: bool) -> None: ...
+
+    def called(self, resolver: "DryResolver", is_repeat: bool) -> None: ...
 
 
 class DryResolver(Resolver):
     runs_programs = False
     listener: ClassVar[Listener]
+    all: ClassVar[list["DryResolver"]] = []
 
-    def resolve(self, arguments: Arguments) -> Resolution:
-        compiled = self.stats.compiled
-        with self.listener.onerank_at_work():
-            found = super().resolve(arguments)
-        self.listener.called(
-            self.cache().folder / file_name(found.binding.program), found, self.stats.compiled > compiled
-        )
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.seen: set[Path] = set()
+        self._paths = 1
+        self.all.append(self)
+
+    def resolve(self, arguments: Arguments, progress: Progress) -> Resolution:
+        known = len(self.seen)
+        found = self._with_both_sides(arguments, progress)
+        if not progress.answers:
+            self.listener.called(self, is_repeat=len(self.seen) == known)
         return found
 
-    def draft(self, call: Call, rank: int) -> Draft:
+    def _with_both_sides(self, arguments: Arguments, progress: Progress) -> Resolution:
+        """Where the program ends at a branch, also compile what follows, and choose a side that does not raise."""
+        before = set(self.cache().paths(self.name))
         with self.listener.onerank_at_work():
-            return super().draft(call, rank)
+            found = super().resolve(arguments, progress)
+        program = found.binding.program
+        path = self.cache().folder / file_name(program)
+        self.listener.needs(path, found, is_new=path not in before)
+        if (branch := program.main.branch) and path not in self.seen:
+            self.seen.add(path)
+            for answer in (0, 1):
+                may_go_on = answer == 0 or self._paths < self.listener.most_paths
+                if not (branch.has_two_sides and may_go_on):
+                    print(
+                        f"Left to the job: the other ways from the branch at {branch.line}, after {progress.answers}.",
+                        file=sys.stderr,
+                    )
+                    _answers.setdefault(program.key, 1)
+                    break
+                self._paths += answer
+                later = Progress((*progress.answers, answer), branch.trail, program)
+                if not self._with_both_sides(arguments, later).binding.entry.raises:
+                    _answers.setdefault(program.key, answer)
+        self.seen.add(path)
+        return found
 
-    def _function(self, artifact: Artifact, device: torch.device | None) -> Function:
+    def _code(self, artifact: Artifact, device: torch.device | None) -> Code:
         program = artifact.program
 
-        def step(*arguments: Any) -> list[Any]:
-            symbols = dict(zip(program.guards.symbols, arguments[len(program.main.inputs) :]))
-            return [_made_up(output, symbols, device) for output in program.main.outputs]
+        def run(*arguments: Any, entry: str) -> list[Any]:
+            symbols = dict(zip(program.guards.symbols, arguments[len(program.entries[entry].inputs) :]))
+            outputs = [_made_up(output, symbols, device) for output in program.entries[entry].outputs]
+            return [_answers.get(program.key, 0), *outputs[1:]] if program.entries[entry].branch else outputs
 
-        return step
+        return run
+
+
+_answers: dict[str, int] = {}  # that the script is given at each branch
 
 
 def _made_up(output: TensorType | NumberType, symbols: dict[str, Any], device: torch.device | None) -> Any:

@@ -4,6 +4,7 @@ import argparse
 import collections
 import json
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from onerank.artifact.cache import SUFFIX, reading
 from onerank.artifact.format import GRAPH
 from onerank.cli.tables import size, table
 from onerank.errors import ArtifactError, Error
-from onerank.program.differences import Difference, differences
+from onerank.program.differences import Difference, differences, with_sizes
 from onerank.program.program import CollectiveCall, Program
 from onerank.report import name_ranks
 
@@ -34,7 +35,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _artifacts_at(path: Path) -> list[Path]:
-    if not path.exists():
+    if not os.path.lexists(path):
         raise Error(f"{path} does not exist. Name an artifact or a cache folder.")
     return sorted(path.rglob(f"*{SUFFIX}")) if path.is_dir() else [path]
 
@@ -57,10 +58,11 @@ def _report(path: Path, with_graph: bool) -> dict[str, Any]:
 
 
 def _describe(program: Program) -> dict[str, Any]:
-    facts = {**program.facts, **program.guards.read_facts}
+    facts = with_sizes(program.facts | program.guards.read_facts, program.guards.pins)
     return {
         "step": program.name,
         "backend": program.backend,
+        "revision": program.revision,
         "world_size": program.world_size,
         "ranks": program.ranks,
         "conditions": codec.encode(program.guards.conditions),
@@ -139,8 +141,7 @@ def _fields(path: Path) -> dict[str, str]:
         program = reader.artifact().program
         graph = next(each["sha256"][:12] for each in reader.listing if each["name"] == GRAPH)
     return {
-        **program.facts,
-        **program.guards.read_facts,
+        **with_sizes(program.facts | program.guards.read_facts, program.guards.pins),
         **dict.fromkeys(program.guards.varying, "an input"),
         **program.guards.pins,
         **program.toolchain,

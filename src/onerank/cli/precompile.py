@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import importlib
 import itertools
 import multiprocessing
 import os
@@ -12,7 +13,7 @@ from pathlib import Path
 from onerank import settings
 from onerank.artifact import toolchain
 from onerank.cli.probe import Outcome, Probe, Script
-from onerank.errors import Error
+from onerank.errors import RANK_AS_INDEX, Error
 from onerank.program.program import Program
 from onerank.program.sources import Environment
 from onerank.report import name_ranks
@@ -26,8 +27,9 @@ def main(options: argparse.Namespace) -> int:
     os.environ["ONERANK_CACHE_DIR"] = str((options.cache_dir or settings.cache_dir()).absolute())
     os.environ.update({"ONERANK_ISA": options.isa} if options.isa else {})
     toolchain.target(must_run_here=False)
+    importlib.import_module("onerank.lower.build")  # once, for all the probes that fork from this process
 
-    search = _Search(script)
+    search = _Search(script, options.max_programs)
     search.cover(options.probe)
     programs = search.programs_in_use()
     if not programs:
@@ -54,12 +56,14 @@ def _script(options: argparse.Namespace) -> Script:
     if outside := [rank for rank in options.probe if rank >= options.world_size]:
         raise Error(f"--probe {outside[0]} is outside the job. Ranks run from 0 to {options.world_size - 1}.")
     per_node = options.nproc_per_node or min(8, options.world_size)
-    return Script(words[0], words[1:], options.module is not None, options.world_size, per_node, options.calls)
+    return Script(
+        words[0], words[1:], options.module is not None, options.world_size, per_node, options.calls, options.max_paths
+    )
 
 
 class _Search:
-    def __init__(self, script: Script) -> None:
-        self._script = script
+    def __init__(self, script: Script, most_programs: int) -> None:
+        self._script, self._most_programs = script, most_programs
         self.outcomes: dict[int, Outcome] = {}
         self._programs: dict[Path, Program] = {}
         self._compiled: set[Path] = set()
@@ -176,4 +180,11 @@ class _Search:
         self._script = dataclasses.replace(self._script, gpus=outcome.gpus)
         self._programs |= outcome.programs
         self._compiled |= outcome.compiled
+        if len(whole := [each for each in self._programs.values() if not each.main.branch]) > self._most_programs:
+            splits = (each for program in whole[::-1] if len(program.ranks) == 1 for each in program.guards.conditions)
+            why = next((f"{each.line}: {RANK_AS_INDEX} " for each in splits if each.line), "")
+            raise Error(
+                f"The job needs over {self._most_programs} programs. {why}To compile them all the same, raise "
+                "--max-programs."
+            )
         return outcome

@@ -1,5 +1,6 @@
 """Runs the user's script as one rank of a job that does not exist, as far as its compiled steps."""
 
+import collections
 import contextlib
 import dataclasses
 import math
@@ -26,6 +27,8 @@ from onerank.runtime.resolver import Resolution
 from onerank.signature.code import called_by_user, user_line
 from onerank.step import Step
 
+_MOST_REPEATS = 16
+
 
 @dataclasses.dataclass(frozen=True)
 class Script:
@@ -35,6 +38,7 @@ class Script:
     world_size: int
     ranks_per_node: int
     calls: int | None
+    most_paths: int
     gpus: int = 0  # on this machine, if the script uses one
 
 
@@ -56,7 +60,8 @@ class Probe:
         self._script, self._rank, self._pipe = script, rank, pipe
         self._outcome, self._calls = Outcome(), 0
         self._tracker = RankTracker(script.world_size, rank)
-        self._in_step = False
+        self._in_step, self.most_paths = False, script.most_paths
+        self._repeats: collections.Counter[DryResolver] = collections.Counter()
 
     def run(self) -> NoReturn:
         script, per_node = self._script, self._script.ranks_per_node
@@ -91,15 +96,24 @@ class Probe:
         finally:
             self._in_step = before
 
-    def called(self, path: Path, resolution: Resolution, was_compiled: bool) -> None:
-        """Told of each call of a compiled step, before any made-up result is returned."""
-        self._calls += 1
+    def needs(self, path: Path, resolution: Resolution, is_new: bool) -> None:
         self._outcome.programs[path] = resolution.binding.program
-        self._outcome.compiled.update([path] * was_compiled)
+        self._outcome.compiled.update([path] * is_new)
         topology = resolution.fit.signature.topology
         for axis in topology.axes.values():
             self._tracker.note_axis(topology.meshes[axis.root], (axis.sizes, axis.strides))
-        if self._calls == self._script.calls or (self._script.calls is None and resolution.is_repeat):
+
+    def called(self, resolver: DryResolver, is_repeat: bool) -> None:
+        """Told of each call of a compiled step, before any made-up result is returned."""
+        self._calls += 1
+        self._repeats[resolver] += is_repeat
+        # A module may be called many times within one pass, before another has its turn.
+        is_done = is_repeat and (
+            not resolver.is_forward
+            or self._repeats[resolver] > _MOST_REPEATS
+            or (self._repeats[resolver] > 1 and all(each.seen for each in DryResolver.all))
+        )
+        if self._calls == self._script.calls or (self._script.calls is None and is_done):
             self._stop()
 
     def _stop(self, error: str = "") -> NoReturn:

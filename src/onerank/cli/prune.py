@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onerank import settings
-from onerank.artifact.cache import LOCK_SUFFIX, PARTIAL_SUFFIX, SUFFIX, Cache, last_use, reading
+from onerank.artifact.cache import LOCK_SUFFIX, PARTIAL_SUFFIX, SUFFIX, Cache, has_our_name, last_use, reading
 from onerank.cli.tables import size
 from onerank.errors import ArtifactError, Error, NewerFormatError
 
@@ -33,7 +33,7 @@ def main(options: argparse.Namespace) -> int:
 
 def _surplus(cache: Cache, options: argparse.Namespace) -> Iterator[tuple[Path, str]]:
     kept = 0
-    for path in cache.newest():
+    for path in filter(_is_ours, cache.newest()):
         idle_days = (time.time() - last_use(path)) / _DAY
         if options.all:
             yield path, "asked for"
@@ -44,9 +44,13 @@ def _surplus(cache: Cache, options: argparse.Namespace) -> Iterator[tuple[Path, 
         elif options.max_size is not None and (kept := kept + path.stat().st_size) > options.max_size * 10**6:
             yield path, "beyond the size limit"
     for suffix in (PARTIAL_SUFFIX, LOCK_SUFFIX):
-        for path in cache.folder.glob(f"*{SUFFIX}*{suffix}"):
+        for path in filter(_is_ours, cache.folder.glob(f"*{SUFFIX}*{suffix}")):
             if time.time() - last_use(path) > _DAY:  # a younger one may belong to a running job
                 yield path, "left by an interrupted job"
+
+
+def _is_ours(path: Path) -> bool:
+    return has_our_name(path) and path.is_file() and not path.is_symlink()
 
 
 def _is_damaged(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """A step as a list of ops on local tensors.
 
-Ops keep eager's meaning: they may write in place, and views share their base's storage. Until waits are placed, a view is not
-an op in the list: it remembers how it was taken, so that passes need not move it.
+Ops keep eager's meaning: they may write in place, and views share their base's storage. Until waits are placed, a view
+is not an op in the list: it remembers how it was taken, so that passes need not move it.
 """
 
 from __future__ import annotations
@@ -71,6 +71,10 @@ class Value:
         """The storage and symbols that must be ready before this value can be used."""
         return self.view.reads if self.view else frozenset([self.storage])
 
+    @functools.cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset().union(*(each.symbols for each in (*self.shape, *self.strides) if isinstance(each, Formula)))
+
     @property
     def nbytes(self) -> int | None:
         """None unless the size is the same on every rank and call."""
@@ -129,6 +133,7 @@ class Helper:
     """Calls a function that the loader provides."""
 
     name: str
+    is_pure: bool = False  # it need not run unless its result is used
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -156,6 +161,17 @@ class Origin:
     line: str = ""  # such as `train.py:12`
     module: str = ""  # such as `model.layers.0`
     phase: Phase = Phase.FORWARD
+    ranges: tuple[str, ...] = ()  # the `record_function` blocks around it
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, (self.line, self.module, self.phase * (self.phase != Phase.FORWARD))))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Batch:
+    """The collectives of one call into PyTorch, which every program that makes that call issues alike."""
+
+    most_bytes: float  # of one that is worth joining to others
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,6 +194,7 @@ class Op:
     sizes: tuple[Size, ...] = ()
     seed: Value | None = None  # for a stock random op, which runs from this key
     is_barrier: bool = False  # no other op may move past it
+    batch: Batch | None = None
     origin: Origin = Origin()
 
     @property
@@ -194,7 +211,10 @@ class Op:
 
     @functools.cached_property
     def reads(self) -> frozenset[Hashable]:
-        return frozenset().union(*map(needs, self.operands))
+        """Also the symbols in its tensors' sizes, unless it defines them."""
+        tensors = [each for each in (*self.operands, *self.values) if isinstance(each, Value)]
+        in_sizes = frozenset().union(*(each.symbols for each in tensors))
+        return in_sizes.difference(self.results, (each.symbol for each in self.sizes)).union(*map(needs, self.operands))
 
     @property
     def is_symbolic(self) -> bool:
@@ -221,6 +241,7 @@ class Graph:
     constants: dict[Value, torch.Tensor]
     ops: list[Op]
     outputs: list[Value | Formula]
+    name: str = "step"
 
     @property
     def uses_gpu(self) -> bool:

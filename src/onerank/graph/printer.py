@@ -12,13 +12,19 @@ from onerank.graph import ir
 from onerank.graph.ir import Formula, Graph, Handle, Op, Symbol, Value
 
 
-def as_python(graph: Graph, name: str) -> str:
+def as_python(graph: Graph, name: str, with_origins: bool = False) -> str:
     """The graph's waits must have been placed."""
     printer = _Printer(graph)
-    lines = [*map(printer.statement, graph.ops), f"return {printer.text(graph.outputs)}"]
+    lines = [printer.statement(op) + (comment(op.origin, "  ") if with_origins else "") for op in graph.ops]
+    lines.append(f"return {printer.text(graph.outputs)}")
     parameters = [*graph.inputs, *(symbol.name for symbol in graph.symbols), *graph.groups]
     header = ", ".join(parameters) if len(parameters) < 8 else "".join(f"\n    {p}," for p in parameters) + "\n"
     return f"def {name}({header}):\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def comment(text: object, indent: str = "") -> str:
+    """Whatever a user's names hold, it stays within the comment."""
+    return f"{indent}# {str(text).encode('unicode_escape').decode()}" if str(text) else ""
 
 
 class _Printer:

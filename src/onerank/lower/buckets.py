@@ -1,44 +1,42 @@
-"""Joins runs of small collectives, whose cost is all latency, into one.
+"""Joins collectives into one, to pay the latency once.
 
-No collective changes its place among the others. Work that needs an earlier one's result is put off until after
-the last. Ranks check at load that their buckets agree, and send one by one if they do not.
+Only those of one batch are joined, such as a block's gathers or the reductions within an optimizer's step. Ranks that
+run different programs must send the same messages, so nothing else about a program may decide what is joined.
+
+No collective changes its place among the others. Work that needs an earlier one's result comes after the last.
 """
 
 import dataclasses
 from typing import Any
 
 from onerank.graph.ir import Collective, Footprint, Graph, Op
-from onerank.lower.fusible import is_light
 
 _KINDS = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor")
-_SMALL_BYTES = 2**20
-_BUCKET_BYTES = 4 * 2**20
-_MOST_HEAVY_OPS_BETWEEN = 16  # so that a gather does not drag in the next block's, nor gradients pile up
 
 
-def _size(op: Op) -> int | None:
-    """The bytes on the larger side of a collective that can go in a bucket."""
-    if not op.collective or op.collective.kind not in _KINDS:
-        return None
+def _may_join(op: Op) -> bool:
+    if not op.batch or not op.collective or op.collective.kind not in _KINDS:
+        return False
     sizes: list[Any] = [op.args[0].nbytes, op.values[0].nbytes]
-    return max(sizes) if None not in sizes and 0 < max(sizes) <= _SMALL_BYTES else None
+    return None not in sizes and 0 < max(sizes) <= op.batch.most_bytes
 
 
 def _kind(op: Op) -> Any:
-    return op.target, op.args[1:], op.args[0].dtype, op.args[0].device
+    return op.batch, op.target, op.args[1:], op.args[0].dtype, op.args[0].device
 
 
 class _Bucket:
     def __init__(self) -> None:
         self.members: list[Op] = []
-        self.bytes = self.heavy_ops = 0
         self.put_off: list[Op] = []
         self.footprint = Footprint()  # of the members and the work that is put off
 
     def admits(self, op: Op) -> bool:
-        size = _size(op)
-        alike = size is not None and (not self.members or _kind(op) == _kind(self.members[0]))
-        return alike and self.bytes + (size or 0) <= _BUCKET_BYTES and not self.footprint.conflicts(op)
+        return _may_join(op) and _kind(op) == _kind((self.members or [op])[0]) and not self.footprint.conflicts(op)
+
+    def add(self, op: Op) -> None:
+        (self.members if op.collective else self.put_off).append(op)
+        self.footprint.add(op)
 
     def ops(self) -> list[Op]:
         if len(self.members) < 2:
@@ -52,33 +50,18 @@ class _Bucket:
 
 
 def bucket_collectives(graph: Graph) -> Graph:
+    last_of_batch = {op.batch: op for op in graph.ops if op.batch}
     ops: list[Op] = []
-    buckets = [_Bucket()]
-
-    def close() -> _Bucket:
-        ops.extend(buckets[-1].ops())
-        buckets.append(_Bucket())
-        return buckets[-1]
-
+    bucket = _Bucket()
     for op in graph.ops:
-        bucket = buckets[-1]
-        if op.collective:
-            bucket = bucket if bucket.admits(op) else close()
-            if size := _size(op):
-                bucket.members.append(op)
-                bucket.bytes += size
-                bucket.footprint.add(op)
-                continue
-        elif op.is_barrier:
-            close()
-        elif bucket.members:
-            bucket.heavy_ops += not is_light(op)
-            if bucket.footprint.conflicts(op) and is_light(op):
-                bucket.put_off.append(op)
-                bucket.footprint.add(op)
-                continue
-            if bucket.footprint.conflicts(op) or bucket.heavy_ops > _MOST_HEAVY_OPS_BETWEEN:
-                close()
-        ops.append(op)
-    close()
+        if op.is_barrier or (op.collective and not bucket.admits(op)):
+            ops += bucket.ops()
+            bucket = _Bucket()
+        if _may_join(op) or bucket.footprint.conflicts(op):
+            bucket.add(op)
+        else:
+            ops.append(op)
+        if op.batch and op is last_of_batch[op.batch]:
+            ops += bucket.ops()
+            bucket = _Bucket()
     return dataclasses.replace(graph, ops=ops)

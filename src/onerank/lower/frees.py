@@ -12,6 +12,7 @@ def place_frees(graph: Graph) -> Graph:
     for op in reversed(graph.ops):
         used = [each for each in leaves((op.args, op.kwargs, op.seed)) if isinstance(each, Value | Handle)]
         made = [each for each in op.results if isinstance(each, Value | Handle | None) and any(op.results)]
+        needed_later.discard(None)  # every unused result goes by one name
         if last_uses := [each for each in dict.fromkeys((*used, *made)) if each not in needed_later]:
             ops.append(Op(Free(), tuple(last_uses), origin=op.origin))
             needed_later.update(last_uses)

@@ -11,12 +11,12 @@ import torch
 from onerank._torch import inductor
 from onerank._torch import symbols as symbolic
 from onerank._torch.ops import Operator
+from onerank.artifact.format import UNFUSED
 from onerank.artifact.toolchain import InstructionSet
 from onerank.graph.ir import Call, Formula, Graph, Op, Value, map_leaves
-from onerank.graph.printer import as_python, literal
+from onerank.graph.printer import literal
+from onerank.lower.fusible import family_of
 from onerank.lower.kernel_code import KernelCode
-from onerank.lower.passes import passes_from, run_passes
-from onerank.lower.waits import place_waits
 from onerank.report import log
 from onerank.spmd.threefry import threefry
 
@@ -41,6 +41,12 @@ _WITH_FLOATS: dict[str, Any] = {
     "lerp": torch.lerp,
 }
 
+# Inductor's own formulas for these multiply in another order, and so give NaN where PyTorch's kernels give a number.
+_AS_IN_EAGER: dict[str, Any] = {
+    "sigmoid_backward": lambda gradient, result: gradient * (1 - result) * result,
+    "_softmax_backward_data": lambda gradient, result, dim, _: (gradient - (gradient * result).sum(dim, True)) * result,
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class _Compiled:
@@ -50,15 +56,18 @@ class _Compiled:
 
 
 def region_source(region: Call, values: Mapping[str, Any], isa: InstructionSet, kernels: KernelCode) -> str:
-    """Whatever Inductor assumes about sizes and addresses is tested on each call, so that it never costs the job a program."""
+    """Whatever Inductor assumes about sizes and addresses is tested on each call, so it never costs a program.
+
+    The kernels write to no input. They give each written input's last value, which is copied in after them.
+    """
+    graph, unfused = region.graph, f"{region.name}{UNFUSED}"
     try:
         compiled = _compile(region, values, isa, kernels)
     except Exception as error:
-        names = sorted({op.traits.family for op in region.graph.ops if op.traits})
+        names = sorted({op.traits.family for op in graph.ops if op.traits})
         log.warning("Inductor cannot fuse %s (%s), so these ops run one by one.", names, str(error).partition("\n")[0])
-        log.debug("The region:\n%s", _unfused(region.graph, region.name), exc_info=True)
-        return _unfused(region.graph, region.name)
-    graph = region.graph
+        log.debug("Inductor's error:", exc_info=True)
+        return f"{region.name} = {unfused}\n"
     parameters, device = [*graph.inputs, *(each.name for each in graph.symbols)], literal(torch.device(_device(graph)))
     arguments = [
         *graph.inputs,
@@ -66,18 +75,29 @@ def region_source(region: Call, values: Mapping[str, Any], isa: InstructionSet, 
     ]
     lines = [f"def {region.name}({', '.join(parameters)}):"]
     if compiled.guards:
-        lines += [f"    if not ({' and '.join(compiled.guards)}):"]
-        lines += [f"        return {region.name}_unfused({', '.join(parameters)})"]
+        lines += [
+            f"    if not ({' and '.join(compiled.guards)}):",
+            f"        return {unfused}({', '.join(parameters)})",
+        ]
     lines += [f"    out = list({compiled.function}([{', '.join(arguments)}]))"]
     for position in compiled.misplaced:
-        strides = [getattr(each, "text", each) for each in graph.outputs[position].strides]  # type: ignore[union-attr]
+        strides = [getattr(each, "text", each) for each in _results(graph)[position].strides]
         lines += [f"    out[{position}] = restrided(out[{position}], [{', '.join(map(str, strides))}])"]
-    source = "\n".join([*lines, "    return out\n"])
-    return source + "\n\n" + _unfused(graph, f"{region.name}_unfused") if compiled.guards else source
+    if written := _written(graph):
+        lines += [
+            f"    write([{', '.join(written)}], out[{len(graph.outputs)}:])",
+            f"    del out[{len(graph.outputs)}:]",
+        ]
+    return "\n".join([*lines, "    return out\n"])
 
 
-def _unfused(graph: Graph, name: str) -> str:
-    return as_python(run_passes(graph, passes_from(place_waits)), name)
+def _written(graph: Graph) -> dict[str, Value]:
+    bases = {value.base for op in graph.ops for value in op.written}
+    return {name: value for name, value in graph.inputs.items() if value in bases}
+
+
+def _results(graph: Graph) -> list[Any]:
+    return [*graph.outputs, *_written(graph).values()]
 
 
 def _device(graph: Graph) -> str:
@@ -105,12 +125,10 @@ def _compile(region: Call, values: Mapping[str, Any], isa: InstructionSet, kerne
         floats = [
             torch.empty((), dtype=torch.float64, device=_device(graph)) for each in graph.symbols if each.kind is float
         ]
-    written = {value.base for op in graph.ops for value in op.written}
     source, misplaced = inductor.generate(
         functools.partial(_replay, region),
         [*inputs, *ints.values(), *floats],
-        [position for position, value in enumerate(graph.inputs.values()) if value in written],
-        [sizes(value.strides) for value in graph.outputs if isinstance(value, Value)],
+        [sizes(value.strides) for value in _results(graph)],
         symbols,
         isa.name,
         threefry,
@@ -143,16 +161,19 @@ def _replay(region: Call, *arguments: Any) -> list[torch.Tensor]:
     def run(op: Op) -> None:
         args, kwargs = map_leaves(operand, (op.args, op.kwargs))
         has_floats = any(isinstance(each, Formula) and each.is_float for each in op.operands)
-        result = _run_with_floats(op, args, kwargs) if has_floats else cast(Operator, op.target)(*args, **kwargs)
+        formula = (_WITH_FLOATS if has_floats else _AS_IN_EAGER).get(family_of(op))
+        result = _run_widened(formula, op, args, kwargs) if formula else cast(Operator, op.target)(*args, **kwargs)
         for value, tensor in zip(op.results, result if op.returns_many else [result]):
             if isinstance(value, Value):
                 tensors[value] = (
                     _with_strides(tensor, map_leaves(operand, value.strides)) if value in viewed else tensor
                 )
 
+    for value in _written(graph).values():
+        tensors[value] = _with_strides(tensors[value].clone(), tensors[value].stride())
     for op in graph.ops:
         run(op)
-    return [operand(value) for value in graph.outputs]
+    return list(map(operand, _results(graph)))
 
 
 def _with_strides(tensor: torch.Tensor, strides: tuple[Any, ...]) -> torch.Tensor:
@@ -162,11 +183,10 @@ def _with_strides(tensor: torch.Tensor, strides: tuple[Any, ...]) -> torch.Tenso
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-def _run_with_floats(op: Op, args: Any, kwargs: Any) -> torch.Tensor:
+def _run_widened(formula: Any, op: Op, args: Any, kwargs: Any) -> torch.Tensor:
     """Compute as PyTorch's kernels do: in float32 at least, whatever the dtype of the result."""
-    assert op.traits
     dtype = (op.written or op.values)[0].dtype
     wide = torch.promote_types(dtype, torch.float32)
     operands, options = map_leaves(lambda x: x.to(wide) if isinstance(x, torch.Tensor) else x, (args, kwargs))
-    result = _WITH_FLOATS[op.traits.family.removesuffix("_")](*operands, **options)
+    result = formula(*operands, **options)
     return args[0].copy_(result) if op.written else result.to(dtype)

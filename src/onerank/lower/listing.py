@@ -7,17 +7,20 @@ import re
 
 from onerank.artifact import codec
 from onerank.graph.ir import Graph, Value
-from onerank.graph.printer import as_python
+from onerank.graph.printer import as_python, comment
 from onerank.lower.waits import place_waits
 from onerank.program import sources
-from onerank.program.program import MAIN, Guards
+from onerank.program.program import Guards
 
 
-def listing(graph: Graph, guards: Guards) -> str:
+def listing(graphs: list[Graph], guards: Guards) -> str:
     notes = [f"{name} = {_explain(source)}" for name, source in guards.symbols.items()]
     notes += [f"only where {condition.test}" for condition in guards.conditions]
-    notes += [f"constant{n} = {data.tolist()}" for n, data in enumerate(graph.constants.values()) if data.numel() <= 16]
-    return "".join(f"# {note}\n" for note in notes) + as_python(named(place_waits(graph)), MAIN)
+    notes += [
+        f"constant{n} = {data.tolist()}" for n, data in enumerate(graphs[0].constants.values()) if data.numel() <= 16
+    ]
+    functions = [as_python(named(place_waits(graph)), graph.name, with_origins=True) for graph in graphs]
+    return "".join(f"{comment(note)}\n" for note in notes) + "\n\n".join(functions)
 
 
 def named(graph: Graph) -> Graph:

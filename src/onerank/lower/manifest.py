@@ -1,21 +1,35 @@
 """Describes a traced step as a `Program`: all that ranks need to tell whether it fits them."""
 
+import dataclasses
 from typing import Any
 
 from onerank.artifact import toolchain
-from onerank.capture.trace import Trace
+from onerank.capture.session import Trace
 from onerank.graph.ir import Formula, Graph, Op, Value
-from onerank.program.program import MAIN, CollectiveCall, Entry, Guards, NumberType, Program, TensorType
+from onerank.program.program import MAIN, REVISION, CollectiveCall, Entry, Guards, NumberType, Program, TensorType
 from onerank.program.sources import Number
 from onerank.report import spans
+from onerank.signature.code import running_script
 from onerank.signature.fit import Call, served_ranks
 from onerank.signature.topology import world_size
 
 
-def describe_program(name: str, call: Call, trace: Trace, pruned: Graph, bucketed: Graph) -> Program:
+class StateMoved(Exception):
+    """Another thread or a signal's handler changed something that the trace had read."""
+
+
+def describe_program(name: str, call: Call, trace: Trace, pruned: list[Graph], bucketed: list[Graph]) -> Program:
     signature, read_facts = call.extended(trace.reads)
     varying = {source.path for source in trace.symbols.values() if isinstance(source, Number)}
     pins = {path: repr(number) for path, number in signature.numbers.items() if path not in varying}
+    traced = trace.signature
+    moved = [
+        path for path in traced.plain if signature.notes.get(path) != traced.notes[path] and path in signature.notes
+    ]
+    if moved := moved + [
+        path for path in pins.keys() & traced.numbers.keys() if pins[path] != repr(traced.numbers[path])
+    ]:
+        raise StateMoved(moved[0])
     guards = Guards(trace.reads, read_facts, pins, trace.symbols, trace.conditions)
     return Program(
         name=name,
@@ -28,25 +42,34 @@ def describe_program(name: str, call: Call, trace: Trace, pruned: Graph, buckete
         guards=guards,
         groups=trace.groups,
         flattened=trace.flattened,
-        constants=tuple(map(_tensor_type, pruned.constants)),
-        entries={MAIN: _entry(trace, pruned, bucketed)},
+        constants=tuple(map(_tensor_type, pruned[0].constants)),
+        entries={
+            graph.name: _completed(entry, graph, joined)
+            for entry, graph, joined in zip(trace.entries, pruned, bucketed)
+        },
+        revision=REVISION,
+        script=running_script(),
     )
 
 
-def _entry(trace: Trace, pruned: Graph, bucketed: Graph) -> Entry:
+def _completed(entry: Entry, pruned: Graph, bucketed: Graph) -> Entry:
     # As in eager, a user's own kernel leaves version counters alone.
     written = {value.base for op in pruned.ops if op.traits for value in op.written}
+    mutated = {path: value for path, value in pruned.inputs.items() if value in written}
+    first_bucket = 0 if pruned.name == MAIN else 2**20  # no two entry points share a number
     joined = [op for op in bucketed.ops if op.collective and op.collective.kind.endswith("_bucket")]
-    buckets = {result: number for number, op in enumerate(joined) for result in op.values}
-    return Entry(
+    buckets = {result: number for number, op in enumerate(joined, first_bucket) for result in op.values}
+    last_lines = {each: op.origin.line for op in pruned.ops for each in op.writes}
+    tensors = mutated | {str(position): each for position, each in enumerate(pruned.outputs) if isinstance(each, Value)}
+    return dataclasses.replace(
+        entry,
         inputs=tuple(pruned.inputs),
-        mutated=tuple(path for path, value in pruned.inputs.items() if value in written),
+        mutated=tuple(mutated),
         collectives=tuple(_collective(op, buckets) for op in pruned.ops if op.collective),
         outputs=tuple(
             _tensor_type(each) if isinstance(each, Value) else NumberType(each.text) for each in pruned.outputs
         ),
-        result=trace.result,
-        effects=trace.effects,
+        lines={name: line for name, value in tensors.items() if (line := last_lines.get(value.storage))},
     )
 
 

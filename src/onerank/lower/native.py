@@ -59,10 +59,13 @@ struct Failure {
 
 
 def find_compiler() -> list[str]:
-    chosen = shlex.split(os.environ.get("CXX", ""))
+    try:
+        chosen = shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise Error(f"CXX is {os.environ['CXX']!r}, which is no command ({error}). Set it to a C++ compiler.") from None
     for command in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
-        if shutil.which(command[0]):
-            return command
+        if found := shutil.which(command[0]):
+            return [os.path.abspath(found), *command[1:]]
     missing = f"CXX names {chosen[0]}, which was not found" if chosen else "none of g++, clang++ and c++ is on PATH"
     raise Error(
         f"The inductor back end needs a C++ compiler, and {missing}. Install g++, set CXX to a C++ compiler, "
@@ -78,7 +81,12 @@ def build_library(kernels: Sequence[CppKernel], isa: InstructionSet) -> bytes:
     with tempfile.TemporaryDirectory(prefix="onerank-") as folder:
 
         def run(*arguments: str) -> None:
-            done = subprocess.run([*compiler, *arguments], cwd=folder, capture_output=True, text=True, check=False)
+            try:
+                done = subprocess.run(
+                    [*compiler, *arguments], cwd=folder, capture_output=True, errors="replace", check=False
+                )
+            except OSError as error:
+                raise Error(f"{compiler[0]} cannot be run ({error.strerror}). Set CXX to a C++ compiler.") from None
             if done.returncode:
                 raise Error(
                     f"The C++ compiler {compiler[0]} failed. It must support C++20 and OpenMP: set CXX to one that "

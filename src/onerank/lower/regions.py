@@ -10,10 +10,11 @@ import re
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from onerank.graph.ir import Call, Formula, Graph, Op, Symbol, Value, needs, rewritten
+from onerank.graph.ir import Call, Formula, Graph, Op, Origin, Symbol, Value, needs, rewritten
 from onerank.graph.printer import as_python
 from onerank.lower.fusible import is_fusible, is_light
 from onerank.lower.waits import place_waits
+from onerank.program.program import MAIN
 
 _MOST_OPS = 160
 _LONGEST_WAIT = 3  # heavy ops that may overtake an open region, which keeps its inputs alive meanwhile
@@ -145,7 +146,10 @@ def cut_regions(graph: Graph) -> Graph:
             continue
         cut = _Extraction(item, needed_later)
         outer_names = {inner.name: outer.name for outer, inner in cut.ints.items()}
-        region = regions.setdefault(cut.key(), Call(f"region{len(regions)}", cut.graph, outer_names))
+        region = regions.setdefault(
+            cut.key(),
+            Call(f"{'' if graph.name == MAIN else f'{graph.name}_'}region{len(regions)}", cut.graph, outer_names),
+        )
         written = tuple(value.base for op in item for value in op.written if value.base in cut.tensors)
         ops.append(
             Op(
@@ -155,10 +159,17 @@ def cut_regions(graph: Graph) -> Graph:
                 list(cut.outputs),
                 returns_many=True,
                 written=written,
-                origin=item[0].origin,
+                origin=_joint_origin(item),
             )
         )
     return dataclasses.replace(graph, ops=ops)
+
+
+def _joint_origin(ops: list[Op]) -> Origin:
+    origins = [op.origin for op in ops]
+    lines = dict.fromkeys(each.line for each in origins if each.line)
+    ranges = dict.fromkeys(name for each in origins for name in each.ranges)
+    return Origin(" or ".join(lines), origins[-1].module, origins[-1].phase, tuple(ranges))
 
 
 def _with_liveness(items: list[Op | list[Op]], graph: Graph) -> Iterator[tuple[Op | list[Op], set[Hashable]]]:

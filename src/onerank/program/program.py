@@ -6,14 +6,26 @@ docs/artifact-format.md explains each field.
 import functools
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from onerank.program.results import Effect, Result, parts_of
-from onerank.program.sources import FlatMesh, GroupRef, Number, Object, Read, Source
+from onerank.program.results import Effect, Layout, Result, Tensor, parts_of
+from onerank.program.sources import FlatMesh, GroupRef, Number, Read, Source
 from onerank.report import name_ranks
 
+REVISION = 2  # raise it with every fix that cached programs must not outlive
 MAIN = "step"  # the entry point that a call starts in
+BACKWARD = "backward"
+
+
+def tangent_name(position: int) -> str:
+    """Under which `backward` takes over an output's gradient."""
+    return f"gradient{position}"
+
+
+def presence_name(position: int) -> str:
+    """Under which it learns whether that output has one."""
+    return f"has_gradient{position}"
 
 
 def digest(value: Any) -> str:
@@ -68,6 +80,28 @@ class CollectiveCall:
 
 
 @dataclass(frozen=True)
+class Branch:
+    """The entry ends where Python needs a value from data. Its outputs are that value, and then those kept."""
+
+    line: str
+    kept: tuple[str, ...]  # the names of all that a program for what follows may take over
+    trail: str  # a hash of the ops so far, which that program must have traced alike
+    has_two_sides: bool
+
+
+@dataclass(frozen=True)
+class Differentiable:
+    """How gradients pass through the entry, by the entry point `backward`. Its last outputs are saved for that."""
+
+    outputs: tuple[Tensor, ...]
+    tangents: tuple[Layout | None, ...]  # how `backward` takes each output's gradient
+    inputs: tuple[str, ...]  # paths, in the order of the gradients that `backward` gives
+    sources: tuple[tuple[int, ...], ...]  # for each input, the outputs from which a gradient reaches it
+    saved: tuple[str, ...]
+    rewritten: dict[str, int]  # inputs that the step gave a new history, each with its place among `outputs`
+
+
+@dataclass(frozen=True)
 class Entry:
     """One function of the program: how to call it, and what comes of it."""
 
@@ -77,11 +111,18 @@ class Entry:
     outputs: tuple[TensorType | NumberType, ...]
     result: Result
     effects: tuple[Effect, ...]
+    lines: dict[str, str] = field(default_factory=dict)  # that last write each mutated input and each output
+    carried: tuple[str, ...] = ()  # what it takes over from the entry that ran before it
+    raises: bool = False  # its result is the step's exception
+    branch: Branch | None = None
+    differentiable: Differentiable | None = None
+    no_backward: str = ""  # why no gradient can pass, if there is a special reason
+    checks_for_nans: bool = False  # the step itself turns anomaly detection on
 
     @functools.cached_property
     def objects_needed(self) -> set[str]:
         """The paths of the objects that the result and the effects name."""
-        return {part.path for part in parts_of((self.result, self.effects)) if isinstance(part, Object | Effect)}
+        return {part.path for part in parts_of((self.result, self.effects)) if hasattr(part, "path")}
 
 
 @dataclass(frozen=True)
@@ -98,6 +139,8 @@ class Program:
     flattened: tuple[FlatMesh, ...]
     constants: tuple[TensorType, ...]
     entries: dict[str, Entry]  # by their functions' names
+    revision: int = 1  # of the compiler that made it
+    script: str = ""  # a hash of the path of the script that was running
 
     @property
     def main(self) -> Entry:

@@ -81,7 +81,7 @@ class Output:
 @dataclass(frozen=True)
 class Tensor:
     position: int
-    history: Literal["none", "leaf", "computed"]
+    history: Literal["none", "leaf", "computed", "parameter", "frozen parameter"]
     layout: Layout | None
 
 
@@ -109,6 +109,8 @@ class Instance:
 
 @dataclass(frozen=True)
 class Class:
+    """A class, a function or a stream, by its name in a module."""
+
     module: str
     name: str
 
@@ -139,13 +141,46 @@ class Mesh:
     mesh: MeshRef
 
 
+@dataclass(frozen=True)
+class Shared:
+    """Something mutable, which is built once however often it occurs."""
+
+    number: int
+    value: Result
+
+
+@dataclass(frozen=True)
+class Formatted:
+    """As `{value!conversion:spec}` in an f-string, or as `spec % value`."""
+
+    value: Result
+    conversion: Literal["", "r", "%"]
+    spec: str
+    grad_fn: str  # the name of a tensor's, which its text shows
+
+
+@dataclass(frozen=True)
+class Text:
+    parts: tuple[Result, ...]
+
+
+@dataclass(frozen=True)
+class Logger:
+    name: str
+
+
+@dataclass(frozen=True)
+class IdOf:
+    path: str
+
+
 Result = (
     Constant | Float | Output | Tensor | Object | TupleOf | ListOf | DictOf | Instance
-    | Class | EnumMember | TorchName | Device | Placement | Mesh
+    | Class | EnumMember | TorchName | Device | Placement | Mesh | Shared | Formatted | Text | Logger | IdOf
 )  # fmt: skip
 
 
-# Effects. Each changes the object at `path`.
+# Effects.
 
 
 @dataclass(frozen=True)
@@ -170,6 +205,8 @@ class SetOptimizerState:
 
 @dataclass(frozen=True)
 class SetItem:
+    """Of format version 1, as is `SetAttribute`."""
+
     path: str
     key: str
     value: Result
@@ -195,7 +232,64 @@ class StepScheduler:
     arguments: Result  # a pair of positional and keyword arguments
 
 
-Effect = SetGradient | SetLayout | SetOptimizerState | SetItem | SetAttribute | MarkStepped | StepScheduler
+# Where an object keeps its entries: in itself, its `__dict__`, a module's table of that name, or its fields or slots.
+Table = Literal["", "__dict__", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "fields"]
+
+
+@dataclass(frozen=True)
+class Update:
+    path: str
+    table: Table
+    removed: tuple[Result, ...]
+    items: tuple[tuple[Result, Result], ...]
+
+
+@dataclass(frozen=True)
+class Refill:
+    """Give a container other contents."""
+
+    path: str
+    table: Table
+    items: tuple[tuple[Result, Result], ...]
+
+
+@dataclass(frozen=True)
+class Invoke:
+    """Call a method, such as a list's `append` or a file's `write`."""
+
+    owner: Result
+    method: str
+    arguments: Result  # a pair of positional and keyword arguments
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The line that a log record or a warning names."""
+
+    module: str
+    function: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Log:
+    logger: Result
+    level: int
+    arguments: Result  # the message, its arguments, and `extra`
+    caller: Caller
+
+
+@dataclass(frozen=True)
+class Warn:
+    message: Result
+    category: Result
+    caller: Caller
+
+
+Effect = (
+    SetGradient | SetLayout | SetOptimizerState | SetItem | SetAttribute | MarkStepped | StepScheduler
+    | Update | Refill | Invoke | Log | Warn
+)  # fmt: skip
 
 
 def parts_of(thing: Any) -> Iterator[Any]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 WORLD = "world"
 SEED = "<seed>"  # the path of the input that a call draws from the CPU's generator, for its random ops
+GLOBALS = "globals of {}"  # the path of a module's namespace
 GPU_SEED = "<GPU seed>"
 
 
@@ -147,7 +148,7 @@ class Import:
 
 @dataclass(frozen=True)
 class CachedCall:
-    """What a memoised function holds for these arguments."""
+    """As `MemoisedCall`, in format version 1."""
 
     path: str
     args: tuple[int | str, ...]
@@ -168,4 +169,62 @@ class Settings:
     """The flags that kernels consult, and how named devices relate to this rank's."""
 
 
-Read = Global | Attribute | AttributeNames | Import | CachedCall | Environment | SourceFile | Settings
+@dataclass(frozen=True)
+class Contents:
+    """Of the call's lists, dicts and sets, but for those that the step only writes to."""
+
+    unread: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Length:
+    """Of a list whose items the step never reads."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """What a backward pass depends on: each `.grad`, hooks on accumulation, and saved-tensor hooks."""
+
+
+@dataclass(frozen=True)
+class MemoisedCall:
+    """What a memoised function holds for some arguments, or that it holds nothing."""
+
+    path: str
+    arguments: str  # Python
+    is_cached: bool
+
+
+@dataclass(frozen=True)
+class LibraryNames:
+    """Functions and methods of a library, which count if somebody has replaced them."""
+
+    module: str
+    owner: str  # a class in the module, or empty
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class LogLevel:
+    path: str  # of a logger, or empty if `logging.getLogger(name)` gives it
+    name: str
+
+
+Read = (
+    Contents
+    | Length
+    | Gradients
+    | MemoisedCall
+    | LibraryNames
+    | LogLevel
+    | Global
+    | Attribute
+    | AttributeNames
+    | Import
+    | CachedCall
+    | Environment
+    | SourceFile
+    | Settings
+)

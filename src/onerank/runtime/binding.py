@@ -1,65 +1,151 @@
 """A program bound to this rank's groups and symbols, ready to run."""
 
+import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
+from onerank._torch import meshes
 from onerank._torch import tensors as torch_tensors
-from onerank.program.program import Program
+from onerank.program.program import BACKWARD, MAIN, Program
 from onerank.program.results import SetGradient
 from onerank.program.sources import GPU_SEED, SEED
+from onerank.runtime.channels import Channel
+from onerank.runtime.effects import replay
 from onerank.runtime.groups import Group
-from onerank.runtime.handshake import Channel
-from onerank.runtime.results import ResultBuilder
+from onerank.runtime.job import Job
+from onerank.runtime.patience import waiting_for_compiles
+from onerank.runtime.results import ResultBuilder, Surroundings
 from onerank.runtime.seeds import draw_gpu_seed, draw_seed
 from onerank.signature.fit import Fit
 from onerank.signature.position import find_group, find_mesh
 from onerank.signature.tensors import FirstState
 
-Function = Callable[..., list[Any]]
+
+class Code(Protocol):
+    def __call__(self, *arguments: Any, entry: str) -> list[Any]: ...
+
+
+@dataclasses.dataclass
+class Progress:
+    """How far one call has come. A step with branches on data runs one program for each stretch between them."""
+
+    answers: tuple[int, ...] = ()
+    trail: str = ""
+    last: Program | None = None  # which ended at a branch
+    carried: dict[str, Any] = dataclasses.field(default_factory=dict)
+    seeds: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
+    is_finished: bool = False
+    on_outputs: Callable[[Program, list[Any], Mapping[str, Any]], None] | None = None
 
 
 class Binding:
-    def __init__(self, program: Program, function: Function, fit: Fit, channels: list[Channel]) -> None:
-        self.program, self._function, self._channels = program, function, channels
-        self.entry = program.main
-        self._topology = topology = fit.signature.topology
+    def __init__(self, program: Program, code: Code, fit: Fit, channels: list[Channel], job: Job | None) -> None:
+        self.program, self.entry, self._code, self._channels, self._job = program, program.main, code, channels, job
+        topology, self.device = fit.signature.topology, fit.signature.accelerator
         for flat in program.flattened:  # the ranks make these groups together, now that all are ready
             find_mesh(topology, flat)
-        unbucketed = {name for channel in channels if not channel.may_bucket for name in channel.groups}
-        self._groups = [
-            Group(find_group(topology, how), name not in unbucketed) for name, how in program.groups.items()
-        ]
-        self._device: Any = fit.signature.accelerator
-        self._specs: dict[int, Any] = {}
-        unread = program.facts.keys() - set(self.entry.inputs)
+        self.groups = {name: find_group(topology, ref) for name, ref in program.groups.items()}
+        self._groups = [Group(group, self._bucketing(name)) for name, group in self.groups.items()]
+        self._backends = (
+            list(dict.fromkeys(filter(None, map(meshes.gloo_backend, self.groups.values())))) if job else []
+        )
+        reason = self.entry.no_backward or "a `backward()` within it has used up its graph. Detach the output."
+        no_backward = (
+            f"a backward pass reached an output of the compiled step `{program.name}`, and cannot pass: {reason}"
+        )
+        self._surroundings = Surroundings(topology, self.device, no_backward)
+        unread = {*program.facts, *program.guards.read_facts} - set(self.entry.inputs) - self.entry.objects_needed
         replaced = [effect.path for effect in self.entry.effects if isinstance(effect, SetGradient)]
         self._unread_gradients = [path for path in replaced if f"{path}.grad" in unread]
+        self.calls_verified = self.ways_verified = 0
 
-    def run_fit(self, fit: Fit) -> Any:
+    def _bucketing(self, group: str) -> Callable[[], bool]:
+        channel = next((each for each in self._channels if group in each.groups), None)
+        return lambda: channel is None or channel.may_bucket
+
+    def run_fit(self, fit: Fit, progress: Progress) -> Any:
         """Run a call whose signature was walked in full."""
         objects = fit.signature.objects
         for path in self.entry.inputs:
             if isinstance(pending := objects.get(path), FirstState):
                 objects[path] = pending.create()
-        inputs = [self.input_at(path, objects) for path in self.entry.inputs]
-        return self.run(inputs, [objects[path] for path in self.entry.mutated], fit.values, objects)
+        inputs = [self.input_at(path, objects, progress.seeds) for path in self.entry.inputs]
+        return self.run(inputs, [objects[path] for path in self.entry.mutated], fit.values, objects, progress)
 
-    def run(self, inputs: list[Any], mutated: list[Any], values: Mapping[str, Any], objects: Mapping[str, Any]) -> Any:
-        for channel in self._channels:
-            channel.count_run()
+    def input_at(self, path: str, objects: Mapping[str, Any], seeds: dict[str, torch.Tensor]) -> torch.Tensor:
+        if path not in (SEED, GPU_SEED):
+            return torch_tensors.local_of(objects[path])
+        if path not in seeds:
+            seeds[path] = draw_gpu_seed(self.device) if path == GPU_SEED and self.device else draw_seed()
+        return seeds[path]
+
+    def run(
+        self,
+        inputs: list[Any],
+        mutated: list[Any],
+        values: Mapping[str, Any],
+        objects: Mapping[str, Any],
+        progress: Progress,
+    ) -> Any:
+        entry = self.entry
         for path in self._unread_gradients:  # free them first, as a `zero_grad` at the step's start does
             objects[path].grad = None
         torch.autograd.graph.increment_version(mutated)
-        with torch_tensors.replaying():
-            outputs = self._function(*inputs, *map(values.__getitem__, self.program.guards.symbols), *self._groups)
-        results = ResultBuilder(self.program.name, outputs, objects, self._topology, self._specs, self._device)
-        for effect in self.entry.effects:
-            results.apply(effect)
-        return results.build(self.entry.result)
+        outputs = self._call(MAIN, inputs, values, progress.carried)
+        if progress.on_outputs:
+            progress.on_outputs(self.program, outputs, objects)
+        if entry.branch:
+            progress.answers, progress.trail, progress.last = (
+                (*progress.answers, int(outputs[0])),
+                entry.branch.trail,
+                self.program,
+            )
+            progress.carried = dict(zip(entry.branch.kept, outputs[1:]))
+            return None
+        progress.is_finished = True
+        builder = ResultBuilder(outputs, objects, self._surroundings)
+        if link := entry.differentiable:
+            from onerank.runtime.gradients import connect  # a whole step has no use for it
 
-    def input_at(self, path: str, objects: Mapping[str, Any]) -> torch.Tensor:
-        if path == GPU_SEED:
-            return draw_gpu_seed(self._device)
-        return draw_seed() if path == SEED else torch_tensors.local_of(objects[path])
+            saved = outputs[len(outputs) - len(link.saved) :]
+            connect(self.program, link, builder, saved, functools.partial(self._run_backward, values, progress.seeds))
+        return self._finish(MAIN, builder)
+
+    def _run_backward(
+        self,
+        values: Mapping[str, Any],
+        seeds: dict[str, torch.Tensor],
+        objects: dict[str, Any],
+        carried: dict[str, Any],
+    ) -> Any:
+        inputs = [self.input_at(path, objects, seeds) for path in self.program.entries[BACKWARD].inputs]
+        return self._finish(
+            BACKWARD, ResultBuilder(self._call(BACKWARD, inputs, values, carried), objects, self._surroundings)
+        )
+
+    def _call(self, name: str, inputs: list[Any], values: Mapping[str, Any], carried: dict[str, Any]) -> list[Any]:
+        """Empties `carried`."""
+        for channel in self._channels:
+            channel.history.position += channel.counts[name]
+        taken = [carried[each] for each in self.program.entries[name].carried]
+        carried.clear()
+        symbols = [*map(values.__getitem__, self.program.guards.symbols), *[taken] * bool(taken)]
+        patiently = (
+            waiting_for_compiles(self._job, self._backends)
+            if self._job and self._backends
+            else contextlib.nullcontext()
+        )
+        with torch_tensors.replaying(), patiently:
+            return self._code(*inputs, *symbols, *self._groups, entry=name)
+
+    def _finish(self, name: str, builder: ResultBuilder) -> Any:
+        entry = self.program.entries[name]
+        for effect in entry.effects:
+            replay(effect, builder)
+        if entry.raises:
+            raise builder.build(entry.result)
+        return builder.build(entry.result)

@@ -1,14 +1,18 @@
 """Who compiles. The claims on a key form a row in the Store: the first rank to reach one compiles its program.
 
-The others wait there, and move on to the next claim if that program cannot serve them or its owner is lost.
+The others wait there, and move on to the next claim if that program cannot serve them or its owner is lost. Once every
+rank has finished with a claim, only its outcome stays, to keep its place in the row.
 """
 
 import contextlib
 import dataclasses
 import itertools
 import json
+import threading
 from collections.abc import Callable, Collection
 from typing import Any
+
+import torch.distributed as dist
 
 from onerank.artifact import cache as caching
 from onerank.artifact import codec
@@ -16,19 +20,26 @@ from onerank.artifact.format import Artifact, from_bytes
 from onerank.errors import ArtifactError
 from onerank.program.program import Guards, Program, digest
 from onerank.report import log, name_ranks
-from onerank.runtime.job import Heartbeat, Job, Keys
+from onerank.runtime.channels import channels_of
+from onerank.runtime.job import Heartbeat, Job
 from onerank.runtime.rendezvous import Rendezvous, failure_note, raise_failure
+from onerank.runtime.store import Keys
 from onerank.signature.fit import Call, failed_conditions
 from onerank.signature.position import own_position
 
 # Shown a traced program, returns the pinned numbers that differ on other ranks.
 Survey = Callable[[Program], Collection[str]]
 
+# Seconds. A rank that misses the survey still gets a right result, but its numbers may cost a second program.
+_FOR_ANY_RANK = 1.0  # from its arrival, on a step's first call; tracing takes most of that
+_FOR_NEEDED_RANKS = 5.0
+_KEPT_FOR = 600.0  # for a rank that never comes
+_MOST_REPORTS = 64  # of ranks that differ
+
 
 @dataclasses.dataclass
 class Claims:
     rendezvous: Rendezvous
-    key: str
     line: str  # where the step is defined
     call: Call
     cache: caching.Cache
@@ -38,51 +49,69 @@ class Claims:
     def obtain(self) -> Artifact:
         job = self.rendezvous.job
         for number in itertools.count():
-            claim = job.keys / "claims" / self.key / number
-            if claim.prefix in Job.taken:  # its program would be in the cache, were this the same cache
+            claim = job.keys / "claims" / self.call.key / number
+            if claim.prefix in job.taken:  # its program would be in the cache, were this the same cache
                 continue
-            claim.count("present", 1)
-            self.rendezvous.arrive()
-            is_ours = claim.post_first("owner", job.rank) == job.rank
-            if artifact := self._compile(claim) if is_ours else self._await(claim):
+            if (outcome := claim.peek("outcome")) is None:
+                claim.add("present")
+                self.rendezvous.arrive()
+                ours = [job.rank, job.incarnation, threading.get_ident()]
+                if (owner := claim.post_first("owner", ours)) == ours:
+                    return self._compile(claim)
+                outcome = self._await(claim, *owner[:2])
+            artifact = self._fetch(claim, outcome) if outcome and "file" in outcome else None
+            finish_with(job, claim)
+            if artifact and self.fits(artifact.program):
+                job.taken.add(claim.prefix)
                 return artifact
         raise AssertionError("claims never run out")
 
     def _compile(self, claim: Keys) -> Artifact:
         job = self.rendezvous.job
-        Job.taken.add(claim.prefix)
+        job.taken.add(claim.prefix)
         try:
             with job.beating(claim):
                 artifact, data = self.compile(lambda program: self._survey(claim, program))
                 claim.post_bytes("artifact", data)
+            (job.keys / "artifacts").post(name := caching.file_name(artifact.program), claim.prefix)
+            self._log_sharing(claim, artifact.program)
+            claim.post_first("outcome", {"file": name, "rank": job.rank})
+            return artifact
         except BaseException as error:
-            claim.post_first("outcome", {"failure": failure_note(job.rank, error), "call": self.rendezvous.call.prefix})
+            claim.post_first("outcome", {"failure": failure_note(job.rank, error)})
             raise
-        claim.post_first("outcome", {"file": caching.file_name(artifact.program)})
-        self._log_sharing(claim, artifact.program)
-        return artifact
+        finally:
+            finish_with(job, claim)
+            (expiry := threading.Timer(_KEPT_FOR, _clear, (job, claim))).daemon = True
+            expiry.start()
 
     def _survey(self, claim: Keys, program: Program) -> Collection[str]:
         """Ask the waiting ranks which pinned numbers, such as a vocabulary offset, are otherwise for them."""
-        guards = program.guards
+        guards, rendezvous, job = program.guards, self.rendezvous, self.rendezvous.job
         claim.post_bytes("pins", json.dumps(guards.pins).encode())
         brief = codec.encode(dataclasses.replace(guards, read_facts={}, pins={}))
-        claim.post("draft", {"guards": brief, "read_facts": digest(guards.read_facts), "pins": digest(guards.pins)})
-        groups = [self.call.signature.topology.groups.get(name) for name in program.groups]
-        expected = max((group.size() for group in groups if group), default=0)
-        full_since = None
-        for waited in self.rendezvous.job.polls() if program.guards.pins else ():
-            if full_since is None and self.rendezvous.is_full(expected):
-                full_since = waited
-            if full_since is not None and (
-                claim.count("votes") + 1 >= claim.count("present") or waited > full_since + 5
-            ):
+        claim.post_bytes("guards", json.dumps(brief).encode())
+        claim.post("draft", {"read_facts": digest(guards.read_facts), "pins": digest(guards.pins)})
+        needed = [each for each in channels_of(program, self.call.fit(program), job) if not each.history.identity]
+
+        def are_all_here() -> bool:
+            if (busy := rendezvous.busy_ranks()) >= job.world_size:
+                return True
+            homes = [(job.keys / "channels" / each.id, len(each.members)) for each in needed]
+            if any(busy + (home / home.count("attempt")).count("posted") < size for home, size in homes):
+                return rendezvous.age > _FOR_NEEDED_RANKS
+            return not rendezvous.is_first_call or rendezvous.age > _FOR_ANY_RANK
+
+        for waited in job.polls() if guards.pins else ():
+            if (
+                are_all_here() and claim.count("votes") + 1 >= claim.count("present")
+            ) or waited > 2 * _FOR_NEEDED_RANKS:
                 break
         return {path for paths in claim.entries("differing") for path in paths}
 
     def _vote(self, claim: Keys, draft: dict[str, Any]) -> bool:
         """Answer a survey. False if the program cannot serve this rank, which is then free to compile its own."""
-        guards = codec.decode(Guards, draft["guards"])
+        guards = codec.decode(Guards, json.loads(claim.fetch_bytes("guards") or ""))
         signature, read_facts = self.call.extended(guards.reads)
         may_fit = digest(read_facts) == draft["read_facts"]
         if may_fit:
@@ -90,16 +119,19 @@ class Claims:
             varying = set(guards.varying)
             ours = {path: repr(number) for path, number in signature.numbers.items() if path not in varying}
             if may_fit and digest(ours) != draft["pins"]:
-                theirs = json.loads(claim.fetch_bytes("pins"))
-                claim.append("differing", [path for path in theirs if ours.get(path) != theirs[path]])
-        if not may_fit:
+                theirs = json.loads(claim.fetch_bytes("pins") or "{}")
+                paths = [path for path in theirs if ours.get(path) != theirs[path]]
+                if claim.post_first(f"report {digest(paths)}", self.rendezvous.job.rank) == self.rendezvous.job.rank:
+                    claim.append("differing", paths)
+        elif claim.add("others") <= _MOST_REPORTS:
             claim.append("left out", self.rendezvous.job.rank)
-        claim.count("votes", 1)
+        claim.add("votes")
         return may_fit
 
-    def _await(self, claim: Keys) -> Artifact | None:
+    def _await(self, claim: Keys, owner: int, incarnation: str) -> dict[str, Any] | None:
         job, heartbeat, has_voted = self.rendezvous.job, Heartbeat(claim), False
-        was_settled = claim.peek("outcome") is not None
+        if owner == job.rank and incarnation != job.incarnation:  # before a restart
+            claim.post_first("outcome", {"restarted": owner})
         for _ in job.polls():
             if outcome := claim.peek("outcome"):
                 break
@@ -107,33 +139,26 @@ class Claims:
                 has_voted = True
                 if not self._vote(claim, draft):
                     return None
-            if heartbeat.silence() > job.patience and claim.post_first("outcome", {"lost": job.rank}) == {
-                "lost": job.rank
-            }:
-                log.warning(
-                    "Rank %s has been silent for %g s, so another rank compiles.", claim.peek("owner"), job.patience
-                )
+            lost = {"lost": owner, "says": job.rank}
+            if heartbeat.silence() > job.patience and claim.post_first("outcome", lost) == lost:
+                log.warning("Rank %s has been silent for %g s, so another rank compiles.", owner, job.patience)
+        if "lost" in outcome:
+            job.lost.add(owner)
         if "failure" in outcome:
-            Job.taken.add(claim.prefix)
-            if not was_settled or outcome["call"] == self.rendezvous.call.prefix:
-                raise_failure(outcome["failure"])
-        if "file" not in outcome:
-            return None
-        artifact = self._fetch(claim, outcome["file"])
-        if not self.fits(artifact.program):
-            return None
-        Job.taken.add(claim.prefix)
-        return artifact
+            finish_with(job, claim)
+            raise_failure(outcome["failure"])
+        return outcome
 
-    def _fetch(self, claim: Keys, name: str) -> Artifact:
+    def _fetch(self, claim: Keys, outcome: dict[str, Any]) -> Artifact | None:
         """One rank of a host takes it from the Store, and the rest find it in the host's cache."""
-        if artifact := self._cached(name):
+        name, job = outcome["file"], self.rendezvous.job
+        if (artifact := self._cached(name)) or not claim.count("artifact"):
             return artifact
-        with self.cache.turn(name, self.rendezvous.job.patience):
-            if artifact := self._cached(name):
+        with self.cache.turn(name, job.patience), job.beating():
+            if (artifact := self._cached(name)) or (data := claim.fetch_bytes("artifact")) is None:
                 return artifact
-            artifact = from_bytes(data := claim.fetch_bytes("artifact"), f"{name}, from rank {claim.peek('owner')},")
-            log.info("Rank %d fetched %s (%s bytes) from the Store.", self.rendezvous.job.rank, name, f"{len(data):,}")
+            artifact = from_bytes(data, f"{name}, from rank {outcome['rank']},")
+            log.info("Rank %d fetched %s (%s bytes) from the Store.", job.rank, name, f"{len(data):,}")
             self.cache.save(name, data)
             return artifact
 
@@ -144,13 +169,35 @@ class Claims:
 
     def _log_sharing(self, claim: Keys, program: Program) -> None:
         """Where a job needs more than one program, say who shares this one and why the others do not."""
-        keys, left_out = self.rendezvous.attendees(), set(claim.entries("left out"))
-        other_keys = [rank for rank, key in keys.items() if not self.key.startswith(key)]
-        sharing = set(program.ranks) - left_out - set(other_keys)
         reasons = [f"only where {each.test} ({each.line or self.line})" for each in program.guards.conditions]
-        if other_keys:
-            reasons.append(f"{name_ranks(other_keys)} give the step ({self.line}) other modules, shapes or flags")
-        if read_otherwise := left_out & set(program.ranks):
-            reasons.append(f"what the step ({self.line}) reads differs on {name_ranks(read_otherwise)}")
+        if left_out := set(claim.entries("left out")) & set(program.ranks):
+            reasons.append(f"what the step ({self.line}) reads differs on {name_ranks(left_out)}")
+        sharing = set(program.ranks) - left_out
         if len(sharing) < program.world_size:
             log.info("The program for `%s` is shared by %s: %s.", program.name, name_ranks(sharing), "; ".join(reasons))
+        elif (others := self.rendezvous.busy_ranks() - claim.count("present")) > 0:
+            log.info("%d other ranks give `%s` (%s) other modules, shapes or flags.", others, program.name, self.line)
+
+
+def finish_with(job: Job, claim: Keys) -> None:
+    """The last rank to do so clears the claim."""
+    if claim.prefix not in job.finished_with and claim.peek("owner"):
+        job.finished_with.add(claim.prefix)
+        if claim.add("finished") >= job.world_size:
+            _clear(job, claim)
+
+
+def found_in_cache(job: Job, name: str) -> None:
+    """This rank will not fetch that artifact from the Store."""
+    if prefix := (job.keys / "artifacts").peek(name):
+        finish_with(job, job.keys / prefix.removeprefix(f"{job.keys.prefix}/"))
+
+
+def _clear(job: Job, claim: Keys) -> None:
+    with contextlib.suppress(dist.DistError):
+        if name := (claim.peek("outcome") or {}).get("file"):
+            (job.keys / "artifacts").delete(name)
+        for name in ("artifact", "pins", "guards"):
+            claim.delete_bytes(name)
+        claim.delete(*(f"report {digest(paths)}" for paths in claim.entries("differing")))
+        claim.delete("owner", "present", "heartbeat", "draft", "votes", "differing", "others", "left out", "finished")

@@ -1,24 +1,27 @@
 """The fast path, for a call that is like an earlier one."""
 
 import collections
+import gc
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from onerank._torch import tensors as torch_tensors
 from onerank.program.sources import Number
-from onerank.runtime.binding import Binding
+from onerank.runtime.binding import Binding, Progress
 from onerank.signature.arguments import Arguments
 from onerank.signature.fast_check import FastCheck
 from onerank.signature.fit import Fit, failed_conditions
+
+_MOST_FAST_PATHS = 4  # for each stretch of a step
 
 
 class FastPath:
     """A binding with all that stays the same from call to call laid out in advance."""
 
-    def __init__(self, binding: Binding, fit: Fit, arguments: Arguments) -> None:
-        self._binding, program = binding, binding.program
-        entry, guards = program.main, program.guards
-        self.check = FastCheck(fit.signature, arguments, guards.varying)
+    def __init__(self, binding: Binding, fit: Fit) -> None:
+        self.binding, entry, guards = binding, binding.entry, binding.program.guards
+        self.check = FastCheck(fit.signature, guards.varying)
         kept = self.check.objects
         self._inputs = [torch_tensors.local_of(kept[path]) if path in kept else None for path in entry.inputs]
         self._new_inputs = [(position, path) for position, path in enumerate(entry.inputs) if path not in kept]
@@ -27,17 +30,42 @@ class FastPath:
         self._values = fit.values
         self._symbols = {source.path: name for name, source in guards.symbols.items() if isinstance(source, Number)}
 
-    def prepare(self, arguments: Arguments) -> Callable[[], Any] | None:
+    def prepare(self, arguments: Arguments) -> Callable[[Progress], Any] | None:
         """What runs this call, if it differs from the first only in its tensors' data and its input numbers."""
         if (found := self.check.match(arguments)) is None:
             return None
-        tensors, numbers = found
+        fresh, numbers = found
         values = {**self._values, **{self._symbols[path]: number for path, number in numbers.items()}}
-        if failed_conditions(self._binding.program.guards, values):
+        if failed_conditions(self.binding.program.guards, values):
             return None
-        inputs = self._inputs.copy()
-        for position, path in self._new_inputs:
-            inputs[position] = self._binding.input_at(path, tensors)
-        mutated = [*self._mutated, *(tensors[path] for path in self._new_mutated)]
-        needed = {path: tensors[path] for path in self._binding.entry.objects_needed if path in tensors}
-        return lambda: self._binding.run(inputs, mutated, values, collections.ChainMap(needed, self.check.objects))
+
+        def run(progress: Progress) -> Any:
+            inputs = self._inputs.copy()
+            for position, path in self._new_inputs:
+                inputs[position] = self.binding.input_at(path, fresh, progress.seeds)
+            mutated = [*self._mutated, *(fresh[path] for path in self._new_mutated)]
+            return self.binding.run(inputs, mutated, values, collections.ChainMap(fresh, self.check.objects), progress)
+
+        return run
+
+
+class FastPaths:
+    """They hold the model, and are cheap to make again. So only a cycle keeps them, which `gc.collect()` frees."""
+
+    def __init__(self) -> None:
+        self._table: Callable[[], Any] = lambda: None
+
+    def after(self, progress: Progress) -> list[FastPath]:
+        return (self._table() or {}).get((progress.answers, progress.trail), [])
+
+    def update(self, progress: Progress, new: FastPath | None) -> None:
+        if (table := self._table()) is None:
+            table = _Table()
+            self._table, table.itself = weakref.ref(table), table
+            gc.collect(1)  # makes it old, so that the frequent small collections pass it over
+        valid = [each for each in self.after(progress) if not each.check.stale]
+        table[progress.answers, progress.trail] = [*filter(None, [new]), *valid][:_MOST_FAST_PATHS]
+
+
+class _Table(dict[Any, list[FastPath]]):
+    itself: Any

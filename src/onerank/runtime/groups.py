@@ -1,5 +1,7 @@
 """The collectives that a program calls, on one of this rank's process groups. Each starts now and is awaited later."""
 
+import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from onerank._torch import releases
+from onerank.runtime.patience import waiting_since
 
 Tensor = torch.Tensor
 
@@ -20,8 +23,12 @@ class Pending:
         self._works, self._finish = works, finish
 
     def wait(self) -> Any:
-        while self._works:  # a work keeps its tensors alive, so each is dropped once it is done
-            self._works.pop(0).wait()
+        waiting_since[threading.get_ident()] = time.monotonic()
+        try:
+            while self._works:  # a work keeps its tensors alive, so each is dropped once it is done
+                self._works.pop(0).wait()
+        finally:
+            del waiting_since[threading.get_ident()]
         return self._finish()
 
     def then(self, function: Callable[[Any], Any]) -> "Pending":
@@ -29,7 +36,7 @@ class Pending:
 
 
 class Group:
-    def __init__(self, group: dist.ProcessGroup, may_bucket: bool) -> None:
+    def __init__(self, group: dist.ProcessGroup, may_bucket: Callable[[], bool]) -> None:
         self._group, self._size, self._may_bucket = group, group.size(), may_bucket
         self._gloo_on_cpu = "cpu:gloo" in dist.get_backend_config(group)
 
@@ -55,13 +62,14 @@ class Group:
         return self._start(dist.broadcast, tensor.clone(memory_format=torch.contiguous_format), group_src=source)
 
     def barrier(self) -> Pending:
-        dist.barrier(self._group)
-        return Pending([], list)
+        started = Pending([dist.barrier(self._group, async_op=True)], list)
+        return Pending([], started.wait().copy)
 
     def exchange(self, messages: list[tuple[str, Tensor, int, int]], is_batch: bool = False) -> Pending:
-        """Sends and receives. A receive's tensor only gives the shape of what arrives."""
+        """Sends and receives. A receive goes into a copy of its tensor, since a message may fill only part of it."""
         buffers = [
-            tensor.contiguous() if kind == "send" else tensor.new_empty(tensor.shape) for kind, tensor, *_ in messages
+            tensor.contiguous() if kind == "send" else tensor.clone(memory_format=torch.contiguous_format)
+            for kind, tensor, *_ in messages
         ]
         ops = [
             dist.P2POp(dist.isend if kind == "send" else dist.irecv, buffer, None, self._group, tag, peer)
@@ -75,20 +83,20 @@ class Group:
         return Pending(works, lambda: [buffer for (kind, *_), buffer in zip(messages, buffers) if kind == "recv"])
 
     def all_reduce_bucket(self, tensors: list[Tensor], reduction: str) -> Pending:
-        if not self._may_bucket:
+        if not self._may_bucket():
             return _together([self.all_reduce(each, reduction) for each in tensors])
         joined = self._start(dist.all_reduce, torch.cat([each.reshape(-1) for each in tensors]), _operation(reduction))
         return joined.then(lambda flat: _split(flat[None], [each.shape for each in tensors]))
 
     def all_gather_into_tensor_bucket(self, tensors: list[Tensor]) -> Pending:
-        if not self._may_bucket:
+        if not self._may_bucket():
             return _together([self.all_gather_into_tensor(each) for each in tensors])
         shapes = [(self._size * (len(each) if each.ndim else 1), *each.shape[1:]) for each in tensors]
         joined = self.all_gather_into_tensor(torch.cat([each.reshape(1, -1) for each in tensors], 1))
         return joined.then(lambda rows: _split(rows, shapes))
 
     def reduce_scatter_tensor_bucket(self, tensors: list[Tensor], reduction: str) -> Pending:
-        if not self._may_bucket:
+        if not self._may_bucket():
             return _together([self.reduce_scatter_tensor(each, reduction) for each in tensors])
         shapes = [(len(each) // self._size, *each.shape[1:]) for each in tensors]
         joined = self.reduce_scatter_tensor(torch.cat([each.reshape(self._size, -1) for each in tensors], 1), reduction)

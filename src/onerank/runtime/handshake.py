@@ -1,224 +1,192 @@
 """Before a program first runs, the members of each of its groups show that they are ready and that they agree.
 
-It goes through the Store, so that no rank sits in a collective, under the watchdog, while another compiles.
+It goes through the Store, so that no rank sits in a collective while another compiles. The first time that a set of
+ranks communicates, all must come. Later a member may hold its program already, and then never looks at the Store.
+
+Ranks exchange only counts and hashes. One of them reads the list of ranks, and only to explain a failure.
 """
 
+import dataclasses
 import itertools
-import math
+import uuid
 from typing import Any
 
-from onerank._torch.meshes import timeout_of
 from onerank.errors import Error
-from onerank.program.program import CollectiveCall, Program, digest
-from onerank.program.sources import WORLD, FlatMesh, NamedGroup
+from onerank.program.program import digest
 from onerank.report import name_ranks
-from onerank.runtime.job import Heartbeat, Job, Keys
+from onerank.runtime.channels import Channel
+from onerank.runtime.job import Heartbeat
 from onerank.runtime.rendezvous import Rendezvous
-from onerank.signature.fit import Fit
-from onerank.signature.position import evaluate, own_position
 
-_LAST_CHANCE = 3.0  # seconds
+_LAST_CHANCE = 3.0  # seconds, before an earlier failure of this call is taken to be why a member is absent
+_GRACE = 5.0  # for members to come with a schedule that these ranks have never run
 _FIX = "Every member of a group must call the same collectives in the same order, so move it out of the branch."
 
 
-class Channel:
-    """A program's collectives among one set of ranks, whichever of their groups each uses."""
+@dataclasses.dataclass(frozen=True)
+class _Side:
+    """What some ranks are about to send."""
 
-    def __init__(self, members: list[int], timeout: float) -> None:
-        self.members, self.timeout, self.id = members, timeout, digest(members)
-        self.groups: set[str] = set()
-        self.schedule: list[str] = []
-        self.lines: list[str] = []
-        self.buckets: list[int | None] = []
-        self.may_bucket = True
+    schedule: list[str]
+    lines: list[str]
+    buckets: list[int]
+    ends_step: str  # its name, if these are all of that step's collectives
 
-    def count_run(self) -> None:
-        Job.runs[self.id] += 1
-
-    def wire(self, bucketed: bool) -> str:
-        """A hash of what is really sent."""
-        starts = [self.buckets.index(each) if bucketed and each is not None else -1 for each in self.buckets]
-        return digest([self.schedule, starts])
-
-
-def channels_of(program: Program, fit: Fit) -> list[Channel]:
-    topology, position = fit.signature.topology, own_position(fit.signature.topology)
-    by_members: dict[tuple[int, ...], Channel] = {}
-    by_group = {}
-    for name, ref in program.groups.items():
-        members, group = (
-            sorted(position.members(ref)),
-            topology.groups[ref.label] if isinstance(ref, NamedGroup) else None,
+    def first_mismatch(self, other: "_Side") -> int | None:
+        pairs = itertools.zip_longest if self.ends_step and self.ends_step == other.ends_step else zip
+        return next(
+            (at for at, (ours, theirs) in enumerate(pairs(self.schedule, other.schedule)) if ours != theirs), None
         )
-        channel = by_members.setdefault(tuple(members), Channel(members, timeout_of(group or topology.groups[WORLD])))
-        channel.groups.add(name)
-        by_group[name] = channel, ref.name if isinstance(ref, FlatMesh) else topology.groups[ref.label].group_name
-    for entry in program.collectives:
-        if entry.op != "exchange":  # only two members take part, and the other may be outside any compiled step
-            channel, group_name = by_group[entry.group]
-            channel.schedule.append(f"{_describe(entry, fit.values)} on group {group_name!r}")
-            channel.lines.append(entry.line)
-            channel.buckets.append(entry.bucket)
-    return [each for each in by_members.values() if each.schedule and len(each.members) > 1]
+
+    def describe(self, at: int, ranks: list[int]) -> str:
+        call = f"{self.schedule[at]} ({self.lines[at]})" if at < len(self.schedule) else "missing"
+        return f"on {name_ranks(ranks)} it is {call}"
 
 
-def _describe(entry: CollectiveCall, values: dict[str, Any]) -> str:
-    def value(formula: str) -> Any:
-        try:
-            return evaluate(formula, values)
-        except NameError:  # it depends on data
-            return math.nan
-
-    count, option = math.prod(map(value, entry.shape)), value(entry.option)
-    size = "" if entry.op == "all_to_all_single" or math.isnan(count) else f"{count} x "  # splits may differ
-    return f"{entry.op}{'' if option is None else f'({option})'} of {size}{entry.dtype}"
+def _mismatch(at: int, *calls: str) -> str:
+    return f"The ranks' collectives do not match. The first mismatch is collective {at + 1}: {'; '.join(calls)}. {_FIX}"
 
 
 class _Attempt:
     """This rank's part in settling one channel. The verdict, posted once, is the same for every member."""
 
-    def __init__(self, job: Job, channel: Channel) -> None:
-        self._job, self.channel = job, channel
-        self._home = job.keys / "channels" / channel.id
-        attempts = (self._home / Job.runs[channel.id] / number for number in itertools.count())
-        self._keys = next(each for each in attempts if not each.peek("void"))
-        self._schedules: Keys = job.keys / "schedules"
+    def __init__(self, rendezvous: Rendezvous, channel: Channel, needs_everyone: bool) -> None:
+        self._rendezvous, self._job, self.channel = rendezvous, rendezvous.job, channel
+        self.is_first = not channel.history.identity
+        self.needs_everyone = needs_everyone or self.is_first
+        self._side = _Side(
+            channel.schedule,
+            [each.line for each in channel.calls],
+            channel.buckets,
+            rendezvous.step * channel.is_complete,
+        )
+        self._hash = digest([self._side.schedule, self._side.buckets])
+        self._home = self._job.keys / "channels" / (channel.history.identity or channel.id)
+        self._own, self._number, self._has_confirmed = f"rank {self._job.rank}", 0, False
+        self.is_settled = False
 
     def post(self) -> None:
-        channel, plain = self.channel, self.channel.wire(False)
-        if self._schedules.count(f"{plain}/holders", 1) == 1:
-            self._schedules.post(plain, [channel.schedule, channel.lines])
-        self._keys.append("posts", [self._job.rank, plain, channel.wire(True)])
-        if self._keys.count("posted", 1) == len(channel.members):
-            self._decide(self._keys.entries("posts"))
+        history, self._has_confirmed = self.channel.history, False
+        self._keys = self._home / history.position / history.errors
+        while self.is_first:  # an interrupted run of this job may have left keys, which no name tells from ours
+            self._number = self._home.count("attempt")
+            self._keys = self._home / self._number
+            if not self._keys.peek("verdict") and self._keys.add(self._own) == 1:
+                break
+            self._home.advance("attempt", self._number)
+        keys = self._keys
+        keys.add("present")
+        if keys.add(f"with {self._hash}") == 1:
+            keys.post(f"side {self._hash}", dataclasses.astuple(self._side))
+            keys.append("hashes", self._hash)
+        keys.append("ranks", [self._job.rank, self._hash])
+        if keys.add("posted") == len(self.channel.members):
+            self.decide()
 
-    def verdict(self) -> dict[str, Any] | None:
-        return self._keys.peek("verdict")
+    def decide(self) -> None:
+        """Among the ranks that have posted."""
+        verdict: dict[str, Any] = {"identity": uuid.uuid4().hex[:12], "may_bucket": self.channel.may_bucket}
+        if len(hashes := self._keys.entries("hashes")) > 1:
+            sides = {each: _Side(*found) for each in hashes if (found := self._keys.peek(f"side {each}"))}
+            for pair in itertools.combinations(sides.items(), 2):
+                (_, first), (_, second) = pair
+                if (at := first.first_mismatch(second)) is not None:
+                    posts = sorted(self._keys.entries("ranks"))
+                    calls = (side.describe(at, [rank for rank, its in posts if its == each]) for each, side in pair)
+                    return self.give_up(_mismatch(at, *calls))
+                verdict["may_bucket"] &= all(ours == theirs for ours, theirs in zip(first.buckets, second.buckets))
+        self._keys.post_first("verdict", verdict)
 
     def give_up(self, message: str) -> None:
-        self._keys.post_first("verdict", {"error": message})
+        if self._keys.post_first("verdict", {"error": message}) == {"error": message}:
+            self._rendezvous.announce(Error(message))
 
-    def withdraw(self, message: str) -> None:
-        """This rank will not run, even if the channel has agreed, so its next call must start afresh."""
-        self.give_up(message)
-        self._keys.post("void", True)
-
-    def absent(self) -> list[int]:
-        posted = {rank for rank, _, _ in self._keys.entries("posts")}
-        return [rank for rank in self.channel.members if rank not in posted]
-
-    def settle_with_the_running(self) -> None:
-        """Members that have not missed are running a program they hold. Go ahead if it can be one that matches."""
-        posts, absent = self._keys.entries("posts"), set(self.absent())
-        for bucketed in (True, False):
-            wire = self.channel.wire(bucketed)
-            if all(wire in post[1:] for post in posts) and absent <= set(self._home.entries(f"holders of {wire}")):
-                self._keys.post_first("verdict", {"wire": wire})
-
-    def accept(self, verdict: dict[str, Any]) -> None:
-        channel = self.channel
-        if "error" in verdict:
-            raise Error(verdict["error"])
-        if verdict["wire"] not in (channel.wire(True), channel.wire(False)):
-            raise Error(
-                f"The collectives of rank {self._job.rank} do not match those that its peers are running. {_FIX}"
-            )
-        channel.may_bucket = verdict["wire"] == channel.wire(True)
-        self._home.append(f"holders of {verdict['wire']}", self._job.rank)
-
-    def _decide(self, posts: list[Any]) -> None:
-        ranks: dict[str, list[int]] = {}
-        for rank, plain, _ in sorted(posts):
-            ranks.setdefault(plain, []).append(rank)
-        if len(ranks) == 1:
-            same_buckets = len({bucketed for _, _, bucketed in posts}) == 1
-            self._keys.post_first("verdict", {"wire": self.channel.wire(same_buckets)})
+    def poll(self) -> None:
+        if self.is_settled:
             return
-        self.give_up(_mismatch(*[(ranks[plain], *self._schedules.peek(plain)) for plain in list(ranks)[:2]]))
+        is_void = self.is_first and self._home.count("attempt") != self._number
+        verdict = self._keys.peek("verdict")
+        if verdict and "error" in verdict:
+            error = Error(verdict["error"])
+            error.is_announced = True  # type: ignore[attr-defined]
+            raise error
+        if verdict and self.is_first and not self._has_confirmed:  # which a dead rank, whose post counted, cannot do
+            self._has_confirmed = bool(self._keys.add("confirmed"))
+        if verdict and (not self.is_first or self._keys.count("confirmed") >= len(self.channel.members)):
+            self.channel.history.identity = self.channel.history.identity or verdict["identity"]
+            self.channel.history.may_bucket[self.channel.outline] = verdict["may_bucket"]
+            self.is_settled = True
+        elif is_void:
+            self.post()
+
+    def look_into_absence(self, silence: float) -> None:
+        """No rank is at work on this call, and some member has not posted."""
+        channel, job = self.channel, self._job
+        without = self._rendezvous.keys.peek("without collectives")
+        if without in channel.members and self.is_first and not self._keys.peek(f"rank {without}"):
+            self.give_up(_mismatch(0, self._side.describe(0, [job.rank]), f"on rank {without} it is missing"))
+        elif not self.needs_everyone:
+            if channel.outline in channel.history.may_bucket or silence > _GRACE:
+                self.decide()
+        elif (lost := sorted(job.lost.intersection(channel.members))) and silence > job.patience:
+            self.give_up(
+                f"{name_ranks(lost)} stopped answering for {job.patience:g} s (ONERANK_PEER_TIMEOUT) before this "
+                "step could run, and so is dead or frozen. Restart the job."
+            )
+        elif silence > max(channel.timeout, job.patience) and self._keys.post_first("explainer", job.rank) == job.rank:
+            absent = set(channel.members) - {rank for rank, _ in self._keys.entries("ranks")}
+            self.give_up(
+                f"{name_ranks(absent) if absent else 'A rank'} did not reach a compiled step with this one's "
+                "collectives within "
+                f"{silence:.0f} s. The first is {channel.schedule[0]} ({channel.calls[0].line}). Every member of the "
+                "group must call the step."
+            )
+
+    def withdraw(self) -> None:
+        """This rank will not run, so the next call must start afresh on every member."""
+        self.channel.history.errors += 1
+        if self.is_first:
+            self.channel.history.identity = ""
+            self._home.advance("attempt", self._number)
+
+    def leave(self) -> None:
+        keys = self._keys
+        keys.delete(self._own)
+        if keys.add("present", -1) <= 0:
+            keys.delete(*(f"{kind} {each}" for each in keys.entries("hashes") for kind in ("with", "side")))
+            keys.delete("hashes", "ranks", "posted", "confirmed", "explainer", "verdict", "present")
 
 
-def _mismatch(*sides: tuple[Any, ...]) -> str:
-    """Each side is some ranks, their schedule and its lines."""
-    pairs = itertools.zip_longest(sides[0][1], sides[1][1])
-    at = next(position for position, (first, second) in enumerate(pairs) if first != second)
-    calls = [
-        f"on {name_ranks(ranks)} it is " + (f"{schedule[at]} ({lines[at]})" if at < len(schedule) else "missing")
-        for ranks, schedule, lines in sides
-    ]
-    return f"The ranks' collectives do not match. The first mismatch is collective {at + 1}: {'; '.join(calls)}. {_FIX}"
-
-
-def shake_hands(rendezvous: Rendezvous, channels: list[Channel]) -> None:
-    """Returns once this rank may run, with each channel told whether it may bucket."""
+def shake_hands(rendezvous: Rendezvous, channels: list[Channel], needs_everyone: bool) -> None:
+    """Returns once this rank may run."""
+    job, attempts = rendezvous.job, []
+    members = {rank for channel in channels for rank in channel.members}
     rendezvous.arrive()
-    rendezvous.raise_any_failure()
-    attempts = [_Attempt(rendezvous.job, channel) for channel in channels]
     try:
-        for attempt in attempts:
-            attempt.post()
-        heartbeat = Heartbeat(rendezvous.job.keys)
-        _compare_with_attendees(rendezvous, attempts, heartbeat)
-        for attempt in attempts:
-            attempt.accept(_await_verdict(rendezvous, attempt, heartbeat))
+        for channel in channels:
+            (attempt := _Attempt(rendezvous, channel, needs_everyone)).post()
+            attempts.append(attempt)
+        rendezvous.leave()
+        heartbeat = Heartbeat(job.keys)
+        for _ in job.polls():
+            silence = heartbeat.silence()
+            is_quiet = not rendezvous.busy_ranks() or silence > job.patience
+            for attempt in attempts:
+                attempt.poll()
+            # Waiting for the others' verdicts too lets a mismatch stop even the ranks whose own groups agree.
+            is_settled = all(each.is_settled for each in attempts)
+            rendezvous.raise_any_failure(() if is_settled else members)
+            if is_quiet and is_settled:
+                return
+            for attempt in (each for each in attempts if is_quiet and not each.is_settled):
+                if silence > _LAST_CHANCE:
+                    rendezvous.raise_earlier_failure()
+                attempt.look_into_absence(silence)
     except BaseException as error:
         rendezvous.announce(error)
         for attempt in attempts:
-            attempt.withdraw(str(error))
+            attempt.withdraw()
         raise
-
-
-def _compare_with_attendees(rendezvous: Rendezvous, attempts: list[_Attempt], heartbeat: Heartbeat) -> None:
-    """Two rounds, so that a mismatch stops even the ranks whose own groups agree, or that use no group."""
-    job, keys = rendezvous.job, rendezvous.keys
-    keys.append("ready ranks", job.rank)
-    keys.count("ready", 1)
-    for _ in job.polls():
-        rendezvous.raise_any_failure()
-        if rendezvous.is_full() and (
-            keys.count("ready") >= keys.count("arrived") or heartbeat.silence() > job.patience
-        ):
-            break
-    for attempt in attempts:
-        if attempt.verdict() is None:
-            ready = set(keys.entries("ready ranks"))  # read first: a rank posts to its channels before it is ready
-            if without := [rank for rank in attempt.absent() if rank in ready]:
-                channel = attempt.channel
-                attempt.give_up(_mismatch(([job.rank], channel.schedule, channel.lines), (without, [], [])))
-        if "error" in (verdict := attempt.verdict() or {}):
-            raise Error(verdict["error"])
-    rendezvous.leave()
-    keys.count("compared", 1)
-    for waited in job.polls():
-        everyone = keys.count("compared") >= keys.count("ready")
-        rendezvous.raise_any_failure()
-        if everyone or waited > job.patience:
-            return rendezvous.end()
-
-
-def _await_verdict(rendezvous: Rendezvous, attempt: _Attempt, heartbeat: Heartbeat) -> dict[str, Any]:
-    job, channel, next_look = rendezvous.job, attempt.channel, 0.0
-    for waited in job.polls():
-        if verdict := attempt.verdict():
-            return verdict
-        rendezvous.raise_any_failure()
-        silence = heartbeat.silence()
-        if waited < next_look:
-            continue
-        next_look, absent = waited + 1, attempt.absent()
-        attending = sorted(rendezvous.attendees().keys() & absent)
-        if absent and not attending and waited > _LAST_CHANCE:
-            rendezvous.raise_earlier_failure()
-        if attending and silence > job.patience:
-            attempt.give_up(
-                f"{name_ranks(attending)} stopped answering for {job.patience:g} s (ONERANK_PEER_TIMEOUT) before this "
-                "step could run, and so is dead or frozen. Restart the job."
-            )
-        elif absent and silence > max(channel.timeout, job.patience):
-            attempt.give_up(
-                f"{name_ranks(absent)} did not reach a compiled step with this one's collectives within "
-                f"{silence:.0f} s. The first is {channel.schedule[0]} ({channel.lines[0]}). Every member of the "
-                "group must call the step."
-            )
-        elif not attending:
-            attempt.settle_with_the_running()
-    raise AssertionError("polls never end")
+    finally:
+        for attempt in attempts:
+            attempt.leave()

@@ -5,24 +5,27 @@ import functools
 import math
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 import onerank.spmd.operators  # noqa: F401
+from onerank._torch import tensors as torch_tensors
 from onerank._torch.flags import set_kernel_flags
 from onerank._torch.triton import kernel_from_source
 from onerank.artifact import bytecode
 from onerank.artifact.format import BYTECODE, CODE, CONSTANTS, GPU_KERNELS, KERNELS, Artifact
 from onerank.errors import ArtifactError, Error, error_like
 from onerank.runtime import gpu
+from onerank.runtime.debugging import LoadedCode
+from onerank.runtime.schedulers import rates_after
 from onerank.runtime.seeds import seeded
 
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
 
 
-def load(artifact: Artifact, device: Any) -> Callable[..., list[Any]]:
+def load(artifact: Artifact, device: Any) -> LoadedCode:
     library = _open_library(artifact.members[KERNELS]) if KERNELS in artifact.members else None
     namespace: dict[str, Any] = {
         "torch": torch,
@@ -43,6 +46,10 @@ def load(artifact: Artifact, device: Any) -> Callable[..., list[Any]]:
         "current_stream": functools.partial(torch.cuda.current_stream, device),
         "default_stream": functools.partial(torch.cuda.default_stream, device),
         "invoke": lambda owner, method, *args: getattr(owner, method)(*args),
+        "take": _take,
+        "write": torch_tensors.copy_each,
+        "clear_unless": lambda tensor, is_kept: is_kept or tensor.zero_(),
+        "rates_after": rates_after,
         "set_kernel_flags": set_kernel_flags,
     }
     data, start = artifact.members.get(CONSTANTS, b""), 0
@@ -52,7 +59,7 @@ def load(artifact: Artifact, device: Any) -> Callable[..., list[Any]]:
         start += constant.nbytes
         namespace[f"constant{number}"] = constant if entry.device == "cpu" else constant.to(device or entry.device)
     exec(bytecode.code_of(artifact.members[CODE], artifact.members.get(BYTECODE, b"")), namespace)
-    return namespace["step"]
+    return LoadedCode(artifact, namespace)
 
 
 @functools.cache
@@ -87,6 +94,13 @@ def _raise_failure(failure: bytes | None, *_: Any) -> None:
         if "index out of bounds" in message:
             raise error_like("builtins:IndexError", f"An index is out of range in a compiled kernel ({message}).")
         raise Error(f"A compiled kernel failed: {message}")
+
+
+def _take(items: list[Any]) -> list[Any]:
+    """Leave the caller without a reference, so that each item can be freed after its last use."""
+    taken = items.copy()
+    items.clear()
+    return taken
 
 
 def _check(holds: bool, test: str) -> None:

@@ -2,14 +2,15 @@
 
 import collections
 import contextlib
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from onerank import settings
 from onerank.artifact import toolchain
 from onerank.artifact.cache import Cache, reading
 from onerank.errors import ArtifactError, Error
-from onerank.program.differences import Difference, differences
+from onerank.program.differences import Difference, differences, with_sizes
 from onerank.program.program import Program
 from onerank.signature.fit import Call
 
@@ -17,7 +18,16 @@ _NEWEST = 32  # artifacts worth comparing
 
 
 def compare(program: Program, call: Call) -> list[Difference]:
-    found = differences(program.facts, call.facts) or call.fit(program).differences
+    """With tensors' sizes in their places, where a program has them among its numbers."""
+    guards, fit = program.guards, call.fit(program) if program.key == call.key else None
+    signature = fit.signature if fit is not None else call.signature
+    sizes = {path: number for path, number in signature.numbers.items() if path not in guards.varying}
+    before, now = program.facts, call.facts
+    if fit is not None:
+        before, now = before | guards.read_facts, now | call.extended(guards.reads)[1]
+    found = differences(with_sizes(before, guards.pins), with_sizes(now, sizes))
+    explained = {each.field for each in found} | (signature.sizes if found else set())
+    found += [each for each in (fit.differences if fit is not None else ()) if each.field not in explained]
     return list(dict.fromkeys([*found, *toolchain.mismatches(program.toolchain)]))
 
 
@@ -25,11 +35,14 @@ def nearest(programs: Iterable[Program], call: Call) -> list[Difference]:
     return min((compare(program, call) for program in programs), key=len, default=[])
 
 
-def nearest_cached(cache: Cache, name: str, call: Call) -> tuple[Path, list[Difference]] | None:
+def nearest_cached(
+    cache: Cache, name: str, call: Call, is_relevant: Callable[[Program], bool] = lambda _: True
+) -> tuple[Path, list[Difference]] | None:
     found = []
     for path in cache.newest(name)[:_NEWEST]:
         with contextlib.suppress(ArtifactError), reading(path) as reader:
-            found.append((path, compare(reader.program, call)))
+            if is_relevant(reader.program):
+                found.append((path, compare(reader.program, call)))
     return min(found, key=lambda pair: len(pair[1]), default=None)
 
 
@@ -58,11 +71,12 @@ class Recompiles:
         self._counts: collections.Counter[str] = collections.Counter()
 
     def count(self, name: str, found: list[Difference]) -> None:
-        for each in found:
-            self._counts[each.field] += 1
-            if self._counts[each.field] > settings.recompile_limit():
+        # A container that grows differs in another item each time.
+        for field, each in {re.sub(r"\[[^]]*\]$", "[...]", each.field): each for each in found}.items():
+            self._counts[field] += 1
+            if self._counts[field] > settings.recompile_limit():
                 raise Error(
-                    f"`{name}` has needed {self._counts[each.field]} programs because `{each.field}` keeps changing "
-                    f"({each}). Pass it as a tensor, mark a size with torch._dynamo.mark_dynamic, keep it out of the "
+                    f"`{name}` has needed {self._counts[field]} programs because `{each.field}` keeps changing "
+                    f"({each}). Pass it as a tensor, leave `dynamic` at None, keep it out of the "
                     "step's reach, or raise ONERANK_RECOMPILE_LIMIT."
                 )

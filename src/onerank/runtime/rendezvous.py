@@ -1,81 +1,79 @@
-"""The ranks that miss on the same call of the same step, and so wait for one another before they run."""
+"""The ranks that miss on the same call of the same step: how many are still at work, and whether one has failed."""
 
 import contextlib
-import itertools
 import time
+from collections.abc import Collection
+from typing import Any
 
 import torch.distributed as dist
 
 from onerank.errors import error_like, kind_of
 from onerank.runtime.job import Job
+from onerank.signature.code import process_start
 
-# A rank need not call a step at all, so nobody waits long for one that is not known to be needed.
-_GRACE = 5.0
-_GRACE_WHEN_ALL_ARE_BUSY = 0.5
+_RECENT_FAILURES = 4  # that a rank which comes late looks through
 
 
 class Rendezvous:
-    def __init__(self, job: Job, step: str, key: str) -> None:
-        self.job, self._key = job, key
-        # A rank may have made calls that the others did not, so a rendezvous under this number may be long over.
-        self.call = job.keys / "calls" / step / Job.calls[step]
-        self.keys = next(keys for keys in map(self.call.__truediv__, itertools.count()) if not keys.peek("over"))
+    """Ranks may have made unequal numbers of calls. They then miss each other here, which costs only time."""
+
+    def __init__(self, job: Job, step: str, answers: tuple[int, ...] = ()) -> None:
+        self.job, self.step, self.is_first_call = job, step, job.calls[step] == 1 and not answers
+        self.keys = job.keys / "calls" / step / job.calls[step]
         self._arrived_at: float | None = None
         self._is_busy = False
-        self._times_all_busy = 0
+        self._failures = 0  # that it has looked at
 
     def arrive(self) -> None:
-        if self._arrived_at is not None:
-            return
-        self._arrived_at, self._is_busy = time.monotonic(), True
-        self.keys.append("ranks", [self.job.rank, self._key[:8]])
-        self.keys.count("arrived", 1)
-        self._times_all_busy = self.job.keys.count("all busy")
-        if self.job.keys.count("busy", 1) == self.job.world_size:
-            self.job.keys.count("all busy", 1)
+        if self._arrived_at is None:
+            self._arrived_at, self._is_busy, self._failures = time.monotonic(), True, self.job.keys.count("failures")
+            self.keys.add("busy")
 
     def leave(self) -> None:
         if self._is_busy:
             self._is_busy = False
-            self.job.keys.count("busy", -1)
+            if self.keys.add("busy", -1) <= 0:
+                self.keys.delete("busy")
 
-    def is_full(self, expected: int = 0) -> bool:
-        """Whether everyone who is likely to come is here. For `expected` ranks it is worth waiting longer."""
-        assert self._arrived_at is not None
-        arrived, waited = self.keys.count("arrived"), time.monotonic() - self._arrived_at
-        if arrived >= self.job.world_size or waited > (self.job.patience if arrived < expected else _GRACE):
-            return True
-        # Pipeline stages call different steps. Once every rank has been seen in some rendezvous, none is on its way.
-        return waited > _GRACE_WHEN_ALL_ARE_BUSY and self.job.keys.count("all busy") != self._times_all_busy
+    @property
+    def age(self) -> float:
+        return time.monotonic() - (self._arrived_at or time.monotonic())
 
-    def end(self) -> None:
-        self.keys.post("over", True)
-
-    def attendees(self) -> dict[int, str]:
-        """The start of each attending rank's key."""
-        return dict(self.keys.entries("ranks"))
+    def busy_ranks(self) -> int:
+        return max(0, self.keys.count("busy"))
 
     def announce(self, error: BaseException) -> None:
         """Let the ranks that wait for this one raise its error."""
         with contextlib.suppress(dist.DistError):
-            self.call.post("last failure", self.keys.post_first("failure", failure_note(self.job.rank, error)))
-            self.end()
+            if not hasattr(error, "is_announced"):
+                note = failure_note(self.job.rank, error) | {"call": self.keys.prefix, "time": time.time()}
+                self.job.keys.post(f"failure/{self.job.keys.add('failures')}", note)
+                error.is_announced = True  # type: ignore[attr-defined]
             self.leave()
 
-    def raise_any_failure(self) -> None:
-        if failure := self.keys.peek("failure"):
-            raise_failure(failure)
+    def raise_any_failure(self, needed: Collection[int]) -> None:
+        """Since this rank arrived, of a rank in this call or of one that it needs."""
+        while self._failures < self.job.keys.count("failures") and (
+            note := self.job.keys.peek(f"failure/{self._failures + 1}")
+        ):
+            self._failures += 1
+            if note["call"] == self.keys.prefix or note["rank"] in needed:
+                raise_failure(note)
 
     def raise_earlier_failure(self) -> None:
-        """For a rank that came after the rendezvous had failed, and waits in vain for the others."""
-        if failure := self.call.peek("last failure"):
-            raise_failure(failure)
+        """For a rank that came after the call had failed, and waits in vain. The Store may outlive a job's restart."""
+        for number in range(self._failures, max(0, self._failures - _RECENT_FAILURES), -1):
+            note = self.job.keys.peek(f"failure/{number}")
+            if note and note["call"] == self.keys.prefix and note["time"] > process_start():
+                raise_failure(note)
 
 
-def failure_note(rank: int, error: BaseException) -> dict[str, str]:
+def failure_note(rank: int, error: BaseException) -> dict[str, Any]:
     message = str(error) if isinstance(error, Exception) else f"it was interrupted ({type(error).__name__})"
-    return {"kind": kind_of(error), "message": f"{message[:20_000]} [raised on rank {rank}]"}
+    return {"kind": kind_of(error), "message": f"{message[:20_000]} [raised on rank {rank}]", "rank": rank}
 
 
-def raise_failure(note: dict[str, str]) -> None:
-    raise error_like(note["kind"], note["message"])
+def raise_failure(note: dict[str, Any]) -> None:
+    error = error_like(note["kind"], note["message"])
+    error.is_announced = True  # type: ignore[attr-defined]
+    raise error

@@ -1,43 +1,58 @@
 """The signature of a call: a walk that also knows tensors, modules, optimizers, meshes and the ambient state."""
 
+import contextlib
 import copy
+import functools
 import inspect
+import itertools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 
-from onerank._torch import ambient, devices, flags, fsdp, meshes, modules
+from onerank._torch import ambient, autograd, ddp, devices, flags, fsdp, meshes, modules
 from onerank._torch import tensors as torch_tensors
 from onerank.errors import Refusal
 from onerank.program import sources
-from onerank.signature import code
-from onerank.signature.arguments import Arguments
-from onerank.signature.tensors import FirstState, TensorInfo, describe
+from onerank.signature import code, memoised
+from onerank.signature.arguments import Arguments, Flattened
+from onerank.signature.holders import Fields, Measured
+from onerank.signature.tensors import ALL, Dims, FirstState, TensorInfo, describe
 from onerank.signature.topology import Topology, world_size
-from onerank.signature.values import indexed_device, is_number
-from onerank.signature.walk import Walk
+from onerank.signature.values import indexed_device, is_number, script_text
+from onerank.signature.walk import Walk, is_left_out_of_key
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 
 
 class Signature(Walk):
-    def __init__(self, dynamic: Mapping[str, frozenset[int]]) -> None:
-        super().__init__()
-        self.dynamic = dynamic
+    """`marked` has the dimensions that the user marked dynamic, which are part of a legacy key."""
+
+    def __init__(self, marked: Mapping[str, Dims] | None = None, is_legacy: bool = False) -> None:
+        super().__init__(is_legacy)
+        self.dynamic = dict(marked or {})  # of each tensor, the dimensions whose sizes are numbers
         self.topology = Topology()
+        self.arguments = Flattened()
         self.varying: set[str] = set()  # numbers that are expected to change
+        self.sizes: set[str] = set()  # the numbers that are sizes or strides
         self.infos: dict[str, TensorInfo] = {}
+        self.has_gradients = is_legacy  # whether `Gradients` has been read
         self.gradients: dict[str, str] = {}  # a tensor's path to its gradient's
+        self.accumulators: dict[str, autograd.Accumulator] = {}
         self.shared: dict[str, str] = {}  # a tensor's path to the first path with the same storage
         self.device: torch.device | None = None
         self.named_devices: dict[str, torch.device] = {}  # values such as "cuda:1", whose facts leave out the index
-        self.units: list[fsdp.Unit] = []
+        self.units: dict[str, fsdp.Unit] = {}
         self._storages: dict[int, str] = {}
+        self._infos_with_accumulators = 0
+        self._given: list[Arguments] = []
+        self._has_fixed_sizes = False  # within an optimizer or a gradient
+        self._unfinished: list[Callable[[], None]] | None = None  # within a tree of modules
 
     @property
     def facts(self) -> dict[str, str]:
@@ -49,16 +64,24 @@ class Signature(Walk):
         return self.device or devices.current_device()
 
     def read(self, what: sources.Read) -> None:
-        if not isinstance(what, sources.Settings):
-            return super().read(what)
-        self.probes += [flags.kernel_flags, devices.current_device]
-        self.notes.update({f"the flag {name}": str(value) for name, value in flags.kernel_flags().items()})
-        own = self.accelerator
-        self.notes.update(
-            {f"{path}.index": str(each.index) for path, each in self.named_devices.items() if each != own}
-        )
-        if own != devices.current_device():
-            self.notes["the current device"] = "not the tensors' device"
+        match what:
+            case sources.Settings():
+                self._settings_of_kernels()
+            case sources.Contents(unread):
+                self._arguments(self._given[0].flattened(lambda _, path: path in unread), " contents")
+                super().read(what)
+            case sources.Length(path):
+                if path in self.unread and path in self.objects:
+                    self.varying.add(name := f"len({path})")
+                    self._entry(Fields(Measured(self.objects[path]), ()), "length", len(self.objects[path]), name)
+            case sources.Gradients():
+                self._gradients()
+            case sources.MemoisedCall():
+                self._memoised_call(what)
+            case _:
+                super().read(what)
+        if self.has_gradients and not self.is_legacy:
+            self._accumulators()
 
     def fork(self) -> Self:
         twin = copy.copy(self)
@@ -69,10 +92,9 @@ class Signature(Walk):
     def walk(self, fn: Callable[..., Any], arguments: Arguments) -> None:
         """Visit a call."""
         self.notes.update({name: str(value) for name, value in ambient.ambient_state().items()})
-        self.notes.update({"world size": str(world_size()), **arguments.structure})
-        self.varying.update(path for path, leaf in arguments.leaves.items() if isinstance(leaf, float))
-        for path, leaf in arguments.leaves.items():
-            self.visit(leaf, path)
+        self.notes["world size"] = str(world_size())
+        self._given.append(arguments)
+        self._arguments(arguments.flattened(lambda value, _: not self.is_legacy and is_left_out_of_key(value)))
         self.visit(fn, "<step>")
         body = inspect.unwrap(getattr(fn, "__func__", fn))
         module = self.name_of_namespace(body.__globals__) if isinstance(body, types.FunctionType) else None
@@ -82,8 +104,94 @@ class Signature(Walk):
         for name, table in ambient.GLOBAL_HOOKS.items():
             self._hooks(table, name)
         self.visit(tuple(meshes.entered_meshes()), "entered meshes")
+        if modes := ambient.function_modes():
+            self.visit(modes, "function modes")
 
-    def visit(self, value: Any, path: str) -> None:
+    def _arguments(self, flat: Flattened, suffix: str = "") -> None:
+        """Visit those that are not yet visited."""
+        known, self.arguments = self.arguments, flat
+        self.notes.update(
+            {path + suffix: text for path, text in flat.structure.items() if known.structure.get(path) != text}
+        )
+        self.objects.update(flat.containers)
+        leaves = {path: leaf for path, leaf in flat.leaves.items() if path not in known.leaves}
+        self.varying.update(path for path, leaf in leaves.items() if isinstance(leaf, float))
+        # Optimizers go last, so that each parameter is named by its place in a module.
+        for path in sorted(
+            leaves, key=lambda path: not self.is_legacy and isinstance(leaves[path], torch.optim.Optimizer)
+        ):
+            self.visit(leaves[path], path)
+
+    def _settings_of_kernels(self) -> None:
+        self.probes += [flags.kernel_flags, devices.current_device]
+        self.notes.update({f"the flag {name}": str(value) for name, value in flags.kernel_flags().items()})
+        own = self.accelerator
+        self.notes.update(
+            {f"{path}.index": str(each.index) for path, each in self.named_devices.items() if each != own}
+        )
+        if own != devices.current_device():
+            self.notes["the current device"] = "not the tensors' device"
+
+    def _memoised_call(self, what: sources.MemoisedCall) -> None:
+        try:
+            function = self.objects[what.path]
+            args, kwargs = memoised.from_text(what.arguments, self.objects, self.accelerator)
+        except KeyError:
+            return
+        path = f"{what.path}({what.arguments})"
+        if what.is_cached:
+            self.probes.append(lambda: id(function(*args, **kwargs)))
+            self.results[what] = function(*args, **kwargs)
+            self.visit(self.results[what], path)
+        else:
+            self.probes.append(lambda: function.cache_info().misses)
+            self.notes[path] = "cached" if memoised.is_cached(function, args, kwargs) else "not cached"
+
+    def _gradients(self) -> None:
+        self.has_gradients = True
+        for path in list(self.infos):
+            if isinstance(self.objects[path], torch.Tensor):
+                self._gradient(self.objects[path], path)
+        for path, unit in self.units.items():
+            self._backward_switches(unit, path)
+        self.probes.append(autograd.saved_tensor_hooks)
+        if hooks := autograd.saved_tensor_hooks():
+            self.visit(hooks, "saved-tensor hooks")
+
+    def _backward_switches(self, unit: fsdp.Unit, path: str) -> None:
+        if not (self.is_legacy and unit.syncs and unit.frees_after_backward):
+            for number, group in enumerate(unit.groups):
+                self._fields(group, fsdp.BACKWARD_SWITCHES, f"{path} fully_shard group {number}")
+
+    def _gradient(self, tensor: torch.Tensor, path: str) -> None:
+        if tensor.is_leaf and tensor.grad is not None:
+            self.gradients[path] = f"{path}.grad"
+            with self._fixed_sizes():
+                self.visit(tensor.grad, f"{path}.grad")
+        for table in torch_tensors.HOOK_TABLES if tensor.is_leaf else ():
+            if hooks := getattr(tensor, table):
+                self._hooks(hooks, f"{path}.{table}")
+
+    def _accumulators(self) -> None:
+        """Visit the hooks on the nodes that accumulate gradients, as data parallelism written by hand has them."""
+        if self._infos_with_accumulators == len(self.infos):
+            return
+        new = itertools.islice(self.infos.items(), self._infos_with_accumulators, None)
+        paths = [path for path, info in new if info.requires_grad and info.is_leaf]
+        self._infos_with_accumulators = len(self.infos)
+        for path, each in zip(paths, autograd.accumulators_of([self.objects[path] for path in paths])):
+            if path not in self.arguments.leaves or each.before or each.after:  # an argument must not be kept
+                self.accumulators[path] = each
+                self._hooks(each.before, f"{path} hooks before accumulation")
+                self._hooks(each.after, f"{path} hooks after accumulation")
+
+    @contextlib.contextmanager
+    def _fixed_sizes(self) -> Iterator[None]:
+        before, self._has_fixed_sizes = self._has_fixed_sizes, True
+        yield
+        self._has_fixed_sizes = before
+
+    def _visit(self, value: Any, path: str) -> None:
         if isinstance(value, DeviceMesh):
             self.notes[path] = self.topology.mesh(value)
         elif isinstance(value, dist.ProcessGroup):
@@ -91,7 +199,7 @@ class Signature(Walk):
         else:
             if (device := indexed_device(value)) is not None:
                 self.named_devices[path] = device
-            super().visit(value, path)
+            super()._visit(value, path)
 
     def _object(self, value: Any, path: str) -> None:
         if isinstance(value, torch.Tensor):
@@ -99,12 +207,18 @@ class Signature(Walk):
         if not isinstance(value, torch.nn.Module | torch.optim.Optimizer):
             return super()._object(value, path)
         self.notes[path] = self._class(type(value))
+        self.instances.append(value)
         if isinstance(value, torch.nn.Module):
             self._module(value, path)
         else:
-            self._optimizer(value, path)
+            with self._fixed_sizes():
+                self._optimizer(value, path)
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> None:
+        if transform := autograd.transform_of(tensor):
+            raise Refusal(
+                f"`{path}` is under {transform}, which a compiled step would lose. Apply that inside the step."
+            )
         local = torch_tensors.local_of(tensor)
         if (
             type(local) not in torch_tensors.PLAIN_TYPES
@@ -123,17 +237,16 @@ class Signature(Walk):
         if (first := self._storages.setdefault(torch_tensors.storage_id(local), path)) != path:
             self.shared[first] = self.shared[path] = first
             self.notes[f"{path} storage"] = f"shared with {first}"
+        if not (self.is_legacy or self._has_fixed_sizes or isinstance(tensor, torch.nn.Parameter)):
+            self.dynamic[path] = ALL
         dynamic = self.dynamic.get(path, frozenset())
         self.infos[path] = info = describe(tensor, self._mesh_label(tensor), dynamic)
         self.notes[path] = info.text
-        for dim in dynamic:
-            self.numbers[size_path(path, dim)] = tensor.size(dim)
-        if tensor.is_leaf and tensor.grad is not None:
-            self.gradients[path] = f"{path}.grad"
-            self.visit(tensor.grad, f"{path}.grad")
-        for table in torch_tensors.HOOK_TABLES:
-            if hooks := getattr(tensor, table):
-                self._hooks(hooks, f"{path}.{table}")
+        if dynamic:
+            self.numbers.update(measures := info.measures(tensor, path))
+            self.sizes.update(measures)
+        if self.has_gradients:
+            self._gradient(tensor, path)
         for name in torch_tensors.user_attributes(tensor):
             self._entry(vars(tensor), name, getattr(tensor, name), f"{path}.{name}")
 
@@ -146,7 +259,7 @@ class Signature(Walk):
         positions = {handle: position for position, handle in enumerate(table)}
         self._entries(table, path, lambda handle: f"{path}[{positions[handle]}]")
 
-    def _attributes(self, owner: Any, path: str, special: tuple[str, ...]) -> None:
+    def _attributes(self, owner: Any, path: str, special: Collection[str]) -> None:
         """The attributes of a module or an optimizer, but for the `special` ones."""
         table = vars(owner)
         self.containers.append((table, path))
@@ -165,31 +278,78 @@ class Signature(Walk):
         if wrapper := fsdp.untraceable_wrapper(module):
             raise Refusal(
                 f"`{path}` is a {wrapper}, whose gradient hooks cannot be traced. In its place write "
-                "`fully_shard(model)`, from torch.distributed.fsdp, before you make the optimizer."
+                "`fully_shard(model)` or `DistributedDataParallel(model)`, before you make the optimizer."
             )
+        if isinstance(module, torch.jit.ScriptModule):
+            return self._script_module(module, path)
         if unit := fsdp.unit_of(module):
-            unit.reshard()
-        registries = modules.PARAMETERS, modules.BUFFERS, modules.CHILDREN
-        for registry in registries:
+            self.probes.append(lambda unit=unit: unit.is_running)  # type: ignore[misc]
+            if unit.is_running:
+                unit = None
+            else:
+                unit.reshard()
+        skipped: Collection[str] = modules.REGISTRIES
+        if isinstance(module, DistributedDataParallel):
+            if option := ddp.unsupported_option(module):
+                raise Refusal(f"`{path}` uses {option}, which a whole step cannot. Compile the module that it wraps.")
+            self.probes.append(functools.partial(ddp.switches, module))
+            skipped = vars(module).keys() - {*ddp.SETTINGS, *modules.HOOK_TABLES, *modules.HOOK_OPTIONS}
+
+        def finish() -> None:
+            self._attributes(module, path, skipped)
+            if unit:
+                self._sharded(unit, path)
+
+        # A whole tree's parameters come before any hook or attribute, so that each is named by its usual path.
+        is_root = self._unfinished is None
+        unfinished = self._unfinished = [] if self._unfinished is None or self.is_legacy else self._unfinished
+        for registry in modules.REGISTRIES:
             self._entries(vars(module)[registry], path, lambda name: f"{path}.{name}")
-        self._attributes(module, path, registries)
-        if unit:
-            self._sharded(unit, path)
+        unfinished.append(finish)
+        if is_root or self.is_legacy:
+            self._unfinished = None
+            for each in unfinished:
+                each()
+
+    def _script_module(self, module: torch.jit.ScriptModule, path: str) -> None:
+        def attributes() -> str:
+            found = modules.script_attributes(module)
+            if any(isinstance(each, torch.Tensor) for each in found.values()):
+                raise Refusal(
+                    f"`{path}` is a TorchScript module with tensors, which cannot be traced. Pass the original."
+                )
+            return str(found)
+
+        self._probe(f"{path} attributes", attributes)
+        self.notes.update(
+            {f"{path}.{name}": script_text(each) for name, each in modules.script_methods(module).items()}
+        )
 
     def _sharded(self, unit: fsdp.Unit, path: str) -> None:
         if option := unit.unsupported_option():
             raise Refusal(f"`{path}` uses {option}, which a compiled step does not support. Leave it at its default.")
         self.probes.append(unit.switches)
-        self.units.append(unit)
+        self.units[path] = unit
+        if self.has_gradients:
+            self._backward_switches(unit, path)
         casts = unit.policy.param_dtype, unit.policy.cast_forward_inputs, unit.policy.output_dtype
         self.notes[f"{path} fully_shard"] = f"casts {casts}; frees parameters {unit.frees_after_forward(False)}"
         self.notes[f"{path} fully_shard as root"] = f"frees parameters {unit.frees_after_forward(True)}"
         options = set()
-        for each in unit.parameters():
+        self.probes.append(unit.eager_gradients)
+        for number, each in enumerate(unit.parameters()):
+            if getattr(each.stock, fsdp.UNREDUCED) is not None or not self.is_legacy:
+                with self._fixed_sizes():
+                    self._fields(each.stock, (fsdp.UNREDUCED,), f"{path} fully_shard parameter {number}")
             inner = each.gathered_spec and self.topology.mesh(each.gathered_spec.mesh)
             dtypes = each.compute_dtype, each.reduce_dtype
             options.add(f"{self.topology.mesh(each.mesh)} over {inner}, {dtypes}, divided by {each.divide_factor}")
         self.notes[f"{path} fully_shard parameters"] = "; ".join(sorted(options))
+
+    def _fields(self, owner: Any, names: tuple[str, ...], path: str) -> None:
+        """Some attributes of an object of PyTorch's own, which a step may change."""
+        self._paths[id(owner)], self.objects[path] = path, owner
+        self._entries(Fields(owner, names), path, lambda name: f"{path}.{name}")
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, path: str) -> None:
         if "param_groups" not in vars(optimizer):  # it only forwards to another
@@ -227,7 +387,3 @@ class Signature(Walk):
             entry, home = FirstState(optimizer, group, parameter, name), f"{path}[{name!r}]"
             self.objects[home], self.infos[home] = entry, entry.describe(self._mesh_label(parameter))
             self.notes[home] = self.infos[home].text
-
-
-def size_path(path: str, dim: int) -> str:
-    return f"{path}.size({dim})"

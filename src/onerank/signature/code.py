@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import gc
 import hashlib
 import importlib.util
 import inspect
@@ -9,6 +10,7 @@ import os
 import re
 import sys
 import sysconfig
+import time
 import traceback
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -21,6 +23,7 @@ from onerank._torch import overrides
 _LIBRARIES = frozenset(
     {"torch", "functorch", "pybind11_builtins", "onerank", "sympy", "mpmath", "numpy", "typing_extensions", "triton"}
 )
+_IF_NOT_YOURS = "if you cannot change that, compile only the modules that it calls, or set ONERANK_COMPILE=off"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -91,6 +94,29 @@ def source_hash(module: str) -> str:
         return "no source"
 
 
+def edits_since_import(module: str) -> str:
+    """Empty unless the module's functions are not those of its file, which then cannot vouch for them."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    try:
+        if file is None or os.stat(file).st_mtime < process_start():
+            return ""
+        in_file = set(map(code_hash, nested_code(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True))))
+    except (OSError, SyntaxError, ValueError):
+        in_file = set()
+    bodies = (each.__code__ for each in gc.get_objects() if type(each) is types.FunctionType)
+    stale = sorted({code_hash(body) for body in bodies if body.co_filename == file} - in_file)
+    return f", edited since its import {short_hash(str(stale).encode())}" if stale else ""
+
+
+@functools.cache
+def process_start() -> float:
+    """By the wall clock, and a little early rather than late."""
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(
+        Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19]
+    ) / os.sysconf("SC_CLK_TCK")
+    return time.time() - age - 1
+
+
 def global_names(code: types.CodeType) -> dict[str, bool]:
     """The globals that the code names, and whether all that it does with each is to call it."""
     names: dict[str, bool] = {}
@@ -99,6 +125,16 @@ def global_names(code: types.CodeType) -> dict[str, bool]:
             is_called = each.opname == "LOAD_GLOBAL" and bool((each.arg or 0) & 1)
             names[each.argval] = names.get(each.argval, True) and is_called
     return names
+
+
+def stored_names(code: types.CodeType) -> set[str]:
+    """The globals, cells and attributes that the code sets or deletes."""
+    kinds = ("GLOBAL", "DEREF", "ATTR", "NAME")
+    return {
+        each.argval
+        for each in dis.get_instructions(code)
+        if each.opname.startswith(("STORE_", "DELETE_")) and each.opname.endswith(kinds)
+    }
 
 
 def names_a_device(code: types.CodeType) -> bool:
@@ -129,12 +165,22 @@ def imported_modules(code: types.CodeType, package: str | None) -> list[str]:
 
 
 def _line(frames: Iterable[tuple[types.FrameType, int]], quote: bool) -> str:
-    for frame, number in frames:
-        if is_user_frame(frame):
-            file = frame.f_code.co_filename
-            text = quote and traceback.FrameSummary(file, number, "").line
-            return f"{os.path.basename(file)}:{number}" + (f", `{text}`" if text else "")
+    """With `quote` it is for an error. A line in an installed package then comes with the script's that led there."""
+    found = (pair for pair in frames if is_user_frame(pair[0]))
+    for frame, number in found:
+        file = frame.f_code.co_filename
+        text = quote and traceback.FrameSummary(file, number, "").line
+        line = f"{os.path.basename(file)}:{number}" + (f", `{text}`" if text else "")
+        if quote and _is_installed(frame):
+            own = _line((pair for pair in found if not _is_installed(pair[0])), quote=False)
+            package = module_name(frame.f_globals.get("__name__")).partition(".")[0]
+            line += f" (in {package}{own and f', called from {own}'}; {_IF_NOT_YOURS})"
+        return line
     return ""
+
+
+def _is_installed(frame: types.FrameType) -> bool:
+    return "site-packages" in frame.f_code.co_filename or "dist-packages" in frame.f_code.co_filename
 
 
 def user_line(quote: bool = False) -> str:
@@ -153,3 +199,23 @@ def definition_line(fn: Callable[..., Any]) -> str:
 
 def user_line_of(error: BaseException) -> str:
     return _line(reversed(list(traceback.walk_tb(error.__traceback__))), quote=True)
+
+
+def line_that_names(code: types.CodeType, name: str) -> str:
+    lines = (each.positions.lineno for each in dis.get_instructions(code) if each.argval == name and each.positions)
+    return f"{os.path.basename(code.co_filename)}:{next(filter(None, lines), code.co_firstlineno)}"
+
+
+def was_raised_on_purpose(error: BaseException) -> bool:
+    """By a `raise` or an `assert` in the user's code, or in PyTorch's public modules."""
+    last: Any = error.__traceback__
+    while last.tb_next:
+        last = last.tb_next
+    module = module_name(last.tb_frame.f_globals.get("__name__"))
+    is_raise = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return is_raise and (is_user_frame(last.tb_frame) or module.startswith("torch.nn"))
+
+
+def running_script() -> str:
+    """A hash of its path, so that an artifact holds no path."""
+    return short_hash(os.fsencode(os.path.abspath(getattr(sys.modules.get("__main__"), "__file__", None) or "")))

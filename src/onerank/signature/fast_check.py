@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from onerank._torch import ambient, meshes
+from onerank._torch import ambient, autograd, meshes
 from onerank._torch import tensors as torch_tensors
-from onerank.signature.arguments import Arguments
-from onerank.signature.call import Signature, size_path
+from onerank.signature.arguments import Arguments, Flattened
+from onerank.signature.call import Signature
 from onerank.signature.tensors import describe
 from onerank.signature.topology import mesh_identity
 from onerank.signature.values import indexed_device, is_number, plain_text
@@ -23,32 +23,42 @@ from onerank.signature.watch import ContainerWatch, TensorWatch, hook_tables
 class FastCheck:
     """Tensor arguments and gradients are new objects on each call. They are described anew, and never kept."""
 
-    def __init__(self, signature: Signature, arguments: Arguments, varying: Collection[str]) -> None:
-        self._varying, self._structure = set(varying), arguments.structure
+    def __init__(self, signature: Signature, varying: Collection[str]) -> None:
+        arguments = signature.arguments
+        self._varying, self._structure, self._unread = set(varying), arguments.structure, signature.unread
         self._dynamic, self._infos, self._device = signature.dynamic, signature.infos, signature.device
         self._labels, self._numbers = signature.topology.mesh_labels, signature.numbers
-        self._gradients, self._ambient = signature.gradients, _ambient()
-        self._fresh = fresh = _fresh_tensors(signature, arguments)
+        self._gradients = signature.gradients if signature.has_gradients else None
+        self._ambient = _ambient()
+        self._fresh = fresh = _fresh_tensors(signature)
         self._sharing = {path: first for path, first in signature.shared.items() if path in fresh}
         self._leaves = {path: None if path in fresh else leaf for path, leaf in arguments.leaves.items()}
-        self.objects = {path: value for path, value in signature.objects.items() if path not in fresh}
+        self.objects = {
+            path: value
+            for path, value in signature.objects.items()
+            if path not in fresh and path not in arguments.containers
+        }
         kept = {path: value for path, value in self.objects.items() if isinstance(value, torch.Tensor)}
         with_attributes = [each for each in kept.values() if each.requires_grad or torch_tensors.user_attributes(each)]
         tables: list[Any] = [table for each in with_attributes for table in (vars(each), *hook_tables(each))]
         self._tensors, self._containers = TensorWatch(kept), ContainerWatch(signature, varying, tables)
+        self._accumulators = signature.accumulators  # a node that nothing holds would be made anew, unwatched
         self.stale = False
 
-    def match(self, arguments: Arguments) -> tuple[dict[str, torch.Tensor], dict[str, Any]] | None:
-        """This call's new tensors and numbers by path, if nothing else about it is new."""
+    def match(self, arguments: Arguments) -> tuple[dict[str, Any], dict[str, Any]] | None:
+        """This call's new objects and numbers by path, if nothing else about it is new."""
         tensors: dict[str, torch.Tensor] = {}
         numbers: dict[str, Any] = {}
-        if _ambient() != self._ambient or not self._take_arguments(arguments, tensors, numbers):
+        if _ambient() != self._ambient or autograd.is_transforming():
+            return None
+        flat = arguments.flattened(lambda _, path: path in self._unread)
+        if not self._take_arguments(flat, tensors, numbers):
             return None
         self.stale = not (self._containers.unchanged() and self._tensors.unchanged())
         if self.stale or not self._take_gradients(tensors) or not self._check_fresh(tensors, numbers):
             return None
         stored = all(self._take_number(path, get(), numbers) for path, get in self._containers.numbers.items())
-        return (tensors, numbers) if stored else None
+        return (tensors | flat.containers, numbers) if stored else None
 
     def _take_number(self, path: str, value: Any, numbers: dict[str, Any]) -> bool:
         kind = type(self._numbers[path])
@@ -56,7 +66,7 @@ class FastCheck:
             numbers[path] = kind(value)
         return fits
 
-    def _take_arguments(self, arguments: Arguments, tensors: dict[str, Any], numbers: dict[str, Any]) -> bool:
+    def _take_arguments(self, arguments: Flattened, tensors: dict[str, Any], numbers: dict[str, Any]) -> bool:
         if arguments.structure != self._structure or arguments.leaves.keys() != self._leaves.keys():
             return False
         for path, leaf in arguments.leaves.items():
@@ -67,18 +77,22 @@ class FastCheck:
             elif path in self._varying:
                 fits = self._take_number(path, leaf, numbers)
             else:
-                fits = leaf is before or (
-                    (text := plain_text(leaf)) is not None
-                    and text == plain_text(before)
-                    and indexed_device(leaf) == indexed_device(before)
-                )
+                fits = leaf is before or _are_equal(leaf, before)
             if not fits:
                 return False
         return True
 
     def _take_gradients(self, tensors: dict[str, Any]) -> bool:
-        of_arguments = {path: each.grad for path, each in tensors.items() if each.is_leaf and each.grad is not None}
-        gradients = self._tensors.gradients() | of_arguments
+        if self._gradients is None:
+            return True
+        leaves = {path: each for path, each in tensors.items() if each.is_leaf}
+        if (trained := [each for each in leaves.values() if each.requires_grad]) and any(
+            each.before or each.after for each in autograd.accumulators_of(trained)
+        ):
+            return False
+        gradients = self._tensors.gradients() | {
+            path: each.grad for path, each in leaves.items() if each.grad is not None
+        }
         if gradients.keys() != self._gradients.keys():
             return False
         for owner, path in self._gradients.items():
@@ -102,22 +116,32 @@ class FastCheck:
                 return False
             if storages.setdefault(torch_tensors.storage_id(local), path) != self._sharing.get(path, path):
                 return False
-            for dim in dynamic:
-                numbers[size_path(path, dim)] = tensor.size(dim)
+            for name, size in info.measures(tensor, path).items() if dynamic else ():
+                if name in self._varying:
+                    numbers[name] = size
+                elif size != self._numbers[name]:
+                    return False
         return self._tensors.storages.isdisjoint(storages) and len(set(map(id, tensors.values()))) == len(tensors)
 
 
+def _are_equal(value: Any, other: Any) -> bool:
+    text = plain_text(value)
+    return text is not None and text == plain_text(other) and indexed_device(value) == indexed_device(other)
+
+
 def _has_extras(tensor: torch.Tensor) -> bool:
-    return any(hook_tables(tensor)) or bool(vars(tensor) and torch_tensors.user_attributes(tensor))
+    return (tensor.is_leaf and any(hook_tables(tensor))) or bool(vars(tensor) and torch_tensors.user_attributes(tensor))
 
 
 def _ambient() -> tuple[Any, ...]:
-    return ambient.ambient_state(), dist.group.WORLD, list(map(id, meshes.entered_meshes()))
+    modes = ambient.function_modes(), ambient.has_dispatch_mode()
+    return ambient.ambient_state(), dist.group.WORLD, list(map(id, meshes.entered_meshes())), modes
 
 
-def _fresh_tensors(signature: Signature, arguments: Arguments) -> set[str]:
+def _fresh_tensors(signature: Signature) -> set[str]:
     """The arguments and gradients that are tied to nothing that lasts."""
-    paths = {path for path in (*arguments.leaves, *signature.gradients.values()) if path in signature.infos}
-    paths = {path for path in paths - signature.revisited if not _has_extras(signature.objects[path])}
+    paths = {path for path in (*signature.arguments.leaves, *signature.gradients.values()) if path in signature.infos}
+    paths -= {*signature.revisited, *signature.accumulators}
+    paths = {path for path in paths if not _has_extras(signature.objects[path])}
     tied = {first for path, first in signature.shared.items() if path not in paths}
     return {path for path in paths if signature.shared.get(path) not in tied}

@@ -49,7 +49,7 @@ class Call:
         """`program` must have this call's key."""
         guards = program.guards
         signature, read_facts = self.extended(guards.reads)
-        if read_facts != guards.read_facts:
+        if list(read_facts.items()) != list(guards.read_facts.items()):
             return Fit(signature, {}, differences(guards.read_facts, read_facts), [])
         if found := _flattened_otherwise(program.flattened, signature.topology):
             return Fit(signature, {}, found, [])

@@ -30,6 +30,17 @@ class Fields:
             return ABSENT
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Measured:
+    """Shows a container's length as an attribute."""
+
+    container: Any
+
+    @property
+    def length(self) -> int:
+        return len(self.container)
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Slot:
     """One entry of a container."""

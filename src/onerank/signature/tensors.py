@@ -12,7 +12,11 @@ from torch.distributed.tensor import DTensor, Placement
 from onerank._torch import modules
 from onerank._torch import tensors as torch_tensors
 from onerank._torch.meshes import own_coordinate
+from onerank.program.differences import size_path
 from onerank.spmd.shards import Shards, stride_order, strides_in_order
+
+Dims = frozenset[int]
+ALL: Dims = frozenset([-1])  # every size, and any stride that the sizes do not imply
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +24,7 @@ class Memory:
     """How elements are laid out. A dense tensor is given by its order of dimensions, which suits any size."""
 
     order: tuple[int, ...] | None = None  # neither field: contiguous
-    strides: tuple[int, ...] | None = None
+    strides: tuple[int | None, ...] | None = None  # None where it is a number, like a size
 
     @staticmethod
     def of(shape: Sequence[int], strides: Sequence[int]) -> "Memory":
@@ -37,18 +41,25 @@ class Memory:
         return self.strides or strides_in_order(shape, self.order or range(len(shape)))
 
     def __str__(self) -> str:
-        return f"strides {self.strides}" if self.strides else f"strides in order {self.order}" if self.order else ""
+        return (
+            f"strides {self.strides}".replace("None", "?")
+            if self.strides
+            else f"strides in order {self.order}"
+            if self.order
+            else ""
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class TensorInfo:
-    shape: tuple[int | None, ...]  # None where it was marked dynamic
+    shape: tuple[int | None, ...]  # None where it is a number, which a program pins or takes as a symbol
     dtype: torch.dtype
     device: str
     memory: Memory
     is_parameter: bool = False
     requires_grad: bool = False
     is_leaf: bool = True
+    gradient_dtype: str = ""  # if it is not the tensor's own
     # For a DTensor:
     mesh: str | None = None
     placements: tuple[Placement, ...] = ()
@@ -67,12 +78,19 @@ class TensorInfo:
             "parameter" * self.is_parameter,
             "requires_grad" * self.requires_grad,
             "has a grad_fn" * (not self.is_leaf),
+            self.gradient_dtype and f"grad_dtype {self.gradient_dtype}",
             f"placements {self.placements}; on {self.mesh}" if self.mesh else "",
             self.shard_order,
             f"local {self.local_memory}" if self.local_memory != Memory() else "",
             f"local shape {self.local_shape}" if self.local_shape is not None else "",
         ]
         return "; ".join(filter(None, parts))
+
+    def measures(self, tensor: torch.Tensor, path: str) -> dict[str, int]:
+        """The sizes and strides that this description leaves out, by their paths."""
+        sizes = {size_path(path, dim): tensor.size(dim) for dim, size in enumerate(self.shape) if size is None}
+        strides = enumerate(self.memory.strides or ())
+        return sizes | {size_path(path, dim, "stride"): tensor.stride(dim) for dim, each in strides if each is None}
 
     def build(
         self,
@@ -91,23 +109,32 @@ class TensorInfo:
         return torch_tensors.wrap(allocate(local_shape, self.local_memory.strides_for(local_shape)), spec)
 
 
-def describe(tensor: torch.Tensor, mesh: str | None, dynamic: frozenset[int] = frozenset()) -> TensorInfo:
-    """`mesh` is the signature's label for a DTensor's mesh."""
+def describe(tensor: torch.Tensor, mesh: str | None, dynamic: Dims = frozenset()) -> TensorInfo:
+    """`mesh` is the signature's label for a DTensor's mesh. The sizes of the `dynamic` dimensions are left out."""
     sharding = None
     if isinstance(tensor, DTensor):
         spec, local = torch_tensors.spec_of(tensor), torch_tensors.inner_of(tensor)
         sharding = mesh, spec, own_coordinate(spec.mesh), local.shape, local.stride()
-    flags = isinstance(tensor, torch.nn.Parameter), tensor.requires_grad, tensor.is_leaf
+    flags = isinstance(tensor, torch.nn.Parameter), tensor.requires_grad, tensor.is_leaf, _gradient_dtype(tensor)
     return _describe(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, flags, dynamic, sharding)
+
+
+def _gradient_dtype(tensor: torch.Tensor) -> str:
+    is_special = tensor.requires_grad and tensor.is_leaf and tensor.grad_dtype != tensor.dtype
+    return str(tensor.grad_dtype) if is_special else ""
 
 
 @functools.lru_cache(4096)
 def _describe(
-    shape: torch.Size, strides: Any, dtype: Any, device: Any, flags: Any, dynamic: frozenset[int], sharding: Any
+    shape: torch.Size, strides: Any, dtype: Any, device: Any, flags: Any, dynamic: Dims, sharding: Any
 ) -> TensorInfo:
-    sizes = tuple(None if dim in dynamic else size for dim, size in enumerate(shape))
+    sizes = tuple(None if dynamic == ALL or dim in dynamic else size for dim, size in enumerate(shape))
     info = TensorInfo(sizes, dtype, device.type, Memory.of(shape, strides), *flags)
     if sharding is None:
+        if dynamic == ALL and info.memory.strides:  # those of a slice follow the sizes of what it was cut from
+            return dataclasses.replace(
+                info, memory=Memory(strides=tuple(None if each > 1 else each for each in strides))
+            )
         return info
     mesh, spec, coordinate, local_shape, local_strides = sharding
     implied = coordinate and Shards().local_shape(shape, spec.placements, spec.mesh.shape, coordinate)
@@ -117,6 +144,7 @@ def _describe(
     return dataclasses.replace(
         info,
         memory=order if info.memory.strides and not local_memory.strides and 0 not in strides else info.memory,
+        shape=sizes if dynamic != ALL or (tuple(local_shape) == implied and not local_memory.strides) else tuple(shape),
         mesh=mesh,
         placements=spec.placements,
         shard_order=torch_tensors.placement_flags(spec),
@@ -143,6 +171,7 @@ class FirstState:
             like,
             is_parameter=False,
             requires_grad=False,
+            gradient_dtype="",
             memory=Memory(like.memory.order),
             local_memory=Memory(like.local_memory.order),
         )

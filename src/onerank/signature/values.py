@@ -1,19 +1,28 @@
 """Descriptions of values that hold no tensors and need no walking."""
 
+import collections.abc
+import contextvars
 import datetime
 import decimal
 import enum
 import fractions
+import logging
 import operator
+import os
 import pathlib
+import pickle
+import random
 import re
+import threading
+import types
+import weakref
 from typing import Any
 
 import numpy as np
 import torch
 from torch.distributed.tensor import Placement
 
-from onerank.signature.code import module_name, short_hash
+from onerank.signature.code import is_library, module_name, short_hash
 
 _SHOWN_BY_REPR = (
     bool,
@@ -39,11 +48,39 @@ _SHOWN_BY_REPR = (
     type(None),
     type(...),
 )
+VIEWS_OF_DICTS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_INERT = (
+    collections.abc.Iterator,  # files too. Capture refuses to draw from these, and replays writes.
+    random.Random,
+    logging.Logger,
+    logging.LoggerAdapter,
+    type(os.environ),
+    type(threading.Lock()),
+    type(threading.RLock()),
+    types.GenericAlias,
+    types.UnionType,
+    type(NotImplemented),
+)
+_MOST_PICKLED_BYTES = 2**16
 
 
 def is_number(value: Any) -> bool:
     """Numbers stay out of the key: a program either pins them or takes them as inputs."""
     return isinstance(value, int | float) and not isinstance(value, bool | enum.Enum)
+
+
+def is_extended(value: Any) -> bool:
+    """Whether a number, a string or a tuple is of a class of the user's, and may have attributes."""
+    module = type(value).__module__
+    return hasattr(value, "__dict__") and not is_library(module) and not module.startswith("onerank")
+
+
+def behind_proxy(value: Any) -> Any:
+    """What a weak proxy stands for, or None if that is gone. Any other value is returned as it is."""
+    try:
+        return value.__repr__.__self__ if type(value) in weakref.ProxyTypes else value
+    except ReferenceError:
+        return None
 
 
 def class_name(kind: type) -> str:
@@ -85,3 +122,39 @@ def opaque_text(value: Any) -> str:
 def buffer_text(value: Any) -> str:
     array = np.asarray(value)
     return f"array of {array.dtype} {array.shape} with hash {short_hash(array.tobytes())}"
+
+
+def current_value(variable: contextvars.ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return None
+
+
+def is_inert(value: Any) -> bool:
+    """Whether an object that cannot be looked into has no state that a step could read, or is dealt with elsewhere."""
+    module = type(value).__module__
+    is_operator = module.startswith(("torch", "numpy"))
+    is_descriptor = hasattr(type(value), "__get__") or module.startswith(
+        ("typing", "__future__", "dataclasses", "_abc")
+    )
+    return not isinstance(value, torch.jit.ScriptFunction) and (
+        is_operator or is_descriptor or isinstance(value, _INERT) or type(value) is object
+    )
+
+
+def pickled_text(value: Any) -> str | None:
+    """A hash of the state that an object gives for pickling, if it gives any and that is small."""
+    if type(value).__module__.startswith(("multiprocessing", "ctypes", "_ctypes", "_io")):  # not theirs to give
+        return None
+    try:
+        state = pickle.dumps(value)
+    except Exception:
+        return None
+    return f"with hash {short_hash(state)}" if len(state) <= _MOST_PICKLED_BYTES else None
+
+
+def script_text(compiled: Any) -> str:
+    """A TorchScript function or method, with all that it calls."""
+    graph = re.sub(r"#.*|___torch_mangle_\d+\.", "", str(compiled.inlined_graph))  # without paths and serial numbers
+    return f"with hash {short_hash(graph.encode())}"

@@ -7,9 +7,14 @@ noted: a program lists the attributes of them that its trace *read*, and `read` 
 import array
 import collections
 import contextvars
+import enum
 import functools
+import gc
 import importlib
+import logging
+import operator
 import os
+import queue
 import sys
 import threading
 import types
@@ -21,14 +26,30 @@ import numpy as np
 import torch
 
 from onerank._torch import fsdp, triton
-from onerank._torch.overrides import stock_code
+from onerank._torch.overrides import stock_code, unswitched
 from onerank.program import sources
 from onerank.program.program import digest
-from onerank.signature import code
+from onerank.signature import code, library, limits
 from onerank.signature.holders import ABSENT, Fields, Slot, attributes_of, items_of
-from onerank.signature.values import buffer_text, class_name, is_number, opaque_text, plain_text
+from onerank.signature.memoised import is_memoised
+from onerank.signature.values import (
+    VIEWS_OF_DICTS,
+    behind_proxy,
+    buffer_text,
+    class_name,
+    current_value,
+    is_extended,
+    is_inert,
+    is_number,
+    opaque_text,
+    pickled_text,
+    plain_text,
+    script_text,
+)
 
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_POSTPONED = (dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque)
+_BOOKKEEPING = ("_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_", "func", "args", "keywords")
 
 
 class CompiledCallable:
@@ -42,18 +63,27 @@ class CompiledCallable:
 
 
 class Walk:
-    def __init__(self) -> None:
+    """With `is_legacy` it gives the facts of format version 1, which saw less and had more in its key."""
+
+    def __init__(self, is_legacy: bool = False) -> None:
+        self.is_legacy = is_legacy
         self.notes: dict[str, str] = {}
         self.numbers: dict[str, int | float] = {}
         self.objects: dict[str, Any] = {}
         self.revisited: set[str] = set()
         self.namespaces: dict[str, dict[str, Any]] = {}
-        self.results: dict[sources.CachedCall, Any] = {}
+        self.results: dict[sources.Read, Any] = {}  # of memoised calls
+        self.plain: set[str] = set()  # the paths whose facts are their values
+        self.unread: set[str] = set()  # containers that the step only writes to
+        self._postponed: list[str] | None = None if is_legacy else []  # containers, until `Contents` is read
+        self.postponed_paths: set[str] = set()  # of all containers of that kind
+        self._depth = 0
         # Where it all lies, for the fast path to look again and for capture to put fakes.
         self.containers: list[tuple[Any, str]] = []  # the mutable ones that were walked whole, with their paths
         self.lookups: list[Slot] = []  # single entries of other containers
         self.homes: dict[str, Slot] = {}  # of numbers and tuples, whose identity says nothing
         self.probes: list[Callable[[], Any]] = []
+        self.instances: list[Any] = []  # whose class and `__dict__` may be swapped
         self.noted: list[str] = []  # the paths of what counts only as far as it is read
         self.opaque: set[str] = set()  # the paths of objects whose insides cannot be seen
         self.strings: set[str] = set()
@@ -68,6 +98,7 @@ class Walk:
         match what:
             case sources.Global(module, name):
                 if (namespace := self.namespace(module)) is not None:
+                    self.objects[sources.GLOBALS.format(module)] = namespace
                     self._look_up(namespace, name, f"{module}::{name}")
             case sources.Attribute(path, name):
                 if path in self.objects:
@@ -87,11 +118,25 @@ class Walk:
                     self.probes.append(lambda: id(call()))
                     self.results[what] = call()
                     self.visit(self.results[what], f"{path}{args}")
+            case sources.Contents(unread):
+                postponed, self._postponed, self.unread = self._postponed, None, set(unread)
+                for path in postponed or ():
+                    self._contents(self.objects[path], path)
+            case sources.LibraryNames(module, owner, names):
+                self._library_names(module, owner, names)
+            case sources.LogLevel(path, name):
+                if logger := self.objects.get(path) if path else logging.getLogger(name):
+                    self._probe(
+                        f"the level of the logger {name!r}",
+                        lambda: str([logger.getEffectiveLevel(), logger.disabled, logging.root.manager.disable]),
+                    )
             case sources.Environment(name):
                 self.probes.append(getter := functools.partial(os.environ.get, name))
                 self.notes[f"os.environ[{name!r}]"] = "unset" if getter() is None else f"hash {digest(getter())}"
             case sources.SourceFile(module):
-                self.notes[f"source of {module}"] = code.source_hash(module)
+                self.notes[f"source of {module}"] = code.source_hash(module) + (
+                    "" if self.is_legacy else code.edits_since_import(module)
+                )
             case _:
                 raise TypeError(f"unknown read {what}")
 
@@ -111,6 +156,15 @@ class Walk:
         return None if found is None else name
 
     def visit(self, value: Any, path: str) -> None:
+        self._depth += 1
+        limits.check_extent(len(self.notes), self._depth, path)
+        value = value if self.is_legacy else behind_proxy(value)
+        self._visit(unswitched(value), path)
+        if not self.is_legacy and isinstance(value, int | float | str | tuple) and is_extended(value):
+            self._extension(value, path)
+        self._depth -= 1
+
+    def _visit(self, value: Any, path: str) -> None:
         if is_number(value):
             self.notes[path] = "a float" if isinstance(value, float) else "an int"
             self.numbers[path] = float(value) if isinstance(value, float) else int(value)
@@ -119,8 +173,14 @@ class Walk:
             self.revisited.add(first)
         elif (text := plain_text(value)) is not None:
             self.notes[path] = text
+            self.plain.add(path)
             if isinstance(value, str):
                 self.strings.add(value)
+            if isinstance(value, enum.Enum) and not self.is_legacy and not code.is_library(type(value).__module__):
+                self._paths[id(value)], self.objects[path] = path, value
+                self._class(type(value))
+                self.visit(value.value, f"{path}.value")
+                self._own_attributes(value, path)
         elif isinstance(value, type):
             self.notes[path] = self._class(value)
         elif isinstance(value, tuple | frozenset):
@@ -133,22 +193,27 @@ class Walk:
             self._paths[id(value)], self.objects[path] = path, value
             self._object(value, path)
 
+    def _extension(self, value: Any, path: str) -> None:
+        if not isinstance(value, enum.Enum):
+            self.notes[f"the class of {path}"] = self._class(type(value))
+            self._own_attributes(value, path)
+
     # Containers.
 
     def _object(self, value: Any, path: str) -> None:
         if isinstance(value, types.FunctionType):
             return self._function(value, path)
         self.notes[path] = self._class(type(value))
+        if not self.is_legacy and self._beyond_version_1(value, path):
+            return None
         match value:
-            case dict():
-                self._dict(value, path)
-                self._subclass_attributes(value, path)
-            case list() | collections.deque():
-                self._entries(value, path, lambda index: f"{path}[{index}]")
-                self._subclass_attributes(value, path)
-            case set():
-                self.containers.append((value, path))
-                self._members(value, path)
+            case dict() | list() | collections.deque() | set():
+                if is_left_out_of_key(value):
+                    self.postponed_paths.add(path)
+                if self._postponed is not None and path in self.postponed_paths:
+                    self._postponed.append(path)
+                else:
+                    self._contents(value, path)
             case types.ModuleType():
                 self.notes[path] = f"module {code.module_name(value.__name__)}"
                 if not code.is_library(value.__name__):
@@ -175,6 +240,51 @@ class Walk:
                 self._probe(path, functools.partial(buffer_text, value))
             case _:
                 self._instance(value, path)
+
+    def _beyond_version_1(self, value: Any, path: str) -> bool:
+        """Describe what the first release did not look into. Says whether that was all of the value."""
+        match value:
+            case _ if isinstance(value, VIEWS_OF_DICTS):
+                self.visit(gc.get_referents(value)[0], f"{path}.mapping")
+            case contextvars.ContextVar():
+                self.probes.append(lambda: id(current_value(value)))
+                self.visit(current_value(value), f"{path}.get()")
+            case np.ndarray() if value.dtype.hasobject:
+                self._probe(f"{path}.shape", lambda: str(value.shape))
+                self.probes.append(value.tobytes)  # the addresses of its items
+                self.visit(tuple(value.flat), f"{path}.flat")
+            case functools.partial() | functools.partialmethod():
+                self.visit((value.func, value.args, value.keywords), f"{path}.partial")
+                self._own_attributes(value, path)
+            case memoryview():
+                self._probe(path, functools.partial(buffer_text, value))
+            case np.ndarray() | bytearray() | array.array():
+                self._own_attributes(value, path)
+                return False
+            case _:
+                return False
+        return True
+
+    def _own_attributes(self, value: Any, path: str) -> None:
+        """Those that are not its base class's bookkeeping."""
+        names = tuple(name for name in getattr(value, "__dict__", ()) if name not in _BOOKKEEPING)
+        self._entries(Fields(value, names), path, lambda name: f"{path}.{name}")
+
+    def _contents(self, container: Any, path: str) -> None:
+        if path in self.unread:
+            return
+        limits.check_length(container, path)
+        if isinstance(container, set):
+            self.containers.append((container, path))
+            return self._members(container, path)
+        if isinstance(container, dict):
+            self._dict(container, path)
+        else:
+            self._entries(container, path, lambda index: f"{path}[{index}]")
+        self._subclass_attributes(container, path)
+        if not self.is_legacy and isinstance(container, collections.defaultdict | collections.deque):
+            option = "default_factory" if isinstance(container, dict) else "maxlen"
+            self._look_up(Fields(container, (option,)), option, f"{path}.{option}")
 
     def _entry(self, holder: Any, key: Any, value: Any, path: str) -> None:
         if is_number(value) or isinstance(value, tuple):
@@ -210,6 +320,7 @@ class Walk:
             self.visit(tuple(ordered), f"{path} members")
 
     def _immutable(self, value: Any, path: str) -> None:
+        limits.check_length(value, path)
         self.notes[path] = f"{self._class(type(value))} of {len(value)}"
         if isinstance(value, frozenset):
             return self._members(value, path)
@@ -239,6 +350,7 @@ class Walk:
             self.visit(function.__defaults__, f"{path}.__defaults__")
         else:
             self.hashed.add(body)
+            self.probes.append(functools.partial(getattr, function, "__code__"))
             while self.namespaces.setdefault(module, function.__globals__) is not function.__globals__:
                 module += "'"
             self._entries(Fields(function, ("__defaults__", "__kwdefaults__")), path, lambda name: f"{path}.{name}")
@@ -257,9 +369,21 @@ class Walk:
             self.visit(method.__func__, f"{path}.__func__")
         self.visit(owner, "self" if path == "<step>" and "self" not in self.notes else f"{path}.__self__")
 
+    def _library_names(self, module: str, qualified_name: str, names: tuple[str, ...]) -> None:
+        if (owner := library.owner_named(module, qualified_name)) is None:
+            return
+        for name in names:
+            value, path = library.look_up(owner, name), ".".join(filter(None, (module, qualified_name, name)))
+            if library.is_foreign(value):
+                self.visit(value, path)
+            elif other := library.other_name(value, name):
+                self.notes[path] = f"the function {other}"
+        if present := [name for name in names if library.look_up(owner, name) is not None]:
+            self.probes.append(functools.partial(operator.attrgetter(*present), owner))
+
     def _class(self, kind: type) -> str:
         name = class_name(kind)
-        if code.is_library(kind.__module__) and all(code.is_library(base.__module__) for base in kind.__mro__):
+        if all(map(self._is_library_class, kind.__mro__)):
             if issubclass(kind, torch.nn.Module) and id(kind) not in self._paths:  # its `forward` may be patched
                 self._paths[id(kind)] = f"class {name}"
                 owner = next(base for base in kind.__mro__ if "forward" in vars(base))
@@ -275,44 +399,65 @@ class Walk:
             self.noted.append(path)
         return name
 
+    def _is_library_class(self, kind: type) -> bool:
+        return code.is_library(kind.__module__) if self.is_legacy else library.is_library_class(kind)
+
     def _probe_class(self, kind: type, path: str) -> None:
         """A new attribute may override one that the trace read from a base."""
         names = [name for name, value in vars(kind).items() if not name.startswith("__") or callable(value)]
         self.notes[path] = f"attributes with hash {digest(sorted(names))}"
-        self.probes.append(vars(kind).__len__)
+        self.probes += [vars(kind).__len__, functools.partial(getattr, kind, "__bases__")]
 
     def _instance(self, value: Any, path: str) -> None:
         kind = type(value)
         if is_memoised(value):
             self.visit(value.__wrapped__, f"{path}.__wrapped__")
-            return self.opaque.add(path)
+            return None
         package = kind.__module__.partition(".")[0]
-        is_standard = package in sys.stdlib_module_names and package not in ("argparse", "collections", "contextlib")
+        transparent = "argparse", "collections", "contextlib", *["weakref"] * (not self.is_legacy)
+        is_standard = package in sys.stdlib_module_names and package not in transparent and self._is_library_class(kind)
         is_native = kind.__flags__ & _IMMUTABLE_TYPE or "pybind11" in type(kind).__name__
         is_internal = (
             kind.__module__.startswith(("torch._", "numpy")) or fsdp.is_state(value) or triton.is_kernel(value)
         )
         if is_standard or is_native or is_internal:
             self.notes[path] += f" {opaque_text(value)}"
-            return self.opaque.add(path)
+            return self._opaque(value, path)
         slots = [name for base in kind.__mro__ for name, each in vars(base).items() if _is_slot(name, each)]
         if slots:
             self._entries(Fields(value, tuple(slots)), path, lambda name: f"{path}.{name}")
         if not kind.__dictoffset__:
-            return self.opaque.add(path)
+            return None
+        self.instances.append(value)
         for name, attribute in list(attributes_of(value).items()):
             if isinstance(attribute, torch.nn.Module | torch.optim.Optimizer):  # these tell pipeline stages apart
                 self.read(sources.Attribute(path, name))
         self.noted.append(path)
+
+    def _opaque(self, value: Any, path: str) -> None:
+        """Fail closed: take what pickling would keep of it, or else have the trace warn."""
+        if self.is_legacy or is_inert(value) or fsdp.is_state(value) or triton.is_kernel(value):
+            return
+        if isinstance(value, torch.jit.ScriptFunction):
+            self.notes[f"{path}.graph"] = script_text(value)
+        elif isinstance(value, queue.Queue | threading.Event):
+            self.noted.append(path)
+        elif pickled_text(value) is None:
+            self.opaque.add(path)
+        else:
+            self._probe(f"{path} state", lambda: pickled_text(value) or "unknown")
 
     def _subclass_attributes(self, value: Any, path: str) -> None:
         if not code.is_library(type(value).__module__) and (table := getattr(value, "__dict__", value)) is not value:
             self._entries(table, path, lambda name: f"{path}.{name}")
 
 
-def is_memoised(value: Any) -> bool:
-    """Whether `functools.lru_cache` made it."""
-    return hasattr(type(value), "cache_clear") and hasattr(value, "cache_info")
+def is_left_out_of_key(container: Any) -> bool:
+    """A step may only write to it, which shows once it is traced. Modules stay in: they tell pipeline stages apart."""
+    items = container.values() if isinstance(container, dict) else container
+    return type(container) in _POSTPONED and not isinstance(
+        next(iter(items), None), torch.nn.Module | torch.optim.Optimizer
+    )
 
 
 def _rough_name(value: Any) -> str:

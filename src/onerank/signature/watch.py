@@ -3,6 +3,7 @@
 There are thousands, so they are compared by fingerprint where that works, and otherwise in bulk by C loops.
 """
 
+import collections
 import functools
 import itertools
 import operator
@@ -15,9 +16,10 @@ from torch.distributed.tensor import DTensor
 from onerank._torch import fingerprints
 from onerank._torch import tensors as torch_tensors
 from onerank.signature.call import Signature
-from onerank.signature.holders import ABSENT, Fields
+from onerank.signature.holders import ABSENT, Fields, attributes_of
 
 _HOOK_GETTERS = [operator.attrgetter(name) for name in torch_tensors.HOOK_TABLES]
+_GRADIENT_DTYPE = operator.attrgetter("grad_dtype")
 _TENSOR_GETTERS = [*_HOOK_GETTERS, operator.attrgetter("is_leaf")]
 
 
@@ -68,14 +70,18 @@ class ContainerWatch:
                 lookups += [(holder, name) for name in holder.names]
             elif id(holder) in with_inputs:
                 lookups += [(holder, key) for key in (holder if isinstance(holder, dict) else range(len(holder)))]
-                self._probes.append(holder.__len__)
+                self._probes.append(functools.partial(list, holder) if isinstance(holder, dict) else holder.__len__)
             elif isinstance(holder, dict):
                 dicts.append(holder)
+                if isinstance(holder, collections.OrderedDict) and len(holder) > 1:  # it keeps its order apart
+                    others.append(collections.OrderedDict.keys(holder))
             else:
                 others.append(holder)
         self._dicts = _Views([*map(dict.keys, dicts), *map(dict.values, filter(None, dicts))])
         self._fingerprint = fingerprints.of_dicts(dicts)
         self._others = _Views(others)
+        self._instances = signature.instances
+        self._kinds, self._tables = list(map(type, self._instances)), list(map(attributes_of, self._instances))
         self._getters = [_getter(holder, key) for holder, key in lookups if (id(holder), key) not in inputs]
         self._found = list(map(operator.call, self._getters))
         self._probed = list(map(operator.call, self._probes))
@@ -84,6 +90,8 @@ class ContainerWatch:
         return (
             self._dicts_unchanged()
             and self._others.unchanged()
+            and list(map(type, self._instances)) == self._kinds
+            and _identical(map(vars, self._instances), self._tables)
             and list(map(operator.call, self._probes)) == self._probed
             and _identical(map(operator.call, self._getters), self._found)
         )
@@ -111,8 +119,13 @@ class TensorWatch:
         self._kept = [each.untyped_storage() for each in self._locals]  # so that no other takes their ids
         self.storages = set(self._storages)
         self._fingerprint = fingerprints.of_tensors(self._all)
+        self._trained = [each for each in self._tensors if each.requires_grad and each.is_leaf]
+        self._gradient_dtypes = list(map(_GRADIENT_DTYPE, self._trained))
 
     def unchanged(self) -> bool:
+        return self._metadata_unchanged() and list(map(_GRADIENT_DTYPE, self._trained)) == self._gradient_dtypes
+
+    def _metadata_unchanged(self) -> bool:
         if self._fingerprint and self._fingerprint.matches():
             return True
         same = self._same_metadata(*self._all) and _identical(self._identities(), self._parts)

@@ -1,0 +1,131 @@
+"""The insides of autograd: its nodes' hooks, its engine, and the transforms and hooks around a call."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
+from torch.distributed.tensor import DTensor
+
+from onerank._torch.overrides import Overrides
+
+_native: Any = torch._C._autograd
+
+
+@dataclasses.dataclass(frozen=True)
+class Accumulator:
+    """The node that adds to a leaf's `.grad`, with its live tables of Python hooks."""
+
+    node: Any
+    before: dict[int, Any]
+    after: dict[int, Any]
+
+
+class _Edges(torch.autograd.Function):
+    """Reaches the nodes of many tensors with no op, which for a DTensor would import the tracer."""
+
+    @staticmethod
+    def forward(ctx: Any, *_: torch.Tensor) -> torch.Tensor:
+        return torch.empty(0, device="cpu")
+
+
+def accumulators_of(leaves: Sequence[torch.Tensor]) -> list[Accumulator]:
+    def table(register: Callable[..., Any]) -> dict[int, Any]:
+        with register(print) as handle:  # a node shows its table only to a new hook
+            return handle.hooks_dict_ref()
+
+    with torch.inference_mode(False), torch.enable_grad():
+        anchor = _Edges.apply(*leaves)
+    nodes = [node for node, _ in anchor.grad_fn.next_functions] if leaves else []
+    return [
+        Accumulator(node, *((table(node.register_prehook), table(node.register_hook)) if node else ({}, {})))
+        for node in nodes
+    ]
+
+
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    return _native._top_saved_tensors_default_hooks(True)
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    suspended = []
+    while hooks := saved_tensor_hooks():
+        suspended.append(hooks)
+        _native._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(suspended):
+            _native._push_saved_tensors_default_hooks(*hooks)
+
+
+def is_transforming() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def without_transforms() -> contextlib.AbstractContextManager[Any]:
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack()
+
+
+def transform_of(tensor: torch.Tensor) -> str | None:
+    """What makes this more than a tensor, in words."""
+    if not is_transforming():
+        return None
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return "a transform of `torch.func`"
+    return "forward-mode differentiation" if forward_ad.unpack_dual(tensor).tangent is not None else None
+
+
+def watch_gradients(
+    overrides: Overrides, on_grad: Callable[[], None], on_backward: Callable[[list[Any], bool], None]
+) -> None:
+    """Call `on_grad` before each use of a traced `.grad`, and `on_backward(nodes, is_kept)` before each pass."""
+    stock: Any = vars(torch._C.TensorBase)["grad"]
+
+    def preceded(function: Callable[..., Any]) -> Callable[..., Any]:
+        def access(*args: Any) -> Any:
+            on_grad()
+            return function(*args)
+
+        return overrides.switch(access, function)
+
+    def backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        keep_graph = args[1] if len(args) > 1 else kwargs["keep_graph"]
+        on_backward([each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in roots], keep_graph)
+        return original(roots, *args, **kwargs)
+
+    for kind in (FakeTensor, DTensor):
+        overrides.attribute(
+            kind, "grad", property(preceded(stock.__get__), preceded(stock.__set__), preceded(stock.__delete__))
+        )
+    original = overrides.function(torch.autograd.graph, "_engine_run_backward", backward)
+
+
+def versions_kept(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """Writes to these within the block do not count as changes."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(each for each in tensors if not each.is_inference()))
+
+
+def node_number() -> int:
+    """That of the node which is running, in a backward pass, and else of the newest node."""
+    node = torch._C._current_autograd_node()
+    return node._sequence_nr() if node else _native._get_sequence_nr() - 1
+
+
+def current_pass() -> int:
+    """Tells nested backward passes apart. It is -1 outside any."""
+    return torch._C._current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def node_class_of(function: Any) -> type:
+    return function._backward_cls

@@ -1,0 +1,63 @@
+"""Which functions and methods of PyTorch and other libraries a trace depended on, in case somebody replaces one."""
+
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from onerank.program.sources import LibraryNames
+from onerank.signature import code, library
+from onerank.signature.call import Signature
+
+# Their public modules hold what models are written in. The rest is PyTorch's own machinery.
+_MODEL_CODE = (
+    "torch.nn.",
+    "torch.optim.",
+    "torch.utils.checkpoint",
+    "torch.functional",
+    "torch.amp.",
+    "torch.distributions.",
+)
+_OPERATORS = [name for name in vars(torch.Tensor.__base__) if name.startswith("__") and name not in vars(object)]
+
+
+def library_reads(
+    signature: Signature, users: Mapping[types.CodeType, str], theirs: Mapping[types.CodeType, str]
+) -> list[LibraryNames]:
+    """Call it once every override is undone."""
+    ran = {body: module for body, module in theirs.items() if module.startswith(_MODEL_CODE)}
+    names = (
+        {name for body in (*users, *ran) for name in (*body.co_names, body.co_name)} | signature.strings | {*_OPERATORS}
+    )
+    objects = signature.objects.values()
+    owners: list[Any] = [torch, torch.Tensor, DTensor, *filter(None, map(sys.modules.get, sorted(set(ran.values()))))]
+    owners += [each for each in objects if isinstance(each, types.ModuleType)]
+    kinds = dict.fromkeys(type(each) for each in objects if isinstance(each, torch.nn.Module | torch.optim.Optimizer))
+    owners += [base for kind in kinds for base in kind.__mro__[:-1]]
+    found: dict[tuple[str, str], tuple[str, ...]] = {}
+    for owner in owners:  # which grows meanwhile
+        place = (owner.__module__, owner.__qualname__) if isinstance(owner, type) else (owner.__name__, "")
+        if place in found or not _is_always_loaded(place[0]) or library.owner_named(*place) is not owner:
+            continue
+        is_tensor = owner in (torch.Tensor, DTensor)
+        values = {
+            name: library.look_up(owner, name)
+            for name in sorted(names if is_tensor else names.intersection(vars(owner)))
+        }
+        found[place] = tuple(
+            name
+            for name, each in values.items()
+            if callable(each)
+            and name not in ("__class__", "__init_subclass__", "__subclasshook__", "__getattribute__", "__new__")
+        )
+        owners += [each for each in values.values() if isinstance(each, types.ModuleType)]
+    return [LibraryNames(*place, names) for place, names in sorted(found.items()) if names]
+
+
+def _is_always_loaded(module: str) -> bool:
+    """A library's public module. A private one, such as the tracer's, may be absent on a rank that only loads."""
+    is_machinery = "._" in module or module.startswith(("onerank", "torch.fx", "torch.compiler", "sys", "builtins"))
+    return code.is_library(module) and not is_machinery

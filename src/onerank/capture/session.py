@@ -1,0 +1,366 @@
+"""One trace of a step: sets up every override, runs the function, and gathers what a program needs."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+
+from onerank._torch import ambient, autograd, modules, ops, sharding
+from onerank._torch import symbols as symbolic
+from onerank._torch.overrides import Overrides, log_with_stock_functions
+from onerank.capture import numbers
+from onerank.capture.backward import Backward, nodes_behind
+from onerank.capture.branches import CARRIED, Branches, Unanswered, as_output, taking_over, used_by, variables_of
+from onerank.capture.collectives import Collectives
+from onerank.capture.ddp import Replicas
+from onerank.capture.effects import Effects
+from onerank.capture.fakes import Fakes
+from onerank.capture.fsdp import ShardedModules
+from onerank.capture.libraries import library_reads
+from onerank.capture.memory import DirectAccess
+from onerank.capture.origins import Origins
+from onerank.capture.output import Output
+from onerank.capture.randomness import Randomness
+from onerank.capture.rank_queries import RankQueries
+from onerank.capture.reads import Reads
+from onerank.capture.recorder import Recorder
+from onerank.capture.results import ResultDescriber
+from onerank.capture.schedulers import Schedulers
+from onerank.capture.shape_rules import ShapeRules
+from onerank.capture.streams import Streams
+from onerank.capture.symbol_table import SymbolTable
+from onerank.capture.text import Texts
+from onerank.capture.unwatched import Unwatched
+from onerank.capture.write_only import WasRead
+from onerank.errors import RANK_AS_INDEX, Error, Refusal
+from onerank.graph.ir import Formula, Graph, Op, Symbol, Value
+from onerank.graph.liveness import live_ops
+from onerank.program import results, sources
+from onerank.program.program import BACKWARD, MAIN, Condition, Differentiable, Entry
+from onerank.signature.arguments import Arguments
+from onerank.signature.call import Signature
+from onerank.signature.code import was_raised_on_purpose
+from onerank.signature.position import RankPosition
+from onerank.signature.walk import CompiledCallable
+from onerank.spmd.redistribute import Redistributor
+
+_MOST_WRONG_GUESSES = 3  # that a container is only written
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    fn: Callable[..., Any]
+    arguments: Arguments
+    symbolic: Collection[str]  # numbers to take as inputs, beyond those that always are
+    rank: int  # to trace as, which need not be this process's
+    answers: tuple[int, ...] = ()  # to its branches on data so far
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    symbolic: frozenset[str]
+    concrete: frozenset[type] = frozenset()  # kinds of number that stay plain values; `str` for those in text
+    unread: frozenset[str] = frozenset()  # containers that are taken to be only written
+    wrong_guesses: int = 0
+    may_guess: bool = True  # at counters and such containers
+    branches_within_ops: bool = False
+    keeps_saved_tensor_hooks: bool = False
+    keeps_errors: bool = False  # whatever the step raises is its result
+    no_backward: str = ""  # why its caller's backward pass cannot be traced
+
+
+class TryAgain(BaseException):
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    graphs: list[Graph]  # their inputs are named by their paths
+    entries: list[Entry]  # but for what follows from the graphs
+    signature: Signature
+    reads: tuple[sources.Read, ...]
+    symbols: dict[str, sources.Source]
+    values: dict[str, Any]
+    conditions: tuple[Condition, ...]
+    groups: dict[str, sources.GroupRef]
+    flattened: tuple[sources.FlatMesh, ...]
+    trail: str
+    warnings: list[str]
+
+
+@dataclasses.dataclass
+class _Part:
+    """An entry point, while it is traced."""
+
+    start: int
+    end: int
+    outputs: list[Value | Formula]
+    entry: Entry
+
+
+class Session:
+    def __init__(self, request: Request, attempt: Attempt) -> None:
+        self._request, self._attempt, self._overrides = request, attempt, Overrides()
+        self._signature = signature = Signature()
+        signature.varying.update(attempt.symbolic)
+        self._symbols = SymbolTable(RankPosition(signature.topology, request.rank), attempt.concrete)
+        self._origins = Origins(signature.path_of)
+        self._recorder = recorder = Recorder(self._symbols, self._origins)
+        self._fakes = fakes = Fakes(signature, recorder, self._overrides)
+        self._ranks = RankQueries(signature.topology, recorder)
+        self._collectives = Collectives(recorder, self._ranks)
+        self._rules = Redistributor(self._symbols, self._collectives)
+        self._sharded = ShardedModules(fakes, self._rules, self._collectives, lambda: self._is_leaving)
+        self._streams, self._memory, self._unwatched = (
+            Streams(recorder),
+            DirectAccess(recorder, fakes),
+            Unwatched(recorder),
+        )
+        self._branches = Branches(recorder, request.answers, attempt.branches_within_ops)
+        self._texts = Texts(recorder, is_concrete=str in attempt.concrete)
+        self._output = output = Output(self._texts, self._overrides)
+        self.reads = reads = Reads(fakes, self._ranks, self._overrides)
+        self.effects = Effects(fakes, output.log, reads.read)
+        schedulers = Schedulers(fakes, output.log, self._overrides)
+        reads.on_noted, reads.before_attribute = schedulers.note, schedulers.check_read
+        output.read, output.path_of, output.on_file_read = (
+            reads.read,
+            fakes.path_of,
+            lambda: self._unwatched.note("a file"),
+        )
+        fakes.stand_ins = self._streams.stand_in, output.stand_in
+        self._hooks_left_out = not attempt.keeps_saved_tensor_hooks and autograd.saved_tensor_hooks() is not None
+        self._is_leaving = self._checks_for_nans = False
+        self._used_roots: list[Any] = []
+
+    @property
+    def interruption(self) -> BaseException | None:
+        return self._fakes.interception.interruption
+
+    @property
+    def sizes(self) -> set[str]:
+        return self._signature.sizes
+
+    @property
+    def has_branched(self) -> bool:
+        return bool(self._request.answers) and self._branches.are_all_used
+
+    def symbolic_kinds(self) -> set[type]:
+        return set(map(type, self._symbols.values.values()))
+
+    def run(self) -> Trace:
+        contents = sources.Contents(tuple(sorted(self._attempt.unread)))
+        with self._overrides as stack, ambient.isolated():
+            stack.enter_context(ambient.without_dispatch_modes())
+            if self._hooks_left_out:
+                stack.enter_context(autograd.without_saved_tensor_hooks())
+            with ambient.without_modes():
+                self._install()
+            self.reads.found[contents] = None
+            call = self._fakes.call(self._request.fn, self._request.arguments, contents)
+            with ops.plain_eager(), self._symbols.env.faking(), self._recorder:
+                parts = self._parts(call)
+            self.reads.finish()
+            self._memory.finish()
+        with ambient.without_modes():
+            return self._gather(*parts)
+
+    def _install(self) -> None:
+        overrides, recorder = self._overrides, self._recorder
+        overrides.method(CompiledCallable, "is_traced", lambda _: True)
+        overrides.method(torch, "set_anomaly_enabled", self._note_anomaly_mode)
+        log_with_stock_functions(overrides)
+        numbers.install(overrides, recorder)
+        symbolic.allow_symbolic_dtensors(overrides)
+        autograd.watch_gradients(overrides, self._read_gradients, self._before_backward)
+        self._sharded.install(overrides, self._read_gradients)
+        for part in (
+            self._origins,
+            self._ranks,
+            self._collectives,
+            self._streams,
+            self._memory,
+            self._branches,
+            self._texts,
+            self._unwatched,
+            Replicas(recorder, self._collectives, lambda: self._is_leaving),
+            Randomness(recorder, self._ranks, self._collectives),
+            ShapeRules(recorder),
+        ):
+            part.install(overrides)
+        self._output.install()
+        sharding.isolate_propagation(overrides, recorder.paused)
+        sharding.override_shard_rules(overrides, self._rules)
+        modules.update_one_tensor_at_a_time(overrides)
+        self._fakes.interception.wrap_signal_handlers()
+
+    def _note_anomaly_mode(self, is_on: bool, checks_nans: bool = True) -> None:
+        self._checks_for_nans |= is_on and checks_nans
+
+    def _read_gradients(self) -> None:
+        self.reads.read_now(sources.Gradients())
+
+    def _before_backward(self, roots: list[Any], keeps_graph: bool) -> None:
+        if not self._is_leaving:
+            if self._hooks_left_out:
+                self._try_again(keeps_saved_tensor_hooks=True)
+            self._read_gradients()
+            self._used_roots += [] if keeps_graph else roots
+
+    def _try_again(self, **changes: Any) -> None:
+        raise TryAgain(dataclasses.replace(self._attempt, **changes))
+
+    @contextlib.contextmanager
+    def _running_the_step(self) -> Iterator[None]:
+        """What the step's own `except` swallows is raised all the same."""
+        try:
+            with self._origins.watching_optimizers(), self.reads.following():
+                yield
+        except (Unanswered, WasRead):
+            pass
+        if path := self.effects.was_read:
+            unread = self._attempt.unread - {path} if self._attempt.wrong_guesses < _MOST_WRONG_GUESSES else frozenset()
+            self._try_again(unread=unread, wrong_guesses=self._attempt.wrong_guesses + 1)
+        if error := self.interruption or self._recorder.refusal or self.reads.swallowed:
+            raise error
+
+    def _parts(self, call: Callable[[], Any]) -> tuple[_Part, _Part | None, Backward | None]:
+        returned, raises = None, False
+        with self._running_the_step():
+            try:
+                returned = call()
+            except Exception as error:
+                is_the_steps = self._attempt.keeps_errors or was_raised_on_purpose(error)
+                if not (self.has_branched and is_the_steps) or isinstance(error, (Error, *symbolic.NEEDS_DATA)):
+                    raise
+                returned, raises = error.with_traceback(None), True
+        with ambient.without_function_modes():
+            branches = self._branches
+            if branches.branch and branches.end is not None:
+                self._guess(only_counters=True)
+                return _Part(branches.start, branches.end, branches.outputs, _entry(branch=branches.branch)), None, None
+            self._guess()
+            describer = ResultDescriber(self._fakes, self._ranks, self._texts)
+            main = self._finish(
+                branches.start, describer, returned, raises=raises, no_backward=self._attempt.no_backward
+            )
+            if not self._texts.are_all_used and str not in self._attempt.concrete:
+                self._try_again(concrete=self._attempt.concrete | {str})
+            if raises or self._attempt.no_backward:
+                return main, None, None
+            backward = Backward(self._fakes, describer, nodes_behind(self._used_roots) if describer.computed else set())
+            return (main, self._trace_backward(backward), backward) if backward.outputs else (main, None, None)
+
+    def _guess(self, only_counters: bool = False) -> None:
+        """A counter that is pinned, or a growing list that is looked into, would cost a program for each call."""
+        if self._attempt.may_guess and int not in self._attempt.concrete:
+            counters, grown = self.effects.counters(), set() if only_counters else self.effects.grown()
+            if counters or grown:
+                self._try_again(symbolic=self._attempt.symbolic | counters, unread=frozenset(grown), may_guess=False)
+
+    def _finish(self, start: int, describer: ResultDescriber, returned: Any, **details: Any) -> _Part:
+        for each in (self._collectives, self._sharded, self._streams):
+            each.finish()
+        self._recorder.record_flags()
+        effects = self.effects.describe(describer, self._origins.stepped)
+        result = describer.describe(returned, "The step's result")
+        return _Part(
+            start, len(self._recorder.ops), describer.outputs, _entry(result=result, effects=tuple(effects), **details)
+        )
+
+    def _trace_backward(self, backward: Backward) -> _Part:
+        """If it fails, the step still compiles: nobody may want that pass."""
+        start, self._is_leaving, gradients = len(self._recorder.ops), True, None
+        try:
+            with contextlib.ExitStack() as stack, self._running_the_step():
+                for each in self._fakes.tensors.values():
+                    stack.enter_context(each.without_hooks())
+                gradients = backward.run()
+            if gradients is None:
+                raise Refusal("it branches on data. Call `backward()` inside the step.")
+            return self._finish(start, ResultDescriber(self._fakes, self._ranks, self._texts), gradients)
+        except Exception as error:
+            if error is self.interruption or (
+                not isinstance(error, Error) and self.symbolic_kinds() - self._attempt.concrete
+            ):
+                raise
+            raise TryAgain(dataclasses.replace(self._attempt, no_backward=str(error))) from None
+
+    def _gather(self, main: _Part, later: _Part | None, backward: Backward | None) -> Trace:
+        recorder, symbols, ranks, reads = self._recorder, self._symbols, self._ranks, self.reads
+        for path, first in self._signature.shared.items():
+            recorder.inputs[path].alias = f"storage of {first}"
+        if recorder.device and reads.names_a_device:
+            symbols.pin_device(recorder.device.index)
+        ops_of = {id(part): recorder.finished_ops(part.start, part.end) for part in (main, later) if part}
+        conditions = symbols.finish()
+        graphs = []
+        if later and backward:
+            ops_later = backward.with_absent_gradients_cleared(ops_of[id(later)], recorder.inputs.values())
+            graphs.append(self._graph(BACKWARD, later, ops_later, backward.given))
+            saved = {
+                name: each
+                for name, each in variables_of(recorder.ops[: later.start]).items()
+                if name in set(later.entry.carried)
+            }
+            main.outputs += map(as_output, saved.values())
+            found = Differentiable(
+                backward.outputs,
+                backward.tangents,
+                tuple(backward.sources),
+                tuple(backward.sources.values()),
+                tuple(saved),
+                backward.rewritten,
+            )
+            main.entry = dataclasses.replace(main.entry, differentiable=found)
+        graphs.insert(0, self._graph(MAIN, main, ops_of[id(main)], {}))
+        self._unwatched.finish(self._signature, reads.users_code)
+        warnings = list(self._unwatched.warnings)
+        if line := self._branches.rank_as_index:
+            warnings.append(f"{line}: {RANK_AS_INDEX}")
+        return Trace(
+            graphs=graphs,
+            entries=[
+                dataclasses.replace(part.entry, checks_for_nans=self._checks_for_nans) for part in (main, later) if part
+            ],
+            signature=self._signature,
+            reads=(
+                *reads.found,
+                *library_reads(self._signature, reads.users_code, reads.library_code),
+                sources.Settings(),
+            ),
+            symbols=symbols.sources,
+            values=symbols.values,
+            conditions=conditions,
+            groups=ranks.groups,
+            flattened=tuple(ranks.flattened),
+            trail=self._branches.trail,
+            warnings=warnings,
+        )
+
+    def _graph(self, name: str, part: _Part, ops: list[Op], given: dict[str, Value | Symbol]) -> Graph:
+        """It takes over what it needs of the ops before it. Only what survives pruning counts."""
+        recorder = self._recorder
+        graph = Graph(
+            recorder.inputs,
+            self._symbols.parameters(),
+            list(self._ranks.groups),
+            recorder.constants,
+            ops,
+            part.outputs,
+            name,
+        )
+        if not (available := variables_of(recorder.ops[: part.start]) | given):
+            return graph
+        used = used_by(live_ops(graph), part.outputs)
+        carried = {name: each for name, each in available.items() if each in used}
+        part.entry = dataclasses.replace(part.entry, carried=tuple(carried))
+        symbols = [*graph.symbols, *[CARRIED] * bool(carried)]
+        return dataclasses.replace(graph, symbols=symbols, ops=[*taking_over(list(carried.values())), *ops])
+
+
+def _entry(result: results.Result | None = None, effects: tuple[results.Effect, ...] = (), **details: Any) -> Entry:
+    return Entry((), (), (), (), result or results.Constant(None), effects, **details)

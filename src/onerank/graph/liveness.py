@@ -1,0 +1,24 @@
+"""Which ops a graph's results depend on. Collectives, checks and operators that we do not know always count."""
+
+from collections.abc import Hashable
+
+from onerank.graph.ir import Graph, Helper, Op, needs
+
+
+def live_ops(graph: Graph) -> list[Op]:
+    wanted: set[Hashable] = {value.storage for value in graph.inputs.values()}
+    wanted.update(*map(needs, graph.outputs), *(each.symbols for each in graph.outputs))
+    kept = []
+    for op in reversed(graph.ops):
+        if _must_run(op) or not wanted.isdisjoint(op.writes):
+            wanted |= op.reads
+            kept.append(op)
+    return kept[::-1]
+
+
+def _must_run(op: Op) -> bool:
+    if isinstance(op.target, Helper):
+        return not op.target.is_pure
+    return (
+        op.is_barrier or op.traits is None or op.traits.namespace not in ("aten", "prims", "onerank") or not op.writes
+    )

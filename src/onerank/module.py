@@ -1,0 +1,68 @@
+"""What `onerank.compile` returns for a module: a second handle on the same module, whose `forward` is compiled.
+
+It is an instance of a subclass with the same name, and shares the module's `__dict__`. So parameters, attributes and
+hooks are the original's, and a framework that wraps, shards or inspects it finds what it expects. Its own hooks, such
+as FSDP's, run around the compiled `forward`.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from onerank import settings
+from onerank._torch import ddp, fsdp
+from onerank.artifact.cache import Cache
+from onerank.step import Options, Step
+
+
+def compile_module(module: torch.nn.Module, options: Options) -> Any:
+    if _needs_first_release(module, options):
+        return Step(module, options)
+    original = vars(type(module)).get("_onerank_original", type(module))
+    twin = _instance(original, options, module.module if isinstance(module, DistributedDataParallel) else None)
+    object.__setattr__(twin, "__dict__", vars(module))
+    fsdp.share_state(module, twin)
+    if own := vars(module).get("forward"):  # it would hide the class's
+        vars(module)["forward"] = Step(own.fn if isinstance(own, Step) else own, options, is_forward=True)
+    return twin
+
+
+def _needs_first_release(module: torch.nn.Module, options: Options) -> bool:
+    """Its programs are of a module's whole call, hooks included, and go by the class's name."""
+    if settings.may_compile():
+        return False
+    cache = Cache(options.folder or settings.cache_dir())
+    return bool(cache.paths_in_format(type(module).__name__, 1)) and not cache.paths("forward")
+
+
+def _instance(original: Any, options: Options, wrapped: torch.nn.Module | None = None) -> Any:
+    """With an empty `__dict__`. The reducer of `DistributedDataParallel` stays eager around `wrapped`."""
+    inner = None if wrapped is None else compile_module(wrapped, options)
+    step = Step(original.forward, options, is_forward=True)
+
+    @functools.wraps(step.fn)
+    def forward(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return step(self, *args, **kwargs)
+
+    def __getattr__(self: Any, name: str) -> Any:
+        try:
+            return original.__getattr__(self, name)
+        except AttributeError:
+            if name not in ("stats", "capture"):
+                raise
+        if isinstance(own := vars(self).get("forward"), Step) or inner is not None:
+            return getattr(own if inner is None else inner, name)
+        return step.stats if name == "stats" else functools.partial(step.capture, self)
+
+    def __reduce_ex__(self: Any, protocol: int) -> Any:
+        _, _, *state = original.__reduce_ex__(self, max(protocol, 2))
+        if inner is None:
+            return _instance, (original, options), *state
+        return _instance, (original, options, self.module), *state
+
+    members = {"forward": forward} if inner is None else ddp.calling(inner)
+    members |= {"__getattr__": __getattr__, "__reduce_ex__": __reduce_ex__, "_onerank_original": original}
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
+    return object.__new__(type(original)(original.__name__, (original,), members | names))

@@ -1,0 +1,39 @@
+"""What the threads of this process share, and what a forked child must not use."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+_turn = threading.Condition()
+_inherited: list[Any] = []
+
+
+@contextlib.contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """Held while a call is walked, traced or lowered, since a trace changes what those see."""
+    with _turn:
+        yield
+
+
+def pause(seconds: float) -> None:
+    """Sleep, and let other threads have their turn meanwhile."""
+    with _turn:
+        _turn.wait(seconds)
+
+
+def is_inherited(group: Any) -> bool:
+    """Whether a parent made this process group, so that its sockets are the parent's too."""
+    return any(group is each for each in _inherited)
+
+
+def _after_fork() -> None:
+    global _turn
+    _turn = threading.Condition()
+    if distributed := sys.modules.get("torch.distributed"):
+        _inherited.append(getattr(getattr(distributed, "group", None), "WORLD", None))
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,117 @@
+"""Joins a program's two entry points by one autograd node, so that gradients pass through it like any other op's."""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from onerank._torch import autograd
+from onerank._torch import tensors as torch_tensors
+from onerank.errors import Refusal
+from onerank.program.program import BACKWARD, Differentiable, Program, presence_name, tangent_name
+from onerank.program.results import Layout
+from onerank.runtime.results import ResultBuilder
+from onerank.signature.code import user_line
+
+# Given the objects by path and what the entry point takes over, runs it and returns its result.
+RunBackward = Callable[[dict[str, Any], dict[str, Any]], Any]
+
+
+@dataclasses.dataclass
+class _Forward:
+    """What the node is made from."""
+
+    outputs: list[torch.Tensor]
+    values: dict[str, Any]  # that the forward pass computed for the backward pass
+    objects: dict[str, Any]  # that the backward pass needs, by path
+    saved_paths: list[str]  # of the tensors among those that must not change meanwhile
+    specs: list[Any]
+    sources: tuple[tuple[int, ...], ...]
+    run: RunBackward
+
+
+class CompiledStep(torch.autograd.Function):
+    """It saves through `save_for_backward`, so version checks, saved-tensor hooks and outer checkpoints work."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Forward, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.saved_names = [name for name, each in call.values.items() if isinstance(each, torch.Tensor)]
+        ctx.save_for_backward(*map(call.values.pop, ctx.saved_names), *map(call.objects.pop, call.saved_paths))
+        ctx.types = [(local.shape, local.dtype, local.device) for local in map(torch_tensors.local_of, call.outputs)]
+        ctx.call = dataclasses.replace(call, outputs=[])
+        # Autograd does not know which of them share memory. It refuses a write to a view that a function returns.
+        uses = collections.Counter(map(_storage, (*inputs, *call.outputs)))
+        return tuple(each.view_as(each) if uses[_storage(each)] > 1 else each for each in call.outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            raise Refusal("a compiled step has no second derivative. Take that inside the step.").at(
+                user_line(quote=True)
+            )
+        call, saved = ctx.call, ctx.saved_tensors
+        if all(each is None for each in gradients):
+            return (None,) * (1 + len(call.sources))
+        carried = call.values | dict(zip(ctx.saved_names, saved))
+        objects = call.objects | dict(zip(call.saved_paths, saved[len(ctx.saved_names) :]))
+        del saved
+        ctx.maybe_clear_saved_tensors()
+        for at, gradient in enumerate(gradients):
+            carried[presence_name(at)] = gradient is not None
+            carried[tangent_name(at)] = _as_traced(gradient, call.specs[at], *ctx.types[at])
+        found = call.run(objects, carried)
+        return None, *(
+            each if any(gradients[at] is not None for at in sources) else None
+            for each, sources in zip(found, call.sources)
+        )
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return torch_tensors.storage_id(torch_tensors.local_of(tensor))
+
+
+def _as_traced(
+    gradient: torch.Tensor | None, spec: Any, shape: torch.Size, dtype: torch.dtype, device: Any
+) -> torch.Tensor:
+    if gradient is None:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    if isinstance(gradient, DTensor) and gradient.placements != spec.placements:
+        gradient = gradient.redistribute(placements=spec.placements)
+    return torch_tensors.local_of(gradient).to_dense().resolve_conj().resolve_neg().contiguous()
+
+
+def connect(
+    program: Program, link: Differentiable, builder: ResultBuilder, values: list[Any], run: RunBackward
+) -> None:
+    """Give the builder's differentiable outputs their node."""
+
+    def spec(layout: Layout | None, output: torch.Tensor) -> Any:
+        return layout and builder.spec(layout, output.dtype)
+
+    entry, objects = program.entries[BACKWARD], builder.objects
+    outputs = [builder.tensor(each.position, "none", each.layout) for each in link.outputs]
+    needed = {path: objects[path] for path in (*entry.inputs, *entry.objects_needed) if path in objects}
+    # What the step itself writes, such as running statistics, eager changes without counting that as a change.
+    written = {*program.main.mutated, *entry.mutated} - link.rewritten.keys()
+    saved = [
+        path for path in entry.inputs if path in needed and path not in written and not needed[path].is_inference()
+    ]
+    call = _Forward(
+        outputs,
+        dict(zip(link.saved, values)),
+        needed,
+        saved,
+        list(map(spec, link.tangents, outputs)),
+        link.sources,
+        run,
+    )
+    with torch.enable_grad():
+        connected = CompiledStep.apply(call, *(objects[path] for path in link.inputs))
+        for path, at in link.rewritten.items():  # it has these values already, and only takes their history
+            with autograd.versions_kept([objects[path]]):
+                objects[path].copy_(connected[at])
+    builder.tensors.update({each.position: tensor for each, tensor in zip(link.outputs, connected)})

@@ -1,0 +1,78 @@
+"""Keeps a rank that holds its program from timing out in a collective while a peer compiles or loads.
+
+A program's gloo collectives get no timeout of their own. A thread applies the group's, counted from the job's last
+heartbeat. NCCL's watchdog cannot be told to wait, so there the group's timeout must allow for a compile.
+"""
+
+import contextlib
+import datetime
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from onerank._torch import meshes
+from onerank.errors import Error
+from onerank.runtime.job import Heartbeat, Job
+
+_NO_TIMEOUT = datetime.timedelta(days=30)
+_LOOK_EVERY = 0.5  # seconds
+_SHORTEST_SILENCE = 3.0  # a heartbeat comes once a second
+
+
+class _Run:
+    def __init__(self, job: Job, backends: Sequence[Any]) -> None:
+        self.job, self.backends = job, backends
+        self.timeouts = list(map(meshes.backend_timeout, backends))
+        self.limit = min(self.timeouts).total_seconds()
+        self.heartbeat: Heartbeat | None = None
+        self.has_expired = False
+
+
+_runs: dict[int, _Run] = {}  # by thread
+waiting_since: dict[int, float] = {}  # likewise, while one waits for a collective
+_watchers: list[threading.Thread] = []
+
+
+@contextlib.contextmanager
+def waiting_for_compiles(job: Job, backends: Sequence[Any]) -> Iterator[None]:
+    if not (_watchers and _watchers[0].is_alive()):
+        _watchers[:] = [threading.Thread(target=_watch, name="onerank-timeouts", daemon=True)]
+        _watchers[0].start()
+    run = _runs[threading.get_ident()] = _Run(job, backends)
+    try:
+        for backend in backends:
+            meshes.set_backend_timeout(backend, _NO_TIMEOUT)
+        yield
+    except RuntimeError as error:
+        if run.has_expired:
+            raise Error(
+                f"A collective timed out after {run.limit:g} s, in which no rank was compiling. Some member never "
+                "called it."
+            ) from error
+        raise
+    finally:
+        del _runs[threading.get_ident()]
+        for backend, timeout in zip(backends, run.timeouts):
+            meshes.set_backend_timeout(backend, timeout)
+
+
+def _watch() -> None:
+    while True:
+        time.sleep(_LOOK_EVERY)
+        for thread, run in list(_runs.items()):
+            waited = time.monotonic() - waiting_since.get(thread, time.monotonic())
+            if waited > run.limit / 2 and not run.has_expired:
+                run.heartbeat = run.heartbeat or Heartbeat(run.job.keys)
+                run.has_expired = _silence(run.heartbeat) > max(run.limit / 2, _SHORTEST_SILENCE) and waited > run.limit
+                for backend in run.backends if run.has_expired else ():
+                    meshes.abort(backend)
+
+
+def _silence(heartbeat: Heartbeat) -> float:
+    try:
+        return heartbeat.silence()
+    except dist.DistError:  # the Store's host has died
+        return float("inf")

@@ -1,0 +1,160 @@
+"""What a trace could lose or change without a word."""
+
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+import torch.autograd.forward_ad as forward_ad
+import torch.nn.functional as F
+from cluster import python
+from support import assert_matches_eager, gradients, logged, mlp, replayed
+
+import onerank
+
+
+def swallowing(x):
+    try:
+        return x[x > 0].view(2, -1).sum(1) if x.sum() > 0 else x
+    except Exception:
+        return x * 0
+
+
+def hooked_node(x):
+    y = x.clone().requires_grad_()
+    z = y.sin()
+    z.grad_fn.register_prehook(lambda given: (given[0] * 2,))
+    z.grad_fn.register_hook(lambda made, given: (made[0] + 1,))
+    return torch.autograd.grad(z.sum(), y)
+
+
+def dual(x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(forward_ad.make_dual(x, x * 2).cos()).tangent
+
+
+def through_a_reshape(x):
+    y = F.batch_norm(x.view(1, 2, 2).expand(3, 2, 2).contiguous().transpose(1, 2), None, None, training=True)
+    y.flatten(1).add_(1)
+    return y
+
+
+STEPS = {
+    "except": swallowing,
+    "hooks on a node": hooked_node,
+    "tangent": dual,
+    "jvp": lambda x: torch.func.jvp(lambda x: F.layer_norm(x, (4,)), (x,), (x.cos(),)),
+    "vmap of grad": lambda x: torch.func.vmap(torch.func.grad(torch.sin))(x),
+    "squeeze": lambda x: x[x > 1.5].squeeze(),
+    "squeeze of one dimension": lambda x: (x > 1.5).nonzero().squeeze(0),
+    "layout of a real kernel": through_a_reshape,
+}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step_keeps_its_meaning(name):
+    def scenario(compile):
+        step = compile(STEPS[name])
+        return [step(torch.tensor(x)) for x in ([1.0, 2, 3, 4], [1.0, 1, 1, 2], [-1.0, -2, -3, 0])]
+
+    assert_matches_eager(scenario, programs=None)
+
+
+def test_python_rounds_its_own_floats():
+    def scenario(compile):
+        step = compile(lambda x, f: (x[: int(100 * (1 - f))] + 1, x.double() * ((f + 1e16) - 1e16), round(f * 3, 1)))
+        return [step(torch.arange(100.0), f) for f in (0.9, 0.5, 0.71)]
+
+    assert_matches_eager(scenario, programs=None, tolerance=0)
+
+
+def test_hooks_on_accumulation_and_a_gradients_dtype():
+    def scenario(compile):
+        model, step = mlp().bfloat16(), compile(lambda model, x: model(x).sum().backward())
+        node, seen = torch.autograd.graph.get_gradient_edge(model[0].weight).node, []
+        for number in range(6):
+            model.zero_grad()
+            if number == 3:
+                node.register_hook(lambda *_: model[0].weight.grad.mul_(2) is None or None)
+            if number == 5:
+                model[2].weight.grad_dtype = torch.float32
+            step(model, torch.ones(2, 8).bfloat16())
+            seen.append(gradients(model))
+        return seen
+
+    assert_matches_eager(scenario, programs=3)
+
+
+def test_a_tangent_that_would_be_lost_is_refused():
+    step = replayed(torch.cos)
+    for _ in range(3):
+        step(torch.ones(3))
+    with forward_ad.dual_level(), pytest.raises(onerank.Error, match="forward-mode"):
+        step(forward_ad.make_dual(torch.ones(3), torch.ones(3)))
+
+
+def test_a_write_to_numpys_memory_is_refused():
+    totals = np.zeros(2, np.float32)
+    with pytest.raises(onerank.Error, match=r"test_capture.py:\d+.*shares with an array"):
+        replayed(lambda x: torch.from_numpy(totals).add_(x) * 1)(torch.ones(2))
+    assert not totals.any()
+
+
+def test_what_cannot_be_watched_gets_a_warning_with_its_line(tmp_path):
+    (tmp_path / "scale").write_text("2")
+    shared = torch.multiprocessing.Value("d", 2.0)
+    for what, fn in {
+        "a clock": lambda x: x * (time.time() > 0),
+        "a file": lambda x: x * int((tmp_path / "scale").read_text()),
+        "shared": lambda x: x * shared.value,
+    }.items():
+        with logged() as lines:
+            replayed(fn)(torch.ones(1))
+        assert any(f"test_capture.py:{fn.__code__.co_firstlineno}" in each and what in each for each in lines), lines
+
+
+def test_a_debuggers_continue_does_not_blind_the_trace():
+    def fn(x):
+        sys.settrace(None)
+        return (lambda: x * SCALE)()
+
+    step = replayed(fn)
+    assert [step(torch.ones(())).item() for _ in range(3)] == [1] * 3
+    globals()["SCALE"] = 5
+    assert step(torch.ones(())).item() == 5
+
+
+SCALE = 1
+FAILS_IN_AN_IMPORT = """
+import sys, torch, onerank
+def broken(x):
+    import torch.export._trace, torch.onnx
+    raise ValueError
+try:
+    onerank.compile(broken, backend="eager")(torch.ones(1))
+except ValueError:
+    pass
+print(onerank.compile(torch.neg, backend="eager")(torch.ones(1)).item(), torch.export._trace.__name__)
+"""
+
+
+def test_a_failed_trace_leaves_its_imports_whole():
+    assert python("-c", FAILS_IN_AN_IMPORT).stdout == "-1.0 torch.export._trace\n"
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else []
+
+
+@pytest.mark.parametrize("kind", ["long", "deep", "circular"])
+@pytest.mark.parametrize("is_argument", [True, False])
+def test_a_call_past_the_limits_is_refused(kind, is_argument):
+    value = {"long": list(range(1_000_000)), "deep": nested(200), "circular": (circle := [])}[kind]
+    circle.append(circle)
+    if kind == "circular" and not is_argument:
+        assert replayed(lambda: len(value))() == 1
+        return
+    with pytest.raises(onerank.Error, match=r"the limit is 100,000|nested over 100 deep"):
+        replayed(len)(value) if is_argument else replayed(lambda: len(value))()

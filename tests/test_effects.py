@@ -1,0 +1,212 @@
+"""Changes to Python state, and a step's output, are replayed on each call."""
+
+import argparse
+import collections
+import contextlib
+import copy
+import dataclasses
+import io
+import logging
+import sys
+import types
+import warnings
+
+import pytest
+import torch
+from support import assert_matches_eager, mlp, replayed, train_step
+from torch import nn
+from torch.optim import lr_scheduler
+
+TOTAL = 0
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+class Meter:
+    instances_used = 0
+
+    def __init__(self):
+        self.total, self.count = 0.0, 0
+
+    def update(self, value, weight):
+        self.total += value * weight
+        self.count += weight
+
+
+def new_state():
+    state = argparse.Namespace(count=0, total=0.0, items=[], table={"kept": 1, "gone": 2}, seen=set(), meter=Meter())
+    state.window, state.counts = collections.deque(maxlen=3), collections.Counter()
+    state.lists, state.slotted = collections.defaultdict(list), Slotted()
+    state.simple, state.module, state.pair = types.SimpleNamespace(count=0), nn.Linear(2, 2), [0, 0]
+    return state
+
+
+def contents(state):
+    nested = {"meter": vars(state.meter), "slotted": state.slotted.count, "simple": vars(state.simple)}
+    module = state.module.state_dict(), state.module.training, dict(state.module.named_buffers())
+    plain = {"seen": sorted(state.seen), "counts": dict(state.counts), "table": list(state.table.items())}
+    return copy.deepcopy({**vars(state), **nested, **plain, "module": module, "names": list(vars(state))})
+
+
+# Each is a body for `def step(state, x)`, with the most programs that twenty calls may take.
+CHANGES = {
+    "counter": (1, "state.count += 1"),
+    "counter that is used": (1, "state.count += 1; return x * state.count"),
+    "count of elements": (1, "state.count += x.numel()"),
+    "running total": (1, "state.total += x.sum().item()"),
+    "running total by float()": (1, "state.total = 0.9 * state.total + 0.1 * float(x.sum())"),
+    "total that starts as an int": (2, "state.count += x.sum().item()"),
+    "total that becomes a tensor": (2, "state.total += x.sum()"),
+    "best so far": (1, "state.total = max(state.total, x.sum().item())"),
+    "meter": (1, "state.meter.update(x.sum().item(), len(x))"),
+    "list of tensors": (1, "state.items.append(x * 2)"),
+    "list of dicts": (1, "state.count += 1; state.items.append({'step': state.count, 'loss': x.sum().item()})"),
+    "list extended": (1, "state.items += [x.sum(), 1]"),
+    "list of lists": (2, "state.lists['loss'].append(x.sum().item())"),
+    "list that is counted": (1, "state.items.append(x); return x * len(state.items)"),
+    "last of a list": (1, "state.items.append(x + 1); return state.items[-1] * 2"),
+    "list that is emptied": (3, "state.items.append(x); len(state.items) == 3 and state.items.clear()"),
+    "list with a limit": (5, "state.window.append(x); return sum(state.window)"),
+    "item of a list": (1, "state.pair[1] += 2"),
+    "dict by step": (1, "state.count += 1; state.table[state.count] = x.sum()"),
+    "count in a dict": (2, "state.table['n'] = state.table.get('n', 0) + 1"),
+    "counter class": (2, "state.counts['calls'] += 1"),
+    "deleted item": (2, "state.table.pop('gone', None)"),
+    "moved item": (2, "state.table['kept'] = state.table.pop('kept')"),
+    "set": (1, "state.count += 1; state.seen.add(state.count % 3)"),
+    "slot": (1, "state.slotted.count += 1"),
+    "namespace": (1, "state.simple.count += 1"),
+    "new attribute": (2, "state.last = x + 1"),
+    "deleted attribute": (2, "hasattr(state, 'total') and delattr(state, 'total')"),
+    "flag that flips": (2, "state.module.train(not state.module.training)"),
+    "every third call": (2, "state.count += 1; return x * 2 if state.count % 3 == 0 else x"),
+    "new buffer": (2, "state.module.register_buffer('mean', x.mean())"),
+    "unsaved buffer": (2, "state.module.register_buffer('mean', x.mean(), persistent=False)"),
+    "new parameter": (2, "state.module.extra = getattr(state.module, 'extra', nn.Parameter(x * 2))"),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_is_replayed(name):
+    most, body = CHANGES[name]
+    exec(f"def step(state, x): {body}", namespace := {"nn": nn})
+
+    def scenario(compile):
+        step, state = compile(namespace["step"]), new_state()
+        return [(step(state, torch.randn(3)), contents(state)) for _ in range(20)]
+
+    (step,) = assert_matches_eager(scenario, programs=None)
+    assert step.stats.compiled <= most
+
+
+def test_globals_cells_and_class_attributes():
+    def scenario(compile):
+        global TOTAL
+        TOTAL = Meter.instances_used = calls = 0
+
+        def step(x):
+            global TOTAL
+            nonlocal calls
+            TOTAL, calls = TOTAL + 2, calls + 1
+            Meter.instances_used += 3
+            return x * calls
+
+        compiled = compile(step)
+        return [(compiled(torch.ones(1)), TOTAL, calls, Meter.instances_used) for _ in range(20)]
+
+    assert_matches_eager(scenario)
+
+
+def test_a_list_among_the_arguments():
+    def scenario(compile):
+        step, history = compile(lambda x, out, batch: (out.append(x + 1), batch.pop("label"))[1]), []
+        batches = [{"label": torch.randn(1), "other": 1} for _ in range(20)]
+        return [step(torch.randn(2), history, batch) for batch in batches], history, batches
+
+    assert_matches_eager(scenario)
+
+
+# Each is a body for `def step(x, count)`.
+OUTPUT = {
+    "tensor": "print('x is', x * 2, x.sum(), sep=' | ')",
+    "tensor with a history": "print(x.clone().requires_grad_() * 2)",
+    "tensor that changes afterwards": "y = x + 1; print(y); y.zero_()",
+    "f-string": "print(f'{count:03d}: {x.sum().item():.3f} {x.mean():.2f} {x!r}')",
+    "format": "print('{:.2f} {}'.format(x.sum().item(), count))",
+    "percent": "print('%3d: %8.2f%% %.2f %.1e %s' % (count, x.sum().item(), x[0], x[1].item(), count))",
+    "containers": "print({'loss': x.sum().item(), 'all': x.tolist()}, [x.shape, count])",
+    "stderr": "print(count, file=sys.stderr, flush=True); sys.stdout.write(f'{count}!')",
+    "log": "log.info('step %d has %s', count, x.sum()); log.debug('hidden'); log.warning(f'{x.max():.1f}')",
+    "adapter": "logging.LoggerAdapter(log, {}).info('%.2f', x.sum().item())",
+    "warning": "warnings.warn(f'large: {x.max().item():.2f}', RuntimeWarning)",
+    "in order": "print('a'); log.error('b'); print('c')",
+    "around a branch": "print('a', count); x.sum() > -99 and print('b'); print('c')",
+}
+
+
+@pytest.mark.parametrize("name", OUTPUT)
+def test_output_has_each_calls_values(name):
+    def scenario(compile):
+        text, log = io.StringIO(), logging.Logger("steps", logging.INFO)
+        log.addHandler(logging.StreamHandler(text))
+        exec(f"def step(x, count): {OUTPUT[name]}", namespace := {**globals(), "log": log, "__name__": "script"})
+        step = compile(namespace["step"])
+        with contextlib.redirect_stdout(text), contextlib.redirect_stderr(text):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("ignore")
+                warnings.simplefilter("always", RuntimeWarning)
+                for count in range(5):
+                    step(torch.randn(3), count)
+            print([str(each.message) for each in caught], file=sys.stdout)
+        return text.getvalue()
+
+    (step,) = assert_matches_eager(scenario, programs=None)
+    assert step.stats.compiled <= 2
+
+
+SCHEDULERS = {
+    "cosine": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 10),
+    "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, 30),
+    "lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / 4)),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_a_scheduler_may_step_anywhere_and_often(name):
+    def step(model, optimizer, scheduler, x):
+        for part in x:
+            train_step(model, optimizer, part)
+            scheduler.step()
+        return scheduler.get_last_lr()
+
+    def scenario(compile):
+        model, compiled = mlp(), compile(step)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3)
+        scheduler = SCHEDULERS[name](optimizer)
+        rates = [compiled(model, optimizer, scheduler, torch.randn(2, 3, 8)) for _ in range(5)]
+        return rates, model.state_dict(), scheduler.last_epoch
+
+    assert_matches_eager(scenario)
+
+
+def test_a_restart_replays_without_tracing():
+    def step(state, x):
+        state.count += 1
+        state.items.append(f"{x.sum().item():.1f}")
+
+    for expected in (1, 0):
+        compiled, state = replayed(step), new_state()
+        for value in range(3):
+            compiled(state, torch.full((2,), float(value)))
+        assert (state.count, state.items, compiled.stats.compiled) == (3, ["0.0", "2.0", "4.0"], expected)
+
+
+def test_a_growing_list_that_is_read_whole_stops_at_the_limit(monkeypatch):
+    monkeypatch.setenv("ONERANK_RECOMPILE_LIMIT", "3")
+    step, state = replayed(lambda state, x: state.items.append(x + sum(state.items))), new_state()
+    with pytest.raises(RuntimeError, match=r"`state.items.*` keeps changing"):
+        for _ in range(9):
+            step(state, torch.ones(1))

@@ -1,0 +1,171 @@
+"""Every operator that may be fused, against eager, on special values too."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_matches_eager
+
+import onerank
+from onerank.lower import fusible, regions
+
+FINITE = [0.0, -0.0, 1e-30, -1e-30, 1e-6, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -3.0, 20.0, -20.0, 100.0, -100.0, 1e4]
+FLOATS = [*FINITE, 1e30, -1e30, math.inf, -math.inf, math.nan]
+INTS = [0, 1, -1, 2, -2, 7, -7, 255, 2**31 - 1, -(2**31)]
+aten = torch.ops.aten
+
+
+def named(names, form):
+    return {name: lambda a, b, name=name: form(getattr(torch, name), a, b) for name in names.split()}
+
+
+def small_or_infinite(a):
+    """Where large terms cancel, rounding is all that is left."""
+    return a.where(a.abs() < 4, a * math.inf)
+
+
+# Each takes two matrices, in which every value meets every other.
+OF_ANY = {
+    **named("abs neg clone relu zeros_like ones_like logical_not isnan isinf", lambda op, a, b: op(a)),
+    **named("add sub mul maximum minimum eq ne lt le gt ge logical_and logical_or", lambda op, a, b: op(a, b)),
+    **named("amax amin any all", lambda op, a, b: op(torch.stack([a, b]), 0)),
+    **named("tril triu", lambda op, a, b: op(a, 1)),
+    "with numbers": lambda a, b: (a + 2, 3 - a, a * 2.5, a / 4, a == 1, torch.add(a, b, alpha=2)),
+    "div": lambda a, b: a / b,
+    "where": lambda a, b: (torch.where(a > b, a, b), a.masked_fill(b > 0, 3)),
+    "clamp": lambda a, b: (a.clamp(-1, 2), a.clamp_min(0), a.clamp_max(1), a.clamp(b, b + 1)),
+    "moves": lambda a, b: (torch.cat([a, b], 1), a.flip(0), a.repeat(2, 1), F.pad(a, (1, 2), value=3), a[[1, -1]]),
+    "fills": lambda a, b: (a.clone().fill_(2), a.clone().zero_(), a.clone().copy_(b[0]), torch.full_like(a, 3)),
+    "new": lambda a, b: (a.new_zeros(3), a.new_ones(3), a.new_full((3,), 2), torch.arange(1, 9, 2)),
+    "factories": lambda a, b: (torch.zeros(3), torch.ones(3), torch.full((3,), 2)),
+    "empty": lambda a, b: [
+        each.copy_(a)
+        for each in (
+            torch.empty(a.shape),
+            torch.empty_like(a),
+            torch.empty_strided(a.shape, a.stride()),
+            a.new_empty(a.shape),
+            a.new_empty_strided(a.shape, a.stride()),
+        )
+    ],
+    "casts": lambda a, b: (a.double(), a.half(), a.bfloat16(), a.bool()),
+    "of views": lambda a, b: (
+        aten.select_backward(a[0], a.shape, 0, 1),
+        aten.slice_backward(a[:2], a.shape, 0, 1, 3, 1),
+    ),
+}
+OF_FLOATS = {
+    **named("ceil floor cos sin erf exp expm1 log log1p reciprocal rsqrt sqrt sigmoid tanh", lambda op, a, b: op(a)),
+    **named("softmax log_softmax sum mean", lambda op, a, b: op(torch.stack([a, b], -1), -1)),
+    **named("addcmul addcdiv", lambda op, a, b: op(a, a, b, value=0.5)),
+    "activations": lambda a, b: (F.silu(a), F.gelu(a), F.gelu(a, approximate="tanh"), F.leaky_relu(a)),
+    "pow": lambda a, b: (a**2, a**3, a**-1),
+    "lerp": lambda a, b: (a.lerp(b, 0.1), a.lerp(b, 0.9), a.lerp(b, torch.ones_like(a) / 4)),
+    "norm": lambda a, b: torch.stack([a, b], -1).norm(dim=-1),
+    "safe softmax": lambda a, b: aten._safe_softmax(torch.stack([a, b], -1), -1),
+    "mse": lambda a, b: (F.mse_loss(a, b, reduction="none"), aten.mse_loss_backward(a, a, b, 0)),
+    "backward of activations": lambda a, b: (
+        *(op(a, b) for op in (aten.sigmoid_backward, aten.tanh_backward, aten.silu_backward, aten.gelu_backward)),
+        aten.gelu_backward(a, b, approximate="tanh"),
+        aten.threshold_backward(a, b, 0),
+        aten.native_dropout_backward(a, b > 0, 2.0),
+    ),
+    "backward of softmax": lambda a, b: [
+        op(torch.stack([small_or_infinite(a), a.sign()], -1), torch.stack([b, b.flip(1)], -1).clamp(max=1), -1, a.dtype)
+        for op in (aten._softmax_backward_data, aten._log_softmax_backward_data)
+    ],
+}
+OF_INTS = {
+    **named("bitwise_and bitwise_or bitwise_xor", lambda op, a, b: op(a, b)),
+    "bits": lambda a, b: (~a, a << 3, a >> 31, a.sum(0)),
+    "quotients": lambda a, b: (a // 3, a % 7, a.div(3, rounding_mode="trunc")),
+    "random": lambda a, b: torch.ops.onerank.random_words(a.long(), b[0, 1].int(), b[0, 2].int()),
+}
+
+
+def layer_norm(a, b):
+    x = a.clamp(-100, 100) + b.nan_to_num().clamp(-9, 9)
+    out, mean, scale = aten.native_layer_norm(x, x.shape[1:], None, None, 1e-5)
+    return out, aten.native_layer_norm_backward(x.cos(), x, x.shape[1:], mean, scale, None, None, [True, False, False])[
+        0
+    ]
+
+
+def compare(cases, values, dtype, tolerance, monkeypatch):
+    """Returns the operators that were fused."""
+    fused = set()
+
+    def noting(op):
+        if is_fusible := fusible.is_fusible(op):
+            fused.add(fusible.family_of(op))
+        return is_fusible
+
+    def step(a, b):
+        results = {name: torch.utils._pytree.tree_leaves(case(a, b)) for name, case in cases.items()}
+        return {name: [each.clone() for each in found] for name, found in results.items()}  # a lone op is not fused
+
+    monkeypatch.setattr(regions, "is_fusible", noting)
+    a, b = (each.contiguous() for each in torch.meshgrid(*[torch.tensor(values).to(dtype)] * 2, indexing="ij"))
+    got, wrong = onerank.compile(step)(a, b), []
+    with torch.backends.mkldnn.flags(enabled=False):  # oneDNN's GELU of infinity is NaN, and PyTorch's own is not
+        wanted = step(a, b)
+    for name in cases:
+        for at, (ours, theirs) in enumerate(zip(got[name], wanted[name], strict=True)):
+            assert ours.dtype == theirs.dtype, name
+            if (differs := ~torch.isclose(ours.double(), theirs.double(), tolerance, tolerance, True)).any():
+                wrong.append((name, at, differs.nonzero()[0].tolist(), ours[differs][0], theirs[differs][0]))
+    assert not wrong, "\n".join(map(str, wrong))
+    return fused
+
+
+@pytest.mark.core
+def test_every_fusible_operator_means_what_it_means_in_eager(monkeypatch):
+    fused = compare(OF_ANY | OF_FLOATS | {"layer norm": layer_norm}, FLOATS, torch.float32, 1e-5, monkeypatch)
+    fused |= compare(OF_ANY | OF_INTS, INTS, torch.int64, 1e-6, monkeypatch)
+    assert fused == fusible.FUSIBLE
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float16, 4e-3), (torch.float64, 1e-9)])
+def test_in_other_float_types(dtype, tolerance, monkeypatch):
+    assert compare(OF_ANY | OF_FLOATS, FLOATS, dtype, tolerance, monkeypatch)
+
+
+def test_in_32_bit_ints(monkeypatch):
+    assert compare(OF_ANY | OF_INTS, INTS, torch.int32, 1e-6, monkeypatch)
+
+
+def swap(a, b):
+    kept = a.clone()
+    a.copy_(b)
+    b.copy_(kept)
+
+
+WRITES = [
+    swap,
+    lambda a, b: a.copy_(a.flip(0) + b),
+    lambda a, b: a.copy_(a.t() * 2),
+    lambda a, b: (a + 1, a.mul_(b), a + 1, b.add_(a)),
+    lambda a, b: [y := a + 1, y.unfold(0, 2, 2).mul_(2), y * 2],
+    lambda a, b: a[1:].add_(a[:-1].clone() * 2),
+    lambda a, b: a.sub_(a.mean(0)).div_(a.abs().amax()),
+    lambda a, b: (a // 0.1 + 0, (a * 1e10) % 7 + 0),
+]
+
+
+def test_writes_keep_their_order():
+    def step(pairs):
+        return [case(*pair) for case, pair in zip(WRITES, pairs)]
+
+    def scenario(compile):
+        pairs = [(torch.randn(17, 17), torch.randn(17, 17)) for _ in WRITES]
+        return compile(step)(pairs), pairs
+
+    assert_matches_eager(scenario, "inductor")
+
+
+def test_a_bad_label_is_rejected():
+    step = onerank.compile(lambda labels: F.one_hot(labels, 3) * 2, backend="eager")
+    assert step(torch.tensor([2])).tolist() == [[0, 0, 2]]
+    with pytest.raises(RuntimeError, match="Class values"):
+        step(torch.tensor([3]))
