@@ -60,10 +60,14 @@ OF_FLOATS = {
     **named("softmax log_softmax sum mean", lambda op, a, b: op(torch.stack([a, b], -1), -1)),
     **named("addcmul addcdiv", lambda op, a, b: op(a, a, b, value=0.5)),
     "activations": lambda a, b: (F.silu(a), F.gelu(a), F.gelu(a, approximate="tanh"), F.leaky_relu(a)),
-    "pow": lambda a, b: (a**2, a**3, a**-1),
+    "pow": lambda a, b: (a**1.0, a**2, a**3, a**-1),
     "lerp": lambda a, b: (a.lerp(b, 0.1), a.lerp(b, 0.9), a.lerp(b, torch.ones_like(a) / 4)),
     "norm": lambda a, b: torch.stack([a, b], -1).norm(dim=-1),
     "safe softmax": lambda a, b: aten._safe_softmax(torch.stack([a, b], -1), -1),
+    "nll": lambda a, b: [
+        aten.nll_loss_backward(each, b, torch.arange(len(a)) % 5, None, reduction, 3, a[7, 0] * 4)
+        for reduction, each in enumerate((a[:, 0], a[9, 0], a[19, 0]))
+    ],
     "mse": lambda a, b: (F.mse_loss(a, b, reduction="none"), aten.mse_loss_backward(a, a, b, 0)),
     "backward of activations": lambda a, b: (
         *(op(a, b) for op in (aten.sigmoid_backward, aten.tanh_backward, aten.silu_backward, aten.gelu_backward)),

@@ -1,6 +1,7 @@
 """What the threads of this process share, and what a forked child must not use."""
 
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -16,6 +17,18 @@ def one_at_a_time() -> Iterator[None]:
     """Held while a call is walked, traced or lowered, since a trace changes what those see."""
     with _turn:
         yield
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """A trace makes millions of objects that all stay alive, and the collector would go over them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def pause(seconds: float) -> None:

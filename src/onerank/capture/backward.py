@@ -10,7 +10,7 @@ from onerank._torch import tensors as torch_tensors
 from onerank.capture.fakes import Fakes
 from onerank.capture.results import ResultDescriber
 from onerank.graph.ir import Formula, Helper, Op, Symbol, Value
-from onerank.program.program import presence_name, tangent_name
+from onerank.program.program import Differentiable, presence_name, tangent_name
 from onerank.spmd.shards import strides_in_order
 
 
@@ -61,6 +61,11 @@ class Backward:
         return {tangent_name(at): each for at, each in enumerate(self._values)} | {
             each.name: each for each in self._presence
         }
+
+    def description(self) -> Differentiable:
+        """Lowering decides what is saved."""
+        paths, sources = tuple(self.sources), tuple(self.sources.values())
+        return Differentiable(self.outputs, self.tangents, paths, sources, (), self.rewritten)
 
     def run(self) -> tuple[torch.Tensor | None, ...]:
         with torch_tensors.without_autocast():

@@ -11,11 +11,9 @@ import torch
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides
 from onerank.capture.recorder import Recorder
-from onerank.graph.ir import Formula, Helper, Op, Symbol, Value, needs
+from onerank.graph.ir import Formula, Symbol, Value, as_output, variables_of
 from onerank.program.program import Branch, digest
 from onerank.signature.code import user_line
-
-CARRIED = Symbol("carried", object)  # a list, which the entry empties so that it can free each item
 
 
 class Unanswered(BaseException):
@@ -66,29 +64,3 @@ class Branches:
         self.outputs, self.end = [recorder.symbols.formula(number), *map(as_output, kept.values())], len(recorder.ops)
         self.branch = Branch(user_line(), tuple(kept), trail, has_two_sides=isinstance(number, torch.SymBool))
         raise Unanswered
-
-
-def variables_of(ops: Sequence[Op]) -> dict[str, Value | Symbol]:
-    """What the ops define, under names that any trace of the same ops gives them."""
-    found: dict[str, Value | Symbol] = {}
-    for at, op in enumerate(ops):
-        for position, each in enumerate((*op.results, *(size.symbol for size in op.sizes))):
-            if isinstance(each, Symbol) or (isinstance(each, Value) and not each.view):
-                found[f"{at}.{position}"] = each
-    return found
-
-
-def as_output(variable: Value | Symbol) -> Value | Formula:
-    return Formula.of(variable) if isinstance(variable, Symbol) else variable
-
-
-def used_by(ops: Sequence[Op], outputs: Sequence[Value | Formula]) -> set[Any]:
-    """The bases and symbols that these need."""
-    operands = [*outputs, *(each for op in ops for each in op.operands)]
-    found: set[Any] = {each.base for each in operands if isinstance(each, Value)}
-    return found.union(*(op.reads for op in ops), *(needs(each) | each.symbols for each in outputs))
-
-
-def taking_over(variables: Sequence[Value | Symbol]) -> list[Op]:
-    """The op with which an entry takes what an earlier one has left."""
-    return [Op(Helper("take"), (Formula.of(CARRIED),), results=list(variables), returns_many=True)] if variables else []

@@ -1,5 +1,6 @@
 """`fully_shard` as plain collectives: gather a block's parameters before each pass, reduce its gradients after."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -136,6 +137,17 @@ class _Block:
         return torch_tensors.wrap((local.to(sharded.dtype) / divisor).contiguous(), torch_tensors.spec_of(sharded))
 
 
+@dataclasses.dataclass
+class _Use:
+    """One forward pass through a block."""
+
+    block: _Block
+    gathered: tuple[Tensor, ...]
+    was_freed: bool
+    before: "_Use | None"  # whose backward pass is likely to come next
+    gathered_in: int | None = None  # a backward pass
+
+
 class ShardedModules:
     def __init__(
         self, fakes: Fakes, rules: Redistributor, collective: Collectives, is_leaving: Callable[[], bool]
@@ -144,6 +156,7 @@ class ShardedModules:
         self.fakes, self.rules, self.collective, self.is_leaving = fakes, rules, collective, is_leaving
         self._blocks: dict[int, _Block] = {}
         self._running: set[_Block] = set()
+        self._last_use: _Use | None = None
 
     def install(self, overrides: Overrides, before_switch: Callable[[], None]) -> None:
         fsdp.bypass_hooks(overrides, self._before_forward, self._after_forward)
@@ -174,6 +187,7 @@ class ShardedModules:
         self._check_options(block.unit)
         if not block.in_backward and block not in self._running:  # not recomputed, nor a later module of its group
             block.is_root &= not self._running
+            self._last_use = self._last_use if self._running else None
             self._running.add(block)
             block.unshard()
             if block.is_root and block.unit.device.type != "cpu":
@@ -188,23 +202,29 @@ class ShardedModules:
         self._running.discard(block)
         if not block.in_backward:
             frees = block.unit.frees_after_forward(block.is_root)
-            hook = functools.partial(self._before_backward, block, block.gathered, frees)
+            use = _Use(block, block.gathered, frees, self._last_use)
             outputs = [each for each in fsdp.tensors_in(output) if each.requires_grad]
             if outputs:
-                torch.autograd.graph.register_multi_grad_hook(outputs, hook, mode="any")
+                self._last_use = use
+                torch.autograd.graph.register_multi_grad_hook(outputs, lambda _: self._before_backward(use), mode="any")
             if frees or not (outputs or block.is_kept):
                 block.reshard()
         dtype = block.unit.policy.output_dtype
         return fsdp.map_tensors(functools.partial(_cast, dtype), output) if dtype else output
 
-    def _before_backward(self, block: _Block, gathered: tuple[Tensor, ...], was_freed: bool, _: Any) -> None:
-        if was_freed:
-            with torch.no_grad():
-                for old, new in zip(gathered, block.gather()):
-                    self.fakes.recorder.rebind(torch_tensors.local_of(old), torch_tensors.local_of(new))
-        block.install(gathered)  # activation checkpointing looks for them on the module
-        block.in_backward = True
-        autograd.after_backward(block.end_backward)
+    def _before_backward(self, use: _Use) -> None:
+        for each in filter(None, (use, use.before)):
+            if each.was_freed and each.gathered_in != autograd.current_pass():
+                each.gathered_in = autograd.current_pass()
+                self._gather_again(each)
+        use.block.install(use.gathered)  # activation checkpointing looks for them on the module
+        use.block.in_backward = True
+        autograd.after_backward(use.block.end_backward)
+
+    @torch.no_grad()
+    def _gather_again(self, use: _Use) -> None:
+        for old, new in zip(use.gathered, use.block.gather()):
+            self.fakes.recorder.rebind(torch_tensors.local_of(old), torch_tensors.local_of(new))
 
 
 def _divisor(parameter: fsdp.ShardedParameter) -> float:

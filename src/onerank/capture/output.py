@@ -111,7 +111,7 @@ class Output:
 
     def _replace_logging(self, name: str) -> None:
         def method(logger: logging.Logger, *args: Any, **options: Any) -> None:
-            if not code.called_by_user("logging"):
+            if _is_pytorchs(logger) or not code.called_by_user("logging"):
                 return original(logger, *args, **options)
             level, (message, *values) = (args[0], args[1:]) if name == "log" else (_LEVELS[name], args)
             with self._texts.for_output():
@@ -131,6 +131,8 @@ class Output:
 
     def _watch_level(self, name: str) -> None:
         def method(logger: logging.Logger, *args: Any) -> Any:
+            if _is_pytorchs(logger):
+                return original(logger, *args)
             if code.called_by_user():
                 self.read(sources.LogLevel(self.path_of(logger) or "", logger.name if logger.parent else ""))
                 return original(logger, *args)
@@ -139,6 +141,11 @@ class Output:
             return is_for_adapter or original(logger, *args)
 
         original = self.overrides.method(logging.Logger, name, method)
+
+
+def _is_pytorchs(logger: logging.Logger) -> bool:
+    """It logs several times for each op, and a look at the stack would cost more than the op."""
+    return logger.name.startswith("torch.")
 
 
 def _caller(stacklevel: int) -> results.Caller:

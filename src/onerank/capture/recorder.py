@@ -146,6 +146,7 @@ class Recorder(DispatchMode):
     def rebind(self, old: torch.Tensor, new: torch.Tensor) -> None:
         """From now on take `old` and its views from `new`, an equal tensor, so that `old` can be freed."""
         twins = {self.value(old).base: self.value(new).base}
+        self.value(new).base.twin = self.value(old).base.twin or self.value(old).base
         table = self._known[storage_id(old)]
 
         def twin(value: Any) -> Any:

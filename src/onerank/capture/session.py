@@ -12,7 +12,7 @@ from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides, log_with_stock_functions
 from onerank.capture import numbers
 from onerank.capture.backward import Backward, nodes_behind
-from onerank.capture.branches import CARRIED, Branches, Unanswered, as_output, taking_over, used_by, variables_of
+from onerank.capture.branches import Branches, Unanswered
 from onerank.capture.collectives import Collectives
 from onerank.capture.ddp import Replicas
 from onerank.capture.effects import Effects
@@ -35,10 +35,9 @@ from onerank.capture.text import Texts
 from onerank.capture.unwatched import Unwatched
 from onerank.capture.write_only import WasRead
 from onerank.errors import RANK_AS_INDEX, Error, Refusal
-from onerank.graph.ir import Formula, Graph, Op, Symbol, Value
-from onerank.graph.liveness import live_ops
+from onerank.graph.ir import Formula, Graph, Op, Suspend, Symbol, Value, variables_of
 from onerank.program import results, sources
-from onerank.program.program import BACKWARD, MAIN, Condition, Differentiable, Entry
+from onerank.program.program import Condition, Entry
 from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature
 from onerank.signature.code import was_raised_on_purpose
@@ -78,8 +77,10 @@ class TryAgain(BaseException):
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    graphs: list[Graph]  # their inputs are named by their paths
-    entries: list[Entry]  # but for what follows from the graphs
+    graph: Graph  # its inputs are named by their paths, and it may suspend once
+    earlier: dict[str, Value | Symbol]  # what the stretches before it have defined
+    given: dict[str, Value | Symbol]  # by the caller's backward pass
+    entries: list[Entry]  # but for what follows from the graph
     signature: Signature
     reads: tuple[sources.Read, ...]
     symbols: dict[str, sources.Source]
@@ -295,34 +296,21 @@ class Session:
             recorder.inputs[path].alias = f"storage of {first}"
         if recorder.device and reads.names_a_device:
             symbols.pin_device(recorder.device.index)
-        ops_of = {id(part): recorder.finished_ops(part.start, part.end) for part in (main, later) if part}
-        conditions = symbols.finish()
-        graphs = []
+        ops, outputs = recorder.finished_ops(main.start, main.end), main.outputs
         if later and backward:
-            ops_later = backward.with_absent_gradients_cleared(ops_of[id(later)], recorder.inputs.values())
-            graphs.append(self._graph(BACKWARD, later, ops_later, backward.given))
-            saved = {
-                name: each
-                for name, each in variables_of(recorder.ops[: later.start]).items()
-                if name in set(later.entry.carried)
-            }
-            main.outputs += map(as_output, saved.values())
-            found = Differentiable(
-                backward.outputs,
-                backward.tangents,
-                tuple(backward.sources),
-                tuple(backward.sources.values()),
-                tuple(saved),
-                backward.rewritten,
-            )
-            main.entry = dataclasses.replace(main.entry, differentiable=found)
-        graphs.insert(0, self._graph(MAIN, main, ops_of[id(main)], {}))
+            ops.append(Op(Suspend(), (outputs,), results=list(backward.given.values()), is_barrier=True))
+            traced = recorder.finished_ops(later.start, later.end)
+            ops, outputs = ops + backward.with_absent_gradients_cleared(traced, recorder.inputs.values()), later.outputs
+            main.entry = dataclasses.replace(main.entry, differentiable=backward.description())
+        conditions = symbols.finish()
         self._unwatched.finish(self._signature, reads.users_code)
         warnings = list(self._unwatched.warnings)
         if line := self._branches.rank_as_index:
             warnings.append(f"{line}: {RANK_AS_INDEX}")
         return Trace(
-            graphs=graphs,
+            graph=Graph(recorder.inputs, symbols.parameters(), list(ranks.groups), recorder.constants, ops, outputs),
+            earlier=variables_of(recorder.ops[: main.start]),
+            given=backward.given if backward else {},
             entries=[
                 dataclasses.replace(part.entry, checks_for_nans=self._checks_for_nans) for part in (main, later) if part
             ],
@@ -340,26 +328,6 @@ class Session:
             trail=self._branches.trail,
             warnings=warnings,
         )
-
-    def _graph(self, name: str, part: _Part, ops: list[Op], given: dict[str, Value | Symbol]) -> Graph:
-        """It takes over what it needs of the ops before it. Only what survives pruning counts."""
-        recorder = self._recorder
-        graph = Graph(
-            recorder.inputs,
-            self._symbols.parameters(),
-            list(self._ranks.groups),
-            recorder.constants,
-            ops,
-            part.outputs,
-            name,
-        )
-        if not (available := variables_of(recorder.ops[: part.start]) | given):
-            return graph
-        used = used_by(live_ops(graph), part.outputs)
-        carried = {name: each for name, each in available.items() if each in used}
-        part.entry = dataclasses.replace(part.entry, carried=tuple(carried))
-        symbols = [*graph.symbols, *[CARRIED] * bool(carried)]
-        return dataclasses.replace(graph, symbols=symbols, ops=[*taking_over(list(carried.values())), *ops])
 
 
 def _entry(result: results.Result | None = None, effects: tuple[results.Effect, ...] = (), **details: Any) -> Entry:

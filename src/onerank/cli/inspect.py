@@ -13,7 +13,7 @@ from onerank import settings
 from onerank.artifact import codec, toolchain
 from onerank.artifact.cache import SUFFIX, reading
 from onerank.artifact.format import GRAPH
-from onerank.cli.tables import size, table
+from onerank.cli.tables import memory, size, table
 from onerank.errors import ArtifactError, Error
 from onerank.program.differences import Difference, differences, with_sizes
 from onerank.program.program import CollectiveCall, Program
@@ -72,6 +72,7 @@ def _describe(program: Program) -> dict[str, Any]:
             for path in program.main.inputs
         ],
         "collectives": [_collective(each) for each in program.collectives],
+        "memory": codec.encode(program.memory),
         "toolchain": program.toolchain,
         "differs_from_here": [str(each) for each in toolchain.mismatches(program.toolchain)],
     }
@@ -93,6 +94,7 @@ def _readable(report: dict[str, Any]) -> str:
         ("step", f"{report['step']}, {report['backend']} back end, {size(report['bytes'])}"),
         ("serves", f"{name_ranks(report['ranks'])} of {report['world_size']}"),
         *(("condition", each) for each in conditions or ["none"]),
+        *([("memory", memory(**report["memory"]))] if report["memory"] else []),
         ("toolchain", ", ".join(f"{name} {value}" for name, value in report["toolchain"].items())),
         *(("differs here", each) for each in report["differs_from_here"]),
         ("checksums", report["checksums"]),

@@ -13,6 +13,7 @@ from pathlib import Path
 from onerank import settings
 from onerank.artifact import toolchain
 from onerank.cli.probe import Outcome, Probe, Script
+from onerank.cli.tables import memory
 from onerank.errors import RANK_AS_INDEX, Error
 from onerank.program.program import Program
 from onerank.program.sources import Environment
@@ -42,6 +43,8 @@ def main(options: argparse.Namespace) -> int:
     print(f"{len(programs)} program{'s' * (len(programs) > 1)} for {script.world_size} ranks:")
     for path, program in programs.items():
         print(f"  {program.name}: {search.served_by(path, program)}\n    {path}")
+        if program.memory:
+            print(f"    {memory(program.memory.inputs, program.memory.peak)}")
     print(f"Probed {name_ranks(search.outcomes, most=64)}.")
     return 0
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Hashable, Iterator
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -56,6 +57,7 @@ class Value:
     device: str
     view: Op | None = None  # takes this value from its first argument
     alias: str | None = None  # shared by inputs that may overlap in memory
+    twin: Value | None = None  # an earlier value with the same elements
     is_aligned: bool = True  # it starts a multiple of 16 bytes into its storage
 
     @functools.cached_property
@@ -129,6 +131,11 @@ class Conform:
 
 
 @dataclasses.dataclass(frozen=True)
+class Suspend:
+    """Hands its argument's items to the caller, and gives what the caller's backward pass brings back."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Helper:
     """Calls a function that the loader provides."""
 
@@ -145,7 +152,7 @@ class Call:
     outer_names: dict[str, str]  # of its int symbols, in the graph where it was first met
 
 
-Target = Operator | Collective | Wait | Free | Check | Measure | Conform | Helper | Call
+Target = Operator | Collective | Wait | Free | Check | Measure | Conform | Suspend | Helper | Call
 
 
 class Phase(enum.StrEnum):
@@ -173,6 +180,11 @@ class Batch:
 
     most_bytes: float  # of one that is worth joining to others
 
+    @property
+    def is_of_block(self) -> bool:
+        """Whether it gathers the parameters of a part of the model, or reduces their gradients."""
+        return self.most_bytes == math.inf
+
 
 @dataclasses.dataclass(frozen=True)
 class Size:
@@ -195,6 +207,7 @@ class Op:
     seed: Value | None = None  # for a stock random op, which runs from this key
     is_barrier: bool = False  # no other op may move past it
     batch: Batch | None = None
+    awaited: tuple[Value, ...] = ()  # the results of a collective that only starts
     origin: Origin = Origin()
 
     @property
@@ -293,3 +306,17 @@ def rewritten(op: Op, swap: Callable[[Any], Any], make: Callable[[Value], Value]
     for old, new in zip(op.values, copy.values):
         new.view = copy if old.view else None
     return copy
+
+
+def variables_of(ops: Iterable[Op]) -> dict[str, Value | Symbol]:
+    """What the ops define, under names that any trace of the same ops gives them."""
+    found: dict[str, Value | Symbol] = {}
+    for at, op in enumerate(ops):
+        for position, each in enumerate((*op.results, *(size.symbol for size in op.sizes))):
+            if isinstance(each, Symbol) or (isinstance(each, Value) and not each.view):
+                found[f"{at}.{position}"] = each
+    return found
+
+
+def as_output(variable: Value | Symbol) -> Value | Formula:
+    return Formula.of(variable) if isinstance(variable, Symbol) else variable

@@ -46,7 +46,10 @@ class _Bucket:
         results: list[Any] = [member.values[0] for member in self.members]
         assert first.collective
         target = Collective(f"{first.collective.kind}_bucket", first.collective.group)
-        return [Op(target, (tensors, *first.args[1:]), {}, results, True, origin=first.origin), *self.put_off]
+        return [
+            Op(target, (tensors, *first.args[1:]), {}, results, True, batch=first.batch, origin=first.origin),
+            *self.put_off,
+        ]
 
 
 def bucket_collectives(graph: Graph) -> Graph:

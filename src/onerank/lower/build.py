@@ -14,12 +14,15 @@ from onerank.graph import ir
 from onerank.graph.printer import as_python
 from onerank.lower import native
 from onerank.lower.buckets import bucket_collectives
+from onerank.lower.entries import entry_points
 from onerank.lower.kernel_code import KernelCode
 from onerank.lower.listing import listing, named
 from onerank.lower.manifest import describe_program
-from onerank.lower.passes import passes_from, run_passes
+from onerank.lower.memory import estimate_memory
+from onerank.lower.overlap import prefetch_gathers, put_off_reduced_gradients
+from onerank.lower.passes import passes_between, run_passes
 from onerank.lower.prune import prune
-from onerank.lower.regions import cut_regions
+from onerank.lower.recompute import recompute
 from onerank.lower.waits import place_waits
 from onerank.signature.fit import Call
 
@@ -29,22 +32,24 @@ class Draft:
 
     def __init__(self, name: str, call: Call, trace: Trace) -> None:
         self._values, self.trail, self.warnings = trace.values, trace.trail, trace.warnings
-        pruned = [run_passes(graph, [prune]) for graph in trace.graphs]
+        self._fuses = call.facts["backend"] == "inductor"
+        entries, pruned = zip(*entry_points(trace, passes_between(prune, recompute, self._fuses)))
         constants = {value: data for graph in pruned for value, data in graph.constants.items()}
         self._pruned = [dataclasses.replace(graph, constants=constants) for graph in pruned]
         self._bucketed = [run_passes(graph, [bucket_collectives]) for graph in self._pruned]
-        self.program = describe_program(name, call, trace, self._pruned, self._bucketed)
+        self.program = describe_program(name, call, trace, entries, self._pruned, self._bucketed)
 
     def text(self) -> str:
-        return listing(self._pruned, self.program.guards)
+        overlap = passes_between(prefetch_gathers, put_off_reduced_gradients)
+        return listing([run_passes(graph, overlap) for graph in self._bucketed], self.program.guards)
 
     def lower(self, isa: toolchain.InstructionSet, stage: Callable[[str], None]) -> Artifact:
-        passes = passes_from(cut_regions, fuse=self.program.backend == "inductor")
+        passes = passes_between(prefetch_gathers, fuse=self._fuses)
         graphs = [run_passes(graph, passes) for graph in self._bucketed]
         regions = list(
             dict.fromkeys(op.target for graph in graphs for op in graph.ops if isinstance(op.target, ir.Call))
         )
-        functions = {each.name + UNFUSED: run_passes(each.graph, passes_from(place_waits)) for each in regions}
+        functions = {each.name + UNFUSED: run_passes(each.graph, passes_between(place_waits)) for each in regions}
         functions |= {graph.name: named(graph) for graph in graphs}
         members, needs, kernels = {GRAPH: self.text().encode()}, dict(self.program.toolchain), KernelCode()
         sources = [as_python(graph, name) for name, graph in functions.items()]
@@ -62,7 +67,8 @@ class Draft:
         members[BYTECODE] = bytecode.compiled(members[CODE])
         if constants := graphs[0].constants:
             members[CONSTANTS] = b"".join(map(_bytes_of, constants.values()))
-        return Artifact(dataclasses.replace(self.program, toolchain=needs), members)
+        memory = estimate_memory(graphs, self._values)
+        return Artifact(dataclasses.replace(self.program, toolchain=needs, memory=memory), members)
 
     def _fuse(
         self, regions: list[ir.Call], isa: toolchain.InstructionSet, kernels: KernelCode, stage: Callable[[str], None]

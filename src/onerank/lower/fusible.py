@@ -12,9 +12,9 @@ _NAMES = """
     floor floor_divide full full_like ge gelu gelu_backward gt index isinf isnan le leaky_relu lerp linalg_vector_norm
     log log1p logical_and logical_not logical_or lt masked_fill maximum mean minimum mse_loss mse_loss_backward mul
     native_dropout_backward native_layer_norm native_layer_norm_backward ne neg new_empty new_empty_strided new_full
-    new_ones new_zeros ones ones_like pow random_words reciprocal relu remainder repeat rsqrt rsub select_backward
-    sigmoid sigmoid_backward silu silu_backward sin slice_backward sqrt stack sub sum tanh tanh_backward
-    threshold_backward tril triu where zero zeros zeros_like
+    new_ones new_zeros nll_loss_backward ones ones_like pow random_words reciprocal relu remainder repeat rsqrt rsub
+    select_backward sigmoid sigmoid_backward silu silu_backward sin slice_backward sqrt stack sub sum tanh
+    tanh_backward threshold_backward tril triu where zero zeros zeros_like
 """
 FUSIBLE = frozenset(_NAMES.split())
 _TAKE_FLOATS = frozenset({"add", "addcdiv", "addcmul", "div", "lerp", "mul", "rsub", "sub"})
@@ -53,12 +53,14 @@ def _has_plain_arguments(op: Op, tensors: list[Value]) -> bool:
             return (
                 tensors[0].dtype.is_floating_point
                 and type(named["exponent"]) in (int, float)
-                and named["exponent"] in (2, 3, -1)
+                and named["exponent"] in (1, 2, 3, -1)
             )
         case "linalg_vector_norm":
             return named["ord"] == 2
         case "__lshift__" | "__rshift__":
             return type(named["other"]) is int and 0 <= named["other"] < 8 * tensors[0].dtype.itemsize
+        case "nll_loss_backward":
+            return named["weight"] is None and len(named["self"].shape) == 2
         case "arange":
             return not is_float
     return "out" not in op.kwargs and not op.kwargs.get("pin_memory")

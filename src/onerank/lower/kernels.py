@@ -41,8 +41,17 @@ _WITH_FLOATS: dict[str, Any] = {
     "lerp": torch.lerp,
 }
 
-# Inductor's own formulas for these multiply in another order, and so give NaN where PyTorch's kernels give a number.
+
+def _nll_loss_backward(
+    gradient: Any, scores: Any, target: Any, _: None, reduction: int, ignored: int, total: Any
+) -> Any:
+    is_chosen = (torch.arange(scores.size(1), device=scores.device) == target[:, None]) & (target[:, None] != ignored)
+    return torch.where(is_chosen, -(gradient / total if reduction == 1 else gradient).reshape(-1, 1), 0)
+
+
+# Inductor's own formulas for these give NaN where PyTorch's kernels give a number, or fill a whole tensor first.
 _AS_IN_EAGER: dict[str, Any] = {
+    "nll_loss_backward": _nll_loss_backward,
     "sigmoid_backward": lambda gradient, result: gradient * (1 - result) * result,
     "_softmax_backward_data": lambda gradient, result, dim, _: (gradient - (gradient * result).sum(dim, True)) * result,
 }
@@ -187,6 +196,11 @@ def _run_widened(formula: Any, op: Op, args: Any, kwargs: Any) -> torch.Tensor:
     """Compute as PyTorch's kernels do: in float32 at least, whatever the dtype of the result."""
     dtype = (op.written or op.values)[0].dtype
     wide = torch.promote_types(dtype, torch.float32)
-    operands, options = map_leaves(lambda x: x.to(wide) if isinstance(x, torch.Tensor) else x, (args, kwargs))
+
+    def widened(operand: Any) -> Any:
+        is_data = isinstance(operand, torch.Tensor) and (operand.is_floating_point() or family_of(op) in _WITH_FLOATS)
+        return operand.to(wide) if is_data else operand
+
+    operands, options = map_leaves(widened, (args, kwargs))
     result = formula(*operands, **options)
     return args[0].copy_(result) if op.written else result.to(dtype)

@@ -1,4 +1,4 @@
-"""The graph as traced, for people to read. It is the same whichever of the program's ranks traced it."""
+"""The graph before its ops are fused, for people to read. It is the same whichever of the program's ranks traced it."""
 
 import dataclasses
 import itertools

@@ -1,6 +1,7 @@
 """Describes a traced step as a `Program`: all that ranks need to tell whether it fits them."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from onerank.artifact import toolchain
@@ -18,7 +19,9 @@ class StateMoved(Exception):
     """Another thread or a signal's handler changed something that the trace had read."""
 
 
-def describe_program(name: str, call: Call, trace: Trace, pruned: list[Graph], bucketed: list[Graph]) -> Program:
+def describe_program(
+    name: str, call: Call, trace: Trace, entries: Sequence[Entry], pruned: list[Graph], bucketed: list[Graph]
+) -> Program:
     signature, read_facts = call.extended(trace.reads)
     varying = {source.path for source in trace.symbols.values() if isinstance(source, Number)}
     pins = {path: repr(number) for path, number in signature.numbers.items() if path not in varying}
@@ -44,8 +47,7 @@ def describe_program(name: str, call: Call, trace: Trace, pruned: list[Graph], b
         flattened=trace.flattened,
         constants=tuple(map(_tensor_type, pruned[0].constants)),
         entries={
-            graph.name: _completed(entry, graph, joined)
-            for entry, graph, joined in zip(trace.entries, pruned, bucketed)
+            graph.name: _completed(entry, graph, joined) for entry, graph, joined in zip(entries, pruned, bucketed)
         },
         revision=REVISION,
         script=running_script(),

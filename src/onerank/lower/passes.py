@@ -6,13 +6,29 @@ from onerank.graph.ir import Graph
 from onerank.lower.buckets import bucket_collectives
 from onerank.lower.frees import place_frees
 from onerank.lower.layouts import conform_layouts
+from onerank.lower.losses import chunk_losses
+from onerank.lower.overlap import prefetch_gathers, put_off_reduced_gradients
 from onerank.lower.prune import prune
+from onerank.lower.recompute import recompute
 from onerank.lower.regions import cut_regions
 from onerank.lower.waits import place_waits
 
 Pass = Callable[[Graph], Graph]
 
-PASSES: tuple[Pass, ...] = (prune, bucket_collectives, cut_regions, place_waits, conform_layouts, place_frees)
+# The trace is cut into entry points after `recompute`, and its manifest is written after `bucket_collectives`.
+PASSES: tuple[Pass, ...] = (
+    prune,
+    chunk_losses,
+    recompute,
+    bucket_collectives,
+    prefetch_gathers,
+    put_off_reduced_gradients,
+    cut_regions,
+    place_waits,
+    conform_layouts,
+    place_frees,
+)
+_ONLY_WITH_INDUCTOR = (chunk_losses, recompute, cut_regions)
 
 
 def run_passes(graph: Graph, passes: Iterable[Pass]) -> Graph:
@@ -26,5 +42,6 @@ def run_pass(each: Pass, graph: Graph) -> Graph:
     return each(graph)
 
 
-def passes_from(first: Pass, fuse: bool = True) -> list[Pass]:
-    return [each for each in PASSES[PASSES.index(first) :] if fuse or each is not cut_regions]
+def passes_between(first: Pass, last: Pass = place_frees, fuse: bool = True) -> list[Pass]:
+    chosen = PASSES[PASSES.index(first) : PASSES.index(last) + 1]
+    return [each for each in chosen if fuse or each not in _ONLY_WITH_INDUCTOR]

@@ -10,6 +10,7 @@ from typing import Any
 from onerank.graph.ir import Graph, Handle, Measure, Op, Value, Wait
 
 # A collective keeps its input alive until it is waited for, so only so much may be under way.
+# The newest two may be of any size: the next block's gather, and the last block's reduction.
 _MOST_BYTES_IN_FLIGHT = 8 * 2**20
 _MOST_IN_FLIGHT = 8
 
@@ -43,7 +44,9 @@ class _Schedule:
             self.require(operand)
         if op.collective:
             self._in_flight[op] = Handle()
-            self.ops.append(dataclasses.replace(op, results=[self._in_flight[op]], returns_many=False))
+            self.ops.append(
+                dataclasses.replace(op, results=[self._in_flight[op]], returns_many=False, awaited=tuple(op.values))
+            )
         else:
             self.ops.append(dataclasses.replace(op, sizes=()) if op.sizes else op)
             self.ops += [
@@ -68,7 +71,7 @@ class _Schedule:
 
     def _make_room(self) -> None:
         waiting = list(filter(_involves_all_members, self._in_flight))
-        while len(waiting) >= _MOST_IN_FLIGHT or sum(map(_bytes_held, waiting)) > _MOST_BYTES_IN_FLIGHT:
+        while len(waiting) >= _MOST_IN_FLIGHT or sum(map(_bytes_held, waiting[:-2])) > _MOST_BYTES_IN_FLIGHT:
             self._wait(waiting.pop(0))
 
 

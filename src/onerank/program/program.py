@@ -126,6 +126,14 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Memory:
+    """An estimate in bytes, for the rank and the sizes that were traced."""
+
+    inputs: int  # parameters, optimizer state and arguments
+    peak: int  # of all that a call allocates
+
+
+@dataclass(frozen=True)
 class Program:
     name: str
     key: str
@@ -141,6 +149,7 @@ class Program:
     entries: dict[str, Entry]  # by their functions' names
     revision: int = 1  # of the compiler that made it
     script: str = ""  # a hash of the path of the script that was running
+    memory: Memory | None = None
 
     @property
     def main(self) -> Entry:

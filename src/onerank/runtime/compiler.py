@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from onerank import process
 from onerank._torch import ambient, explaining_moved_names
 from onerank.artifact import toolchain
 from onerank.artifact.cache import file_name
@@ -32,6 +33,7 @@ class Compiler:
         self._resolver, self._progress, self._name = resolver, progress, resolver.name
         self.call: Call | None = None  # as it was when it was compiled
 
+    @process.without_collections()
     def draft(self, call: Call, rank: int) -> Draft:
         """Trace the call as `rank`."""
         with explaining_moved_names(), ambient.without_modes():
@@ -85,7 +87,7 @@ class Compiler:
             for warning in draft.warnings:
                 log.warning("%s", warning)
             progress.stage("lowering")
-            with self._own_work(), ambient.without_modes():
+            with self._own_work(), ambient.without_modes(), process.without_collections():
                 artifact = draft.lower(isa, progress.stage)
             cache.save(file_name(artifact.program), data := artifact.to_bytes())
         log.info("Rank %d compiled `%s` in %.1f s.", rank, self._name, progress.elapsed)

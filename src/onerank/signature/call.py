@@ -219,6 +219,8 @@ class Signature(Walk):
             raise Refusal(
                 f"`{path}` is under {transform}, which a compiled step would lose. Apply that inside the step."
             )
+        if torch.nn.parameter.is_lazy(tensor):
+            raise Refusal(f"`{path}` has no shape yet. Call its lazy module once before you compile it.")
         local = torch_tensors.local_of(tensor)
         if (
             type(local) not in torch_tensors.PLAIN_TYPES

@@ -7,6 +7,7 @@ import torch
 
 from onerank._torch.tensors import stock_grouped_mm
 from onerank.errors import Error
+from onerank.spmd.loss import linear_cross_entropy
 from onerank.spmd.threefry import threefry
 
 _library = torch.library.Library("onerank", "DEF")
@@ -15,6 +16,12 @@ _library.define("random_words(Tensor index, Tensor key0, Tensor key1) -> (Tensor
 _library.define("group_bounds(Tensor ends, SymInt limit) -> Tensor")
 _library.define("grouped_mm(Tensor a, Tensor b, Tensor bounds) -> Tensor")
 _library.define("require_no_offset(Tensor tensor) -> ()")
+
+_library.define(
+    "linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor target, int reduction, int ignored, "
+    "bool[] wants) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
+_library.impl("linear_cross_entropy", linear_cross_entropy, "CompositeExplicitAutograd")
 
 _CPU_BLOCK = 1 << 16  # elements whose hundred passes stay in cache
 

@@ -1,0 +1,48 @@
+"""Cuts a trace into entry points. Each takes over what it needs of the ops that ran before it."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from onerank.capture.session import Trace
+from onerank.graph.ir import Formula, Graph, Helper, Op, Suspend, Symbol, Value, as_output, needs, variables_of
+from onerank.lower.passes import Pass, run_passes
+from onerank.lower.prune import prune
+from onerank.program.program import BACKWARD, Entry
+
+_CARRIED = Symbol("carried", object)  # a list, which the entry empties so that it can free each item
+Variables = dict[str, Value | Symbol]
+
+
+def entry_points(trace: Trace, passes: Iterable[Pass]) -> list[tuple[Entry, Graph]]:
+    """`passes` run before the cut, where they see both a forward pass and its backward pass."""
+    whole = run_passes(_taking_over(trace.graph, trace.earlier), passes)
+    ops = whole.ops[bool(trace.earlier) :]
+    whole = dataclasses.replace(whole, ops=ops, symbols=trace.graph.symbols)
+    cut = next((at for at, op in enumerate(ops) if isinstance(op.target, Suspend)), None)
+    if cut is None:
+        return [_entry_point(trace.entries[0], whole, trace.earlier)]
+    saveable = trace.earlier | {f"saved {name}": each for name, each in variables_of(ops[:cut]).items()}
+    second = dataclasses.replace(whole, ops=ops[cut + 1 :], name=BACKWARD)
+    backward = _entry_point(trace.entries[1], second, saveable | trace.given)
+    saved, entry = tuple(name for name in backward[0].carried if name in saveable), trace.entries[0]
+    assert entry.differentiable
+    entry = dataclasses.replace(entry, differentiable=dataclasses.replace(entry.differentiable, saved=saved))
+    outputs = [*ops[cut].args[0], *(as_output(saveable[name]) for name in saved)]
+    return [_entry_point(entry, dataclasses.replace(whole, ops=ops[:cut], outputs=outputs), trace.earlier), backward]
+
+
+def _entry_point(entry: Entry, graph: Graph, available: Variables) -> tuple[Entry, Graph]:
+    graph = prune(graph)
+    operands = [*graph.outputs, *(each for op in graph.ops for each in op.operands)]
+    used: set[Any] = {each.base for each in operands if isinstance(each, Value)}
+    used.update(*(op.reads for op in graph.ops), *(needs(each) | each.symbols for each in graph.outputs))
+    carried = {name: each for name, each in available.items() if each in used}
+    return dataclasses.replace(entry, carried=tuple(carried)), _taking_over(graph, carried)
+
+
+def _taking_over(graph: Graph, variables: Variables) -> Graph:
+    if not variables:
+        return graph
+    take = Op(Helper("take"), (Formula.of(_CARRIED),), results=list(variables.values()), returns_many=True)
+    return dataclasses.replace(graph, symbols=[*graph.symbols, _CARRIED], ops=[take, *graph.ops])
