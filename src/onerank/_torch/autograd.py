@@ -107,6 +107,22 @@ def watch_gradients(
     original = overrides.function(torch.autograd.graph, "_engine_run_backward", backward)
 
 
+def unwatched_gradients(
+    pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], leaves: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor | None, ...]:
+    """From outputs, each with its gradient. It does not count as a backward pass of the step's own."""
+    engine, (outputs, gradients) = torch.autograd.Variable._execution_engine, zip(*pairs)
+    return engine.run_backward(outputs, gradients, False, False, tuple(leaves), True, False)
+
+
+def next_node_number() -> int:
+    return _native._get_sequence_nr()
+
+
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
 def versions_kept(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[Any]:
     """Writes to these within the block do not count as changes."""
     return torch.autograd._unsafe_preserve_version_counter(tuple(each for each in tensors if not each.is_inference()))

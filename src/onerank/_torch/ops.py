@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from onerank._torch.overrides import Overrides
@@ -83,6 +84,22 @@ def assume(test: Any) -> None:
 
 def override_grouped_mm(overrides: Overrides, replacement: Callable[..., Any]) -> None:
     overrides.method(torch, "_grouped_mm", replacement)
+
+
+def override_control_flow(
+    overrides: Overrides, cond: Callable[..., Any], while_loop: Callable[..., Any], other: Callable[[str], Any]
+) -> None:
+    """`other(name)` is called for any further higher-order operator that has no `__call__` overridden."""
+    overrides.function(sys.modules["torch._higher_order_ops.cond"], "cond", cond)
+    overrides.function(sys.modules["torch._higher_order_ops.while_loop"], "while_loop", while_loop)
+    overrides.method(HigherOrderOperator, "__call__", lambda operator, *_, **__: other(operator.name()))
+
+
+def call_with_stand_ins(overrides: Overrides, stand_in: Callable[[Any], Any]) -> None:
+    """For the arguments of an `autograd.Function`, which no function mode sees."""
+    stock = vars(torch.autograd.Function)["apply"].__func__
+    switch = overrides.switch(lambda kind, *args, **kwargs: stock(kind, *map(stand_in, args), **kwargs), stock)
+    overrides.attribute(torch.autograd.Function, "apply", classmethod(switch))
 
 
 @contextlib.contextmanager

@@ -70,6 +70,11 @@ class Effects:
         paths = (place[0] for place in changed if place and not place[1])
         return {path for path in paths if path in self._walk.postponed_paths or path in self._fakes.arguments}
 
+    def so_far(self) -> Any:
+        """Equal at two moments unless the step has had an effect in between."""
+        snapshots = self._fakes.snapshots.by_holder.values()
+        return len(self._log), [(key, id(value)) for each in snapshots for key, value in each.changes()]
+
     def describe(self, describer: ResultDescriber, stepped: list[torch.optim.Optimizer]) -> list[results.Effect]:
         """The changes since the last call of this."""
         self._refuse_what_cannot_be_replayed()

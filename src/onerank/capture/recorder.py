@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch.distributed.tensor import DTensor
 
-from onerank._torch import devices, flags
+from onerank._torch import ambient, devices, flags
 from onerank._torch import symbols as symbolic
 from onerank._torch.meshes import real_tensors
 from onerank._torch.ops import DispatchMode, Operator, Traits, is_active, out_of_place, traits_of
@@ -32,8 +32,6 @@ Rule = Callable[[Operator, Traits, tuple[Any, ...], dict[str, Any]], Any]
 class Recorder(DispatchMode):
     """A tensor is known by its storage and geometry, so aliases made outside dispatch need no special care."""
 
-    supports_higher_order_operators = True
-
     def __init__(self, symbols: SymbolTable, origins: Origins) -> None:
         super().__init__()
         self.symbols, self.origins = symbols, origins
@@ -52,6 +50,7 @@ class Recorder(DispatchMode):
         self._storages: dict[int, Any] = {}  # weak references
         self.lifted: list[tuple[torch.Tensor, torch.Tensor, Value]] = []  # a literal, its data then, and its copy
         self._paused = False
+        self._operands_seen: dict[Value, torch.Tensor] | None = None
         self._disguised_op: Operator | None = None
         self._disguises: dict[float, Any] = {}
 
@@ -80,6 +79,16 @@ class Recorder(DispatchMode):
             self._paused = paused
             settrace(tracer)
 
+    @contextlib.contextmanager
+    def recording_apart(self, seen: dict[Value, torch.Tensor]) -> Iterator[list[Op]]:
+        """Into a list of its own, past the step's dispatch modes. `seen` gets a tensor for each operand."""
+        before, self.ops, self._operands_seen = (self.ops, self._operands_seen), [], seen
+        try:
+            with ambient.without_dispatch_modes(), self.symbols.env.fake_mode, self:
+                yield self.ops
+        finally:
+            self.ops, self._operands_seen = before
+
     def fake(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: Any) -> torch.Tensor:
         with self.paused(), self.symbols.env.fake_mode:
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
@@ -99,6 +108,8 @@ class Recorder(DispatchMode):
         if not symbolic.is_fake(tensor) and storage_id(tensor) in self._literals:
             tensor = self._lift(tensor)
         if found := self._find(tensor):
+            if self._operands_seen is not None:
+                self._operands_seen[found] = tensor
             return found
         raise self.refuse(
             f"a tensor of shape {tuple(tensor.shape)} reaches the step by a way that onerank cannot see, so its values "
@@ -179,8 +190,6 @@ class Recorder(DispatchMode):
         distributed = DTensor in types
         if self._paused or op is torch.ops.prim.device.default:
             return NotImplemented if distributed else op(*args, **kwargs)
-        if not isinstance(op, Operator):
-            raise self.refuse(f"the higher-order operator `{op.name()}` is not supported. Use plain tensor operations.")
         traits = traits_of(op)
         if traits.namespace == "profiler":
             self.origins.ranges[:] = (

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -11,9 +12,11 @@ from onerank._torch import ambient, autograd, modules, ops, sharding
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides, log_with_stock_functions
 from onerank.capture import numbers
+from onerank.capture.attention import Attention
 from onerank.capture.backward import Backward, nodes_behind
 from onerank.capture.branches import Branches, Unanswered
 from onerank.capture.collectives import Collectives
+from onerank.capture.control_flow import ControlFlow
 from onerank.capture.ddp import Replicas
 from onerank.capture.effects import Effects
 from onerank.capture.fakes import Fakes
@@ -66,6 +69,7 @@ class Attempt:
     may_guess: bool = True  # at counters and such containers
     branches_within_ops: bool = False
     keeps_saved_tensor_hooks: bool = False
+    has_python_control_flow: bool = False  # for `torch.cond` and `while_loop`
     keeps_errors: bool = False  # whatever the step raises is its result
     no_backward: str = ""  # why its caller's backward pass cannot be traced
 
@@ -171,6 +175,7 @@ class Session:
 
     def _install(self) -> None:
         overrides, recorder = self._overrides, self._recorder
+        as_python = functools.partial(self._try_again, has_python_control_flow=True)
         overrides.method(CompiledCallable, "is_traced", lambda _: True)
         overrides.method(torch, "set_anomaly_enabled", self._note_anomaly_mode)
         log_with_stock_functions(overrides)
@@ -190,6 +195,8 @@ class Session:
             Replicas(recorder, self._collectives, lambda: self._is_leaving),
             Randomness(recorder, self._ranks, self._collectives),
             ShapeRules(recorder),
+            Attention(recorder),
+            ControlFlow(recorder, self.effects.so_far, None if self._attempt.has_python_control_flow else as_python),
         ):
             part.install(overrides)
         self._output.install()
@@ -211,7 +218,7 @@ class Session:
             self._read_gradients()
             self._used_roots += [] if keeps_graph else roots
 
-    def _try_again(self, **changes: Any) -> None:
+    def _try_again(self, **changes: Any) -> NoReturn:
         raise TryAgain(dataclasses.replace(self._attempt, **changes))
 
     @contextlib.contextmanager

@@ -18,6 +18,7 @@ import torch
 from onerank._torch.ops import Operator, Traits, traits_of
 
 EXCHANGE = "exchange"  # the collective that is a batch of sends and receives
+ATTENTION, ATTENTION_BACKWARD = "flex_attention", "flex_attention_backward"  # the helpers that Inductor has kernels for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,6 +153,14 @@ class Call:
     outer_names: dict[str, str]  # of its int symbols, in the graph where it was first met
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Subgraph:
+    """A function among an op's arguments, such as a side of `torch.cond`. Equal ones have equal names."""
+
+    graph: Graph
+    is_per_score: bool  # it works on scalars, within an attention kernel
+
+
 Target = Operator | Collective | Wait | Free | Check | Measure | Conform | Suspend | Helper | Call
 
 
@@ -217,6 +226,10 @@ class Op:
     @property
     def traits(self) -> Traits | None:
         return traits_of(self.target) if isinstance(self.target, Operator) else None
+
+    @property
+    def is_attention(self) -> bool:
+        return isinstance(self.target, Helper) and self.target.name in (ATTENTION, ATTENTION_BACKWARD)
 
     @functools.cached_property
     def operands(self) -> list[Value | Formula]:
@@ -316,6 +329,13 @@ def variables_of(ops: Iterable[Op]) -> dict[str, Value | Symbol]:
             if isinstance(each, Symbol) or (isinstance(each, Value) and not each.view):
                 found[f"{at}.{position}"] = each
     return found
+
+
+def subgraphs_of(graphs: Iterable[Graph]) -> dict[str, Subgraph]:
+    """By name, the nested ones too."""
+    helpers = (op for graph in graphs for op in graph.ops if isinstance(op.target, Helper))
+    found = {each.graph.name: each for op in helpers for each in op.args if isinstance(each, Subgraph)}
+    return found and subgraphs_of(each.graph for each in found.values()) | found
 
 
 def as_output(variable: Value | Symbol) -> Value | Formula:

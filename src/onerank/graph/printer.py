@@ -77,6 +77,8 @@ class _Printer:
                 return self._names[thing]
             case Formula():
                 return thing.text
+            case ir.Subgraph(graph):
+                return graph.name
             case list():
                 return f"[{', '.join(map(self.text, thing))}]"
             case tuple():

@@ -46,11 +46,14 @@ class Draft:
     def lower(self, isa: toolchain.InstructionSet, stage: Callable[[str], None]) -> Artifact:
         passes = passes_between(prefetch_gathers, fuse=self._fuses)
         graphs = [run_passes(graph, passes) for graph in self._bucketed]
-        regions = list(
-            dict.fromkeys(op.target for graph in graphs for op in graph.ops if isinstance(op.target, ir.Call))
-        )
+        inner = {
+            name: run_passes(each.graph, [place_waits] if each.is_per_score else passes)
+            for name, each in ir.subgraphs_of(self._bucketed).items()
+        }
+        calls = (op.target for graph in (*graphs, *inner.values()) for op in graph.ops)
+        regions = list(dict.fromkeys(each for each in calls if isinstance(each, ir.Call)))
         functions = {each.name + UNFUSED: run_passes(each.graph, passes_between(place_waits)) for each in regions}
-        functions |= {graph.name: named(graph) for graph in graphs}
+        functions |= inner | {graph.name: named(graph) for graph in graphs}
         members, needs, kernels = {GRAPH: self.text().encode()}, dict(self.program.toolchain), KernelCode()
         sources = [as_python(graph, name) for name, graph in functions.items()]
         sources[len(regions) : len(regions)] = self._fuse(regions, isa, kernels, stage) if regions else []

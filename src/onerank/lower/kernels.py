@@ -8,15 +8,16 @@ from typing import Any, cast
 
 import torch
 
-from onerank._torch import inductor
+from onerank._torch import attention, inductor
 from onerank._torch import symbols as symbolic
 from onerank._torch.ops import Operator
 from onerank.artifact.format import UNFUSED
 from onerank.artifact.toolchain import InstructionSet
-from onerank.graph.ir import Call, Formula, Graph, Op, Value, map_leaves
-from onerank.graph.printer import literal
+from onerank.graph.ir import ATTENTION, Call, Formula, Graph, Helper, Op, Subgraph, Value, map_leaves
+from onerank.graph.printer import as_python, literal
 from onerank.lower.fusible import family_of
 from onerank.lower.kernel_code import KernelCode
+from onerank.lower.waits import place_waits
 from onerank.report import log
 from onerank.spmd.threefry import threefry
 
@@ -73,7 +74,7 @@ def region_source(region: Call, values: Mapping[str, Any], isa: InstructionSet, 
     try:
         compiled = _compile(region, values, isa, kernels)
     except Exception as error:
-        names = sorted({op.traits.family for op in graph.ops if op.traits})
+        names = sorted({op.traits.family if op.traits else ATTENTION for op in graph.ops})
         log.warning("Inductor cannot fuse %s (%s), so these ops run one by one.", names, str(error).partition("\n")[0])
         log.debug("Inductor's error:", exc_info=True)
         return f"{region.name} = {unfused}\n"
@@ -161,6 +162,8 @@ def _replay(region: Call, *arguments: Any) -> list[torch.Tensor]:
     def operand(thing: Any) -> Any:
         if isinstance(thing, torch.device):  # the examples are on the current device, which the trace's need not be
             return torch.device(thing.type)
+        if isinstance(thing, Subgraph):
+            return _as_function(thing.graph, _device(graph))
         if not isinstance(thing, Value):
             return _evaluate(thing, numbers) if isinstance(thing, Formula) else thing
         if thing.view and thing not in tensors:
@@ -170,8 +173,12 @@ def _replay(region: Call, *arguments: Any) -> list[torch.Tensor]:
     def run(op: Op) -> None:
         args, kwargs = map_leaves(operand, (op.args, op.kwargs))
         has_floats = any(isinstance(each, Formula) and each.is_float for each in op.operands)
-        formula = (_WITH_FLOATS if has_floats else _AS_IN_EAGER).get(family_of(op))
-        result = _run_widened(formula, op, args, kwargs) if formula else cast(Operator, op.target)(*args, **kwargs)
+        if isinstance(op.target, Helper):
+            result = getattr(attention, op.target.name)(*args, **kwargs)
+        elif formula := (_WITH_FLOATS if has_floats else _AS_IN_EAGER).get(family_of(op)):
+            result = _run_widened(formula, op, args, kwargs)
+        else:
+            result = cast(Operator, op.target)(*args, **kwargs)
         for value, tensor in zip(op.results, result if op.returns_many else [result]):
             if isinstance(value, Value):
                 tensors[value] = (
@@ -183,6 +190,12 @@ def _replay(region: Call, *arguments: Any) -> list[torch.Tensor]:
     for op in graph.ops:
         run(op)
     return list(map(operand, _results(graph)))
+
+
+def _as_function(graph: Graph, device: str) -> Any:
+    namespace = {"torch": torch, "math": math, "aten": torch.ops.aten, "ops": torch.ops, "device": torch.device(device)}
+    exec(as_python(place_waits(graph), graph.name), namespace)
+    return namespace[graph.name]
 
 
 def _with_strides(tensor: torch.Tensor, strides: tuple[Any, ...]) -> torch.Tensor:

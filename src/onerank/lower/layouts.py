@@ -11,7 +11,7 @@ def conform_layouts(graph: Graph) -> Graph:
     for op in graph.ops:
         if not isinstance(op.target, Measure):  # strides may be formulas of what those measure
             ops += pending
-            made = [value for value in op.values if op.traits and value.shape and not value.view]
+            made = [value for value in op.values if (op.traits or op.is_attention) and value.shape and not value.view]
             pending = [Op(Conform(), (value,), results=[value], origin=op.origin) for value in made]
         ops.append(op)
     return dataclasses.replace(graph, ops=ops + pending)

@@ -6,7 +6,7 @@ import keyword
 import re
 
 from onerank.artifact import codec
-from onerank.graph.ir import Graph, Value
+from onerank.graph.ir import Graph, Value, subgraphs_of
 from onerank.graph.printer import as_python, comment
 from onerank.lower.waits import place_waits
 from onerank.program import sources
@@ -19,7 +19,8 @@ def listing(graphs: list[Graph], guards: Guards) -> str:
     notes += [
         f"constant{n} = {data.tolist()}" for n, data in enumerate(graphs[0].constants.values()) if data.numel() <= 16
     ]
-    functions = [as_python(named(place_waits(graph)), graph.name, with_origins=True) for graph in graphs]
+    shown = [*map(named, graphs), *(each.graph for each in subgraphs_of(graphs).values())]
+    functions = [as_python(place_waits(graph), graph.name, with_origins=True) for graph in shown]
     return "".join(f"{comment(note)}\n" for note in notes) + "\n\n".join(functions)
 
 

@@ -6,23 +6,16 @@ is compiled once and called many times, so the compiler's work does not grow wit
 
 import collections
 import dataclasses
-import re
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from onerank.graph.ir import Call, Formula, Graph, Op, Origin, Symbol, Value, needs, rewritten
-from onerank.graph.printer import as_python
+from onerank.graph.extraction import Body, Extraction, identity
+from onerank.graph.ir import Call, Graph, Op, Origin, needs
 from onerank.lower.fusible import is_fusible, is_light
-from onerank.lower.waits import place_waits
 from onerank.program.program import MAIN
 
 _MOST_OPS = 160
 _LONGEST_WAIT = 3  # heavy ops that may overtake an open region, which keeps its inputs alive meanwhile
-
-
-def _loads_vectors(value: Value) -> bool:
-    """Whether a GPU kernel gains by counting on the tensor's alignment, and is likely to be right."""
-    return value.device == "cuda" and value.is_aligned and bool(value.shape)
 
 
 class _Cluster:
@@ -75,62 +68,6 @@ class _Scheduler:
                 self._readers[each][cluster] = None
 
 
-class _Extraction:
-    """Copies a run of ops into a graph of its own, under names that do not depend on where it stood."""
-
-    def __init__(self, ops: list[Op], needed_later: set[Hashable]) -> None:
-        self._inside = set().union(*(op.writes for op in ops))
-        self._copies: dict[Value, Value] = {}
-        self.tensors: dict[Value, Value] = {}  # outer inputs to inner ones
-        self.ints: dict[Symbol, Symbol] = {}
-        self.floats: dict[Formula, Symbol] = {}
-        inner_ops = [rewritten(op, self._operand, self._result) for op in ops]
-        self.outputs = [value for op in ops for value in op.values if value in needed_later]
-        inputs = {f"a{number}": value for number, value in enumerate(self.tensors.values())}
-        symbols = [*self.ints.values(), *self.floats.values()]
-        self.graph = Graph(inputs, symbols, [], {}, inner_ops, [self._copies[value] for value in self.outputs])
-
-    def arguments(self) -> tuple[Any, ...]:
-        return *self.tensors, *map(Formula.of, self.ints), *self.floats
-
-    def key(self) -> str:
-        ends = [*self.graph.inputs.values(), *self.graph.outputs]
-        layouts = [
-            (each.shape, each.strides, each.dtype, each.device, each.is_aligned)
-            for each in ends
-            if isinstance(each, Value)
-        ]
-        return as_python(place_waits(self.graph), "region") + repr(layouts)
-
-    def _operand(self, thing: Any) -> Any:
-        if isinstance(thing, Formula):
-            return self._formula(thing)
-        if isinstance(thing, Value) and thing not in self._copies:
-            if thing.view and thing.storage in self._inside:
-                rewritten(thing.view, self._operand, self._result)
-            else:  # a view of something that the region only reads is taken outside
-                self.tensors[thing] = self._result(thing)
-        return self._copies[thing] if isinstance(thing, Value) else thing
-
-    def _result(self, value: Value) -> Value:
-        shape, strides = (tuple(map(self._operand, sizes)) for sizes in (value.shape, value.strides))
-        self._copies[value] = Value(shape, strides, value.dtype, value.device, is_aligned=_loads_vectors(value))
-        return self._copies[value]
-
-    def _formula(self, formula: Formula) -> Formula:
-        if formula.is_float:
-            return Formula.of(self.floats.setdefault(formula, Symbol(f"f{len(self.floats)}", float)))
-        outer = {symbol.name: symbol for symbol in formula.symbols}
-
-        def rename(found: re.Match[str]) -> str:
-            if found[0] not in outer:
-                return found[0]
-            return self.ints.setdefault(outer[found[0]], Symbol(f"s{len(self.ints)}")).name
-
-        text = re.sub(r"[a-z_]+\d*", rename, formula.text)
-        return Formula(text, frozenset(self.ints[symbol] for symbol in formula.symbols))
-
-
 def cut_regions(graph: Graph) -> Graph:
     """Put a call in the place of each region. Equal regions share their `Call`."""
     scheduler = _Scheduler()
@@ -141,27 +78,18 @@ def cut_regions(graph: Graph) -> Graph:
     regions: dict[str, Call] = {}
     ops = []
     for item, needed_later in reversed(list(_with_liveness(scheduler.done, graph))):
-        if isinstance(item, Op) or (len(item) == 1 and several):  # a lone op gains nothing on PyTorch's own kernel
-            ops.append(item if isinstance(item, Op) else item[0])
+        # A lone op gains nothing on PyTorch's own kernel, unless that is attention's dense one.
+        members = [item] if isinstance(item, Op) else item
+        if not members[0].is_attention and (isinstance(item, Op) or (len(item) == 1 and several)):
+            ops += members
             continue
-        cut = _Extraction(item, needed_later)
+        outputs: list[Any] = [value for op in members for value in op.values if value in needed_later]
+        cut = Extraction([Body(members, outputs)])
+        name = f"{'' if graph.name == MAIN else f'{graph.name}_'}region{len(regions)}"
         outer_names = {inner.name: outer.name for outer, inner in cut.ints.items()}
-        region = regions.setdefault(
-            cut.key(),
-            Call(f"{'' if graph.name == MAIN else f'{graph.name}_'}region{len(regions)}", cut.graph, outer_names),
-        )
-        written = tuple(value.base for op in item for value in op.written if value.base in cut.tensors)
-        ops.append(
-            Op(
-                region,
-                cut.arguments(),
-                {},
-                list(cut.outputs),
-                returns_many=True,
-                written=written,
-                origin=_joint_origin(item),
-            )
-        )
+        region = regions.setdefault(identity(cut.graphs[0]), Call(name, cut.graphs[0], outer_names))
+        written = tuple(value.base for op in members for value in op.written if value.base in cut.tensors)
+        ops.append(Op(region, cut.operands(), {}, outputs, True, written, origin=_joint_origin(members)))
     return dataclasses.replace(graph, ops=ops)
 
 
