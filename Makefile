@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/onerank demo
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-cuda:  # $(PYTHON) needs a CUDA build of torch, pytest and onerank, but no GPU
 	tests/cuda/run $(PYTHON) -m pytest tests/cuda

@@ -144,7 +144,7 @@ def test_the_verifier_rejects(said):
 
 def test_each_op_knows_its_line_module_and_phase(monkeypatch):
     graphs, model = [], mlp()
-    monkeypatch.setattr("onerank.lower.build.prune", lambda graph: graphs.append(graph) or prune(graph))
+    monkeypatch.setattr("onerank.lower.passes.run_pass", lambda each, graph: graphs.append(graph) or each(graph))
     replayed(train_step).capture(model, torch.optim.SGD(model.parameters()), torch.ones(2, 8))
     origins = {op.traits.family: op.origin for op in graphs[0].ops}
     assert (origins["gelu"].module, origins["gelu"].phase) == ("model.1", "forward")

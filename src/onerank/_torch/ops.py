@@ -92,7 +92,13 @@ def override_control_flow(
     """`other(name)` is called for any further higher-order operator that has no `__call__` overridden."""
     overrides.function(sys.modules["torch._higher_order_ops.cond"], "cond", cond)
     overrides.function(sys.modules["torch._higher_order_ops.while_loop"], "while_loop", while_loop)
-    overrides.method(HigherOrderOperator, "__call__", lambda operator, *_, **__: other(operator.name()))
+
+    def call(operator: HigherOrderOperator, /, *args: Any, **kwargs: Any) -> Any:
+        if operator.name() == "custom_function_call":  # how `torch.func` applies an `autograd.Function`
+            return stock_call(operator, *args, **kwargs)
+        return other(operator.name())
+
+    stock_call = overrides.method(HigherOrderOperator, "__call__", call)
 
 
 def call_with_stand_ins(overrides: Overrides, stand_in: Callable[[Any], Any]) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from onerank._torch import autograd, ops
+from onerank._torch import ambient, autograd, ops
 from onerank._torch.overrides import Overrides
 from onerank._torch.tensors import without_autocast
 from onerank.capture.recorder import Recorder
@@ -41,6 +41,7 @@ class Scope(TorchFunctionMode):
         self._recorder, self._is_per_score, self._first_node = recorder, is_per_score, autograd.next_node_number()
         self._seen: dict[Value, Tensor] = {}
         self._leaves: dict[int, Tensor] = {}  # by the id of what each stands for, and by its own
+        self._enclosing = [each for each in ambient.function_modes() if isinstance(each, Scope)]
         self.learnt: list[Tensor] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -104,7 +105,9 @@ class Scope(TorchFunctionMode):
         return graphs, [*self.learnt, *others]
 
     def _as_leaf(self, tensor: Tensor) -> Tensor:
-        return self._leaves.setdefault(id(tensor), tensor.requires_grad_())
+        for scope in (self, *self._enclosing):
+            scope._leaves[id(tensor)] = tensor
+        return tensor.requires_grad_()
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[list[Op]]:
