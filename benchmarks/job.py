@@ -1,12 +1,9 @@
-"""One measured job, run under torchrun by `run.py`. Rank 0 prints its figures as one line of JSON."""
+"""The job whose time goes to dispatch, and some single features. `run.py` starts each under torchrun."""
 
 import argparse
-import datetime
 import functools
-import json
 import os
 import re
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -17,27 +14,13 @@ import decoder
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from measuring import Figures, alternating, median_seconds, over_ranks, run
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 import onerank
-
-Figures = dict[str, float]
-
-
-def median_seconds(call: Callable[[], Any], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)
-
-
-def over_ranks(value: float, op: Any) -> float:
-    dist.all_reduce(total := torch.tensor(value, dtype=torch.float64), op)
-    return total.item()
 
 
 def resident_mb(field: str) -> float:
@@ -152,22 +135,23 @@ def experts(options: argparse.Namespace) -> Figures:
     return figures
 
 
-def main() -> None:
-    jobs = {job.__name__: job for job in (training, memory, signature, dropout, experts)}
+def attention(options: argparse.Namespace) -> Figures:
+    """FlexAttention with grouped queries, over 4,096 tokens of packed documents."""
+    document = torch.arange(16).repeat_interleave(torch.tensor([64, 448] * 8))
+    mask = create_block_mask(lambda b, h, q, k: (q >= k) & (document[q] == document[k]), 1, None, 4096, 4096, "cpu")
+    query, key, value = (torch.randn(1, heads, 4096, 64) for heads in (8, 2, 2))
+
+    def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: BlockMask) -> Any:
+        return flex_attention(query, key, value, block_mask=mask, enable_gqa=True)
+
+    ways = {"onerank": onerank.compile(attend), "torch": torch.compile(attend)}
+    return alternating({name: functools.partial(way, query, key, value, mask) for name, way in ways.items()}, 40)
+
+
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=jobs)
     parser.add_argument("--way", choices=["eager", "model", "blocks", "precompile", "onerank"], default="onerank")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--fsdp", action="store_true")
-    options = parser.parse_args()
-    dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=10))
-    torch.manual_seed(0)
-    figures = jobs[options.job](options)
-    if dist.get_rank() == 0:
-        print(json.dumps(figures))
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()
+    run(parser, training, memory, signature, dropout, experts, attention)

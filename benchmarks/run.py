@@ -13,19 +13,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+import report
 import torch
-
-from onerank.cli.tables import table
+from report import WAYS, Results
 
 HERE = Path(__file__).parent
-WAYS = {
-    "eager": "eager",
-    "model": "torch.compile, model",
-    "blocks": "torch.compile, each block",
-    "precompile": "torch.compiler.precompile",
-    "onerank": "onerank",
-}
-Results = dict[str, Any]
 
 
 def environment(cache: str, **more: str) -> dict[str, str]:
@@ -37,15 +29,23 @@ class JobFailed(SystemExit):
     """Ends the benchmark, unless the job was a peer's."""
 
 
-def job(cache: str, *arguments: str, ranks: int = 4, **more: str) -> Results:
-    print("running", *arguments, file=sys.stderr, flush=True)
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *loopback, HERE / "job.py"]
-    done = subprocess.run([*command, *arguments], env=environment(cache, **more), capture_output=True, text=True)
+def python(cache: str, *arguments: Any, **more: str) -> str:
+    command = [sys.executable, *map(str, arguments)]
+    print("running", *command[-3:], file=sys.stderr, flush=True)
+    done = subprocess.run(command, env=environment(cache, **more), capture_output=True, text=True)
     if done.returncode:
         errors = re.findall(r"^\[rank\d+\]: (\S*Error.*)", done.stderr, re.MULTILINE)
         raise JobFailed((errors or [done.stderr[-300:]])[0][:300])
-    return json.loads(done.stdout.splitlines()[-1])
+    return done.stdout.splitlines()[-1]
+
+
+def torchrun(ranks: int) -> list[str]:
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *loopback]
+
+
+def job(cache: str, *arguments: str, script: str = "job.py", ranks: int = 4, **more: str) -> Results:
+    return json.loads(python(cache, *torchrun(ranks), HERE / script, *arguments, **more))
 
 
 def cold_and_warm(way: str) -> Results:
@@ -68,107 +68,82 @@ def precompile(world_size: int) -> Results:
     return {"wall_s": time.perf_counter() - started, "cpu_s": sum(usage[:2]), "peak_mb": usage.ru_maxrss / 1024}
 
 
-def measure() -> Results:
-    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
-    results: Results = {"torch": torch.__version__, "machine": f"{len(os.sched_getaffinity(0))} cores, {processor[0]}"}
+def dispatch(cache: str) -> Results:
     has_precompile = importlib.util.find_spec("torch.compiler.precompile") is not None
-    results["training"], results["failed"] = {}, {}
+    results: Results = {"ways": {}, "failed": {}}
     for way in (way for way in WAYS if way != "precompile" or has_precompile):
         try:
-            results["training"][way] = cold_and_warm(way)
+            results["ways"][way] = cold_and_warm(way)
         except JobFailed as failure:
             if way == "onerank":
                 raise
             results["failed"][way] = str(failure)
-    with tempfile.TemporaryDirectory() as cache:
-        results["deep"] = job(cache, "training", "--layers=32", "--steps=1")
-        results["experts"] = job(cache, "experts")
-        results["signature"], results["dropout"] = job(cache, "signature", ranks=1), job(cache, "dropout", ranks=1)
-        # Memory is that of a warm start. With these settings the C library returns each freed tensor at once.
-        exact = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "16384"}
-        for name, flags in (("memory", []), ("fsdp_memory", ["--fsdp"])):
-            job(cache, "memory", *flags)
-            results[name] = {way: job(cache, "memory", f"--way={way}", *flags, **exact) for way in ("eager", "onerank")}
-    results["precompile"] = {str(size): precompile(size) for size in (8, 4096)}
     return results
 
 
-def targets(results: Results) -> list[tuple[str, float, float]]:
-    """What is measured, its figure, and the most that it may be."""
-    runs = dict(results["training"])
-    ours = runs.pop("onerank")
-    compilers = [each for way, each in runs.items() if way != "eager"]
-
-    def against(start: str, figure: str, peers: Any = compilers) -> float:
-        return ours[start][figure] / min(each[start][figure] for each in peers)
-
-    def ratio(pair: Results, top: str, bottom: str, figure: str) -> float:
-        return pair[top][figure] / pair[bottom][figure]
-
-    return [
-        ("first step, cold / fastest compiler's", against("cold", "first_s"), 1 / 2),
-        ("its processor time / fastest compiler's", against("cold", "first_cpu_s"), 1 / 3),
-        ("first step, warm / fastest compiler's", against("warm", "first_s"), 1 / 20),
-        ("first step, warm - a step, in s", ours["warm"]["first_s"] - ours["warm"]["step_s"], 0.5),
-        ("a step / fastest peer's", against("warm", "step_s", runs.values()), 0.8),
-        ("peak memory / eager's", ratio(results["memory"], "onerank", "eager", "peak_mb"), 1.1),
-        ("peak memory under FSDP2 / eager's", ratio(results["fsdp_memory"], "onerank", "eager", "peak_mb"), 1.15),
-        ("a call with 300 parameters and their state, in ms", results["signature"]["check_ms"], 1),
-        ("first step, cold, 32 layers / 4 layers", results["deep"]["first_s"] / ours["cold"]["first_s"], 3),
-        ("precompile's time, 4,096 ranks / 8", ratio(results["precompile"], "4096", "8", "wall_s"), 1.3),
-        ("precompile's memory, 4,096 ranks / 8", ratio(results["precompile"], "4096", "8", "peak_mb"), 1.3),
-        ("dropout on 4M elements / eager's", results["dropout"]["onerank_s"] / results["dropout"]["eager_s"], 1),
-        ("a mixture-of-experts step / eager's", results["experts"]["onerank_s"] / results["experts"]["eager_s"], 1),
-    ]
+def arithmetic(cache: str) -> Results:
+    results = {}
+    for way in ("blocks", "onerank_blocks", "onerank"):  # only the first leaves anything that Inductor could reuse
+        cold = {"TORCHINDUCTOR_CACHE_DIR": f"{cache}/{way}"} if way != "blocks" else {}
+        results[f"{way}_first_s"] = job(cache, "first_step", f"--way={way}", script="sharded.py", ranks=2, **cold)[
+            "first_s"
+        ]
+    return results | job(cache, "steps", script="sharded.py", ranks=2)
 
 
-def report(results: Results) -> str:
-    rows = [("seconds (processor seconds)", "first step, cold", "first step, warm", "a step", "last loss")]
-    notes = [f"{WAYS[way]} does not run: {error}" for way, error in results["failed"].items()]
-    for way, each in results["training"].items():
-        cold, warm = each["cold"], each["warm"]
-        starts = [f"{run['first_s']:.1f} ({run['first_cpu_s']:.1f})" for run in (cold, warm)]
-        rows.append((WAYS[way], *starts, f"{warm['step_s']:.2f} ({warm['step_cpu_s']:.2f})", f"{warm['loss']:.4f}"))
-    verdicts = [
-        (what, f"{got:.3f}", f"{most:.3g}", "met" if got <= most else "MISSED") for what, got, most in targets(results)
-    ]
-    setting = f"torch {results['torch']}; 4 gloo ranks on {results['machine']}."
-    caveat = "Where ranks share cores, wall time flatters any scheme that compiles once: see the processor time."
-    return "\n\n".join(
-        [f"{setting}\n{caveat}", table(rows), *notes, table([("onerank", "figure", "at most", ""), *verdicts])]
-    )
+def scale(cache: str) -> Results:
+    depths = {f"{layers} layers": job(cache, "training", f"--layers={layers}", "--steps=1") for layers in (4, 32)}
+    return depths | {f"{size} ranks": precompile(size) for size in (8, 4096)}
 
 
-def plot(results: Results, path: Path) -> None:
-    import matplotlib.pyplot as plt
+def memory(cache: str) -> Results:
+    """Of a warm start. With these settings the C library returns each freed tensor at once."""
+    exact, results = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "16384"}, {}
+    for name, flags in (("tensor parallel", []), ("FSDP2", ["--fsdp"])):
+        job(cache, "memory", *flags)
+        results[name] = {
+            way: job(cache, "memory", f"--way={way}", *flags, **exact)["peak_mb"] for way in ("eager", "onerank")
+        }
+    return results
 
-    runs = dict(reversed(results["training"].items()))
-    panels = [
-        ("First step, cold", "cold", "first_s"),
-        ("First step, warm", "warm", "first_s"),
-        ("A step", "warm", "step_s"),
-    ]
-    figure, axes = plt.subplots(1, 3, figsize=(10, 2.3), sharey=True, layout="constrained")
-    for panel, (title, start, name) in zip(axes, panels):
-        colours = ["#1f6feb" if way == "onerank" else "#adb5bd" for way in runs]
-        bars = panel.barh([WAYS[way] for way in runs], [each[start][name] for each in runs.values()], color=colours)
-        panel.bar_label(bars, fmt="%.2f s" if name == "step_s" else "%.1f s", padding=3)
-        panel.set(title=title, xticks=[])
-        panel.margins(x=0.25)
-        panel.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.supxlabel(f"4 ranks sharing {results['machine']}; torch {results['torch']}; shorter is better", fontsize=9)
-    figure.savefig(path, dpi=110)
+
+def features(cache: str) -> Results:
+    results = {name: job(cache, name, ranks=1) for name in ("signature", "dropout", "attention")}
+    printed = python(cache, *torchrun(3), HERE.parent / "examples" / "smollm_generate.py")
+    token = dict(zip(("onerank_ms", "eager_ms"), map(float, re.findall(r"(\d+) ms", printed))))
+    return results | {"experts": job(cache, "experts"), "token": token}
+
+
+def overlap(cache: str) -> Results:
+    command = HERE / "sharded.py", "light_steps"
+    return {f"{delay} ms": json.loads(python(cache, HERE / "slow_link.py", delay, *command)) for delay in (0, 10)}
+
+
+def store(cache: str) -> Results:
+    return {f"{size} ranks": json.loads(python(cache, HERE / "store_load.py", size)) for size in (64, 1024, 4096)}
+
+
+PARTS = {part.__name__: part for part in (dispatch, arithmetic, scale, memory, features, overlap, store)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--out", type=Path, default=HERE.parent / "build", help="the folder for the JSON and the plot")
     options = parser.parse_args()
-    results = measure()
+    if unknown := set(options.parts) - PARTS.keys():
+        parser.error(f"there is no part named {unknown.pop()}")
+    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
+    setting = f"torch {torch.__version__}, on {len(os.sched_getaffinity(0))} cores of an {processor[0]}"
     options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "benchmark.json").write_text(json.dumps(results, indent=1) + "\n")
-    print(report(results))
-    plot(results, options.out / "benchmark.png")
+    results: Results = {"setting": setting}
+    for name in options.parts or PARTS:
+        with tempfile.TemporaryDirectory() as cache:
+            results[name] = PARTS[name](cache)
+        (options.out / "benchmark.json").write_text(json.dumps(results, indent=1) + "\n")
+    print(report.text(results))
+    if {"dispatch", "arithmetic"} <= results.keys():
+        report.plot(results, options.out / "benchmark.png")
 
 
 if __name__ == "__main__":

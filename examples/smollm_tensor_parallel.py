@@ -18,18 +18,7 @@ import onerank
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # its 3 key-value heads suit 3 ranks
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--prompt", default="What is the capital of France?")
-    parser.add_argument("--layers", type=int, help="keep only the first layers")
-    parser.add_argument("--backend", default="inductor")
-    options = parser.parse_args()
-
-    dist.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    whole = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    whole.model.layers = whole.model.layers[: options.layers]
+def parallelize(model: torch.nn.Module) -> torch.nn.Module:
     plan = {
         "model.embed_tokens": RowwiseParallel(input_layouts=Replicate()),
         "model.layers.*.self_attn.[qkv]_proj": ColwiseParallel(),
@@ -39,7 +28,21 @@ def main() -> None:
         "model.layers.*.mlp.down_proj": RowwiseParallel(),
         "lm_head": ColwiseParallel(output_layouts=Replicate()),
     }
-    sharded = parallelize_module(copy.deepcopy(whole), mesh, plan, src_data_rank=None)
+    return parallelize_module(model, init_device_mesh("cpu", (dist.get_world_size(),)), plan, src_data_rank=None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--prompt", default="What is the capital of France?")
+    parser.add_argument("--layers", type=int, help="keep only the first layers")
+    parser.add_argument("--backend", default="inductor")
+    options = parser.parse_args()
+
+    dist.init_process_group("gloo")
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    whole = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    whole.model.layers = whole.model.layers[: options.layers]
+    sharded = parallelize(copy.deepcopy(whole))
     chat = [{"role": "user", "content": options.prompt}]
     tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
 

@@ -1,5 +1,6 @@
 """What a trace could lose or change without a word."""
 
+import contextlib
 import sys
 import time
 
@@ -158,3 +159,24 @@ def test_a_call_past_the_limits_is_refused(kind, is_argument):
         return
     with pytest.raises(onerank.Error, match=r"the limit is 100,000|nested over 100 deep"):
         replayed(len)(value) if is_argument else replayed(lambda: len(value))()
+
+
+def test_a_context_manager_as_a_decorator():
+    @contextlib.contextmanager
+    def without_gradients():
+        with torch.no_grad():
+            yield
+
+    doubled = without_gradients()(lambda x: x * 2)
+    result = replayed(lambda x: doubled(x) + 1)(torch.ones(1, requires_grad=True))
+    assert result.item() == 3 and not result.requires_grad
+
+
+def test_a_backward_pass_that_leaves_the_step_cannot_use_an_inputs_grad():
+    class AddsInPlace(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, gradient: gradient * 2 if weight.grad is None else gradient)
+
+    weight = torch.ones(1, requires_grad=True)
+    with pytest.raises(onerank.Error, match=r"\.grad`, which may change"):
+        replayed(lambda: AddsInPlace.apply(weight))().backward()

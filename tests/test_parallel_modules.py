@@ -16,6 +16,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from onerank._torch.fsdp import unit_of
+
 
 def blocks():
     return nn.Sequential(mlp(), mlp(), mlp())
@@ -216,3 +218,35 @@ def test_a_receive_fills_only_part_of_its_buffer():
         return buffer
 
     assert_matches_eager(lambda compile: compile(fn)(own_data(2)), programs=2)
+
+
+@pytest.mark.core
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="eager FSDP needs every module of a list to run")
+@on_ranks(2)
+def test_a_head_that_is_sharded_with_the_norm_and_called_apart():
+    class Body(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x))
+
+    def step(model, x):
+        hidden, head = model(x), model[2]
+        head.set_reshard_after_forward(False)
+        parts = [each.detach().requires_grad_() for each in hidden.chunk(2)]
+        for part in parts:
+            head.set_requires_gradient_sync(part is parts[-1])
+            head(part).square().sum().backward()
+        head.set_reshard_after_forward(True)
+        hidden.backward(torch.cat([each.grad for each in parts]))
+
+    def scenario(compile):
+        model, compiled = Body(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 6)), compile(step)
+        fully_shard([model[1], model[2]], mesh=line(), reshard_after_forward=False)
+        fully_shard(model, mesh=line())
+        for each in (compiled, compiled, step, compiled):
+            each(model, own_data(4, 4))
+        return gradients(model), [each.post_forward_mesh_info is None for each in groups_of(model[2])]
+
+    def groups_of(module):
+        return unit_of(module).groups
+
+    assert_matches_eager(scenario, programs=None, tolerance=1e-4)

@@ -1,6 +1,7 @@
 """Each pass, and the verifier, on small graphs that are written by hand."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ from onerank.graph.verify import InvalidGraph, verify
 from onerank.lower.buckets import bucket_collectives
 from onerank.lower.frees import place_frees
 from onerank.lower.layouts import conform_layouts
+from onerank.lower.overlap import prefetch_gathers, put_off_reduced_gradients
 from onerank.lower.prune import prune
+from onerank.lower.recompute import recompute
 from onerank.lower.regions import cut_regions
 from onerank.lower.waits import place_waits
 
@@ -119,6 +122,38 @@ def test_layouts_are_conformed_and_tensors_freed_after_their_last_use():
         "    del v1",
         "    return [v2]",
     ]
+
+
+def test_a_blocks_gather_starts_a_block_ahead():
+    build = Builder()
+    value = build.x
+    for _ in range(3):
+        weight = build.add(ir.Collective("all_gather_into_tensor", "world"), build.y, batch=ir.Batch(math.inf))
+        value = build.add(aten.mm.default, value, weight)
+    graph = place_waits(prefetch_gathers(build.graph(value)))
+    assert steps(graph).replace("all_gather_into_tensor", "start") == "start start Wait mm start Wait mm Wait mm"
+
+
+def test_a_blocks_reduction_is_awaited_a_block_later():
+    build, backward = Builder(), ir.Origin(phase=ir.Phase.BACKWARD)
+    results = []
+    for _ in range(2):
+        reduced = build.all_reduce(build.add(aten.mm.default, build.x, build.y), ir.Batch(math.inf))
+        results.append(build.add(aten.div.Tensor, reduced, 2, origin=backward))
+    graph = place_waits(put_off_reduced_gradients(build.graph(*results)))
+    assert steps(graph) == "mm all_reduce mm Wait div all_reduce Wait div"
+
+
+@pytest.mark.parametrize("is_overwritten", [False, True])
+def test_a_cheap_result_is_computed_again_unless_its_input_changes(is_overwritten):
+    build = Builder(256)
+    product = build.add(aten.mm.default, build.x, build.y)
+    cheap = build.add(aten.sin.default, product)
+    result = build.add(aten.mm.default, cheap, build.y)
+    if is_overwritten:
+        build.write(product, build.y)
+    gradient = build.add(aten.mm.default, cheap, product, origin=ir.Origin(phase=ir.Phase.BACKWARD))
+    assert steps(recompute(build.graph(result, gradient))) == f"mm sin mm {'add_' if is_overwritten else 'sin'} mm"
 
 
 BREAKAGES = {

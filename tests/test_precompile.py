@@ -108,3 +108,33 @@ with open(sys.argv[1], "w") as file:
 def test_a_script_that_reaches_no_step_gets_a_clear_error(body, said, script):
     done = precompile(2, "missing.py" if body is None else script(body), check=False)
     assert done.returncode == 1 and said in done.stderr.splitlines()[-1]
+
+
+def test_blocks_with_their_backward_passes_and_both_sides_of_a_branch(script):
+    job = script("""
+from torch.distributed.fsdp import fully_shard
+blocks = [compile(nn.Sequential(nn.Linear(4, 4), nn.Tanh())) for _ in range(3)]
+model = nn.Sequential(*blocks)
+for module in (*blocks, model):
+    fully_shard(module, mesh=init_device_mesh("cpu", (size,)))
+clipped = compile(lambda loss: loss / 2 if loss > 0 else loss * 2)
+for sign in (1, -1, 1):
+    clipped(sign * model(torch.ones(2, 4, requires_grad=True)).square().sum()).backward()
+assert blocks[0][0].weight.grad.full_tensor().any()
+""")
+    assert precompile(2, job).stdout.count("forward: ranks 0-1") == 1
+    torchrun(2, job, ONERANK_COMPILE="never")
+
+
+def test_the_rank_as_a_list_index_gets_advice_and_a_limit(script):
+    job = script("""
+def step(x):
+    parts = [x * 0] * size
+    parts[get_rank()] = x
+    return torch.stack(parts)
+compile(step)(torch.ones(2))
+""")
+    done = precompile(4, "--max-programs=2", job, check=False)
+    first, *_, last = (each for each in done.stderr.splitlines() if "index a tensor instead" in each)
+    assert done.returncode == 1 and "job.py:" in first and "job.py:" in last and "--max-programs" in last
+    assert "4 programs" in precompile(4, "--max-programs=4", job).stdout

@@ -30,6 +30,7 @@ class Part:
 
 CHECKS = [
     Part("training", restarts=True),
+    Part("flex", restarts=True),
     Part("nccl", needs_real_gpu=True),
     Part("tensor_parallel", ranks=2),
     Part("fully_sharded", ranks=2 if ON_STAND_IN else 4),

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
@@ -135,6 +136,25 @@ def grouped_matmul():
         arguments = a.requires_grad_(), b, torch.tensor(edges[1:], dtype=torch.int32).cuda()
         step = onerank.compile(with_gradients(lambda a, b, ends: torch._grouped_mm(a, b, ends)), backend="eager")
         compare(step(*arguments), with_gradients(in_a_loop)(*arguments), 5e-2)
+
+
+def flex():
+    def fused(query, key, slopes, document):
+        mask = create_block_mask(lambda b, h, q, k: (q >= k) & (document[q] == document[k]), None, None, 256, 256)
+        return flex_attention(query, key, key, lambda s, b, h, q, k: s - slopes[h] * (q - k), mask, enable_gqa=True)
+
+    def dense(query, key, slopes, document):
+        distance = torch.arange(256, device="cuda")[:, None] - torch.arange(256, device="cuda")
+        hidden = (distance < 0) | (document[:, None] != document)
+        bias = (-slopes[:, None, None] * distance).masked_fill(hidden, -torch.inf)
+        return F.scaled_dot_product_attention(query, key, key, bias, enable_gqa=True)
+
+    query, key = (torch.randn(1, heads, 256, 64, device="cuda", requires_grad=True) for heads in (4, 2))
+    compiled, slopes = onerank.compile(fused), torch.rand(4, device="cuda") / 8
+    for length in (50, 200):
+        outputs = [each(query, key, slopes, torch.arange(256, device="cuda") // length) for each in (compiled, dense)]
+        compare(*((each, torch.autograd.grad(each.sin().sum(), (query, key))) for each in outputs), 1e-2)
+    assert compiled.stats.compiled <= 1
 
 
 @triton.autotune([triton.Config({"block": 256}), triton.Config({"block": 1024})], ["count"])

@@ -325,6 +325,20 @@ def test_a_training_step_does_not_wait_for_the_device(options, sharded):
     assert step.stats.compiled == 1
 
 
+@pytest.mark.parametrize("options", [{"fused": True}, {}], ids=["fused", "foreach"])
+def test_a_training_step_launches_no_more_than_eager(options):
+    def step(model, optimizer, x):
+        model(x).square().mean().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    model = nn.Sequential(*(mlp() for _ in range(8))).cuda()
+    arguments = model, torch.optim.AdamW(model.parameters(), **options), ones(4, 8)
+    ours, eager = (counted(each, *arguments) for each in (onerank.compile(step), step))
+    assert ours["launches"] + ours["triton"] <= eager["launches"] and ours["syncs"] == 0
+
+
 def test_kernels_load_vectors_and_a_misaligned_call_runs_unfused(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     step, whole = onerank.compile(lambda a: F.silu(a) * 3), ones(2**22 + 8, dtype=torch.bfloat16)

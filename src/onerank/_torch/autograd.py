@@ -83,14 +83,14 @@ def transform_of(tensor: torch.Tensor) -> str | None:
 
 
 def watch_gradients(
-    overrides: Overrides, on_grad: Callable[[], None], on_backward: Callable[[list[Any], bool], None]
+    overrides: Overrides, on_grad: Callable[[torch.Tensor], None], on_backward: Callable[[list[Any], bool], None]
 ) -> None:
-    """Call `on_grad` before each use of a traced `.grad`, and `on_backward(nodes, is_kept)` before each pass."""
+    """Call `on_grad(tensor)` before a use of a traced `.grad`, and `on_backward(nodes, is_kept)` before a pass."""
     stock: Any = vars(torch._C.TensorBase)["grad"]
 
     def preceded(function: Callable[..., Any]) -> Callable[..., Any]:
         def access(*args: Any) -> Any:
-            on_grad()
+            on_grad(args[0])
             return function(*args)
 
         return overrides.switch(access, function)

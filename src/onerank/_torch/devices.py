@@ -76,3 +76,26 @@ def override_stream_classes(
             vars(of_cuda).__contains__, ("record", "synchronize", "wait", "wait_event", "wait_stream")
         ):
             overrides.method(of_cuda, method, unseen)
+
+
+def override_placeholders(
+    overrides: Overrides, hollow_out: Callable[..., torch.Tensor], messages: dict[int, str]
+) -> None:
+    """For tensors that are set onto a null storage. `messages` gets the error that each raises, by its storage's id."""
+
+    def set_(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if len(args) == 4 and isinstance(args[0], torch.UntypedStorage):
+            try:
+                stock_address(args[0])
+            except RuntimeError:  # PyTorch gives no address that is null
+                return hollow_out(tensor, *args[2:])
+        return stock_set(tensor, *args, **kwargs)
+
+    def address(storage: torch.UntypedStorage) -> int:
+        if storage._cdata in messages:
+            raise RuntimeError(messages[storage._cdata])
+        return stock_address(storage)
+
+    stock_set = overrides.method(FakeTensor, "set_", set_)
+    stock_address = overrides.method(torch.UntypedStorage, "data_ptr", address)
+    overrides.method(torch._C, "_set_storage_data_ptr_access_error_msg", messages.__setitem__)

@@ -9,10 +9,12 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from onerank._torch import releases
 from onerank._torch.overrides import Overrides
+from onerank._torch.tensors import local_of
 
 _STATE_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_state"  # already imported wherever FSDP is in use
 _UNTRACEABLE = {
@@ -27,6 +29,7 @@ _DEFAULT_ONLY = (
 )
 _FIXED_SWITCHES = (*(name for name, _, _ in _DEFAULT_ONLY), "gradient_divide_factor")
 BACKWARD_SWITCHES = ("reduce_grads", "all_reduce_grads", "reshard_after_backward")  # which a step may set
+_SWITCH_SETTERS = ("set_requires_gradient_sync", "set_requires_all_reduce", "set_reshard_after_backward")
 UNREDUCED = "unsharded_accumulated_grad"
 
 
@@ -44,7 +47,32 @@ class ShardedParameter:
     reduce_dtype: torch.dtype | None
     divide_factor: float | None
     unreduced_axes: Collection[int]  # of that layout's mesh: those that FSDP itself reduces over
-    stock: Any  # what FSDP keeps about it, with its gradient from passes without sync
+    gradient_placements: tuple[Any, ...] | None  # in that layout, if the module computes on the local tensor
+    sharded: torch.Tensor
+    unreduced: Any  # its attribute `UNREDUCED` is the gradient from passes without sync
+
+
+class _OnGatheredParameter:
+    """Newer releases keep an unreduced gradient as the gathered parameter's `.grad`."""
+
+    def __init__(self, group: Any, parameter: Any) -> None:
+        self._group, self._parameter, self._traced = group, parameter, None
+
+    @property
+    def unsharded_accumulated_grad(self) -> Any:
+        return self._parameter.unsharded_accumulated_grad if self._traced is None else self._traced
+
+    @unsharded_accumulated_grad.setter
+    def unsharded_accumulated_grad(self, gradient: Any) -> None:
+        self._traced = gradient if gradient is not None and isinstance(local_of(gradient), FakeTensor) else None
+        if self._traced is not None or gradient is self._parameter.unsharded_accumulated_grad:
+            return
+        if not hasattr(self._parameter, "_unsharded_param"):  # FSDP makes it in its first gather
+            self._group.lazy_init()
+            self._group.unshard()
+            self._group.wait_for_unshard()
+            self._group._to_sharded()
+        self._parameter._unsharded_param.grad = gradient
 
 
 class Unit:
@@ -91,10 +119,14 @@ class Unit:
         gathered = (getattr(each, "_unsharded_param", None) for group in self.groups for each in group.fsdp_params)
         return [id(each) for each in gathered if each is not None and each.grad is not None]
 
+    @property
+    def modules_to_run(self) -> set[torch.nn.Module]:
+        """Where several were sharded together and only some have run, the others."""
+        return self.state._modules_to_run_forward
+
     def keep_switches(self, overrides: Overrides) -> None:
-        for group in self.groups:
-            for name in self._switches:
-                overrides.attribute(group, name, getattr(group, name))
+        for owner in (self.state, *self.groups):
+            overrides.callback(vars(owner).update, dict(vars(owner)))
 
     def unsupported_option(self) -> str | None:
         for group in self.groups:
@@ -116,7 +148,7 @@ class Unit:
         Gradients that it left on those move to where FSDP keeps them under mixed precision, which it also accepts.
         """
         for group in self.groups:
-            for each in group.fsdp_params:
+            for each in (each for each in group.fsdp_params if UNREDUCED in vars(each)):
                 if (gathered := getattr(each, "_unsharded_param", None)) is not None and gathered.grad is not None:
                     each.unsharded_accumulated_grad, gathered.grad = gathered.grad, None
             if not group.is_sharded:
@@ -125,6 +157,10 @@ class Unit:
     def _parameter(self, group: Any, parameter: Any) -> ShardedParameter:
         home, info = parameter._module_info, parameter.mesh_info
         policy = getattr(parameter, "mp_policy", self.policy)  # newer releases keep one for each parameter
+        unreduced, reduce_dtype = parameter, policy.reduce_dtype
+        if UNREDUCED not in vars(parameter):
+            unreduced = vars(parameter).setdefault("onerank_unreduced", _OnGatheredParameter(group, parameter))
+            reduce_dtype = reduce_dtype or parameter.sharded_param.grad_dtype
         return ShardedParameter(
             homes=[(home.module, home.param_name), *zip(home.shared_modules, home.shared_param_names)],
             dim=parameter.fsdp_placement.dim,
@@ -133,10 +169,12 @@ class Unit:
             replicate_axis=info.replicate_mesh_dim,
             gathered_spec=releases.gathered_spec(parameter),
             compute_dtype=policy.param_dtype,
-            reduce_dtype=policy.reduce_dtype,
+            reduce_dtype=reduce_dtype,
             divide_factor=group.gradient_divide_factor,
             unreduced_axes=getattr(parameter, "_dp_dim_indices", ()),
-            stock=parameter,
+            gradient_placements=getattr(parameter, "_spmd_grad_placements", None),
+            sharded=parameter.sharded_param,
+            unreduced=unreduced,
         )
 
 
@@ -168,7 +206,9 @@ def override_controls(
     unshard: Callable[[Unit], None],
     reshard: Callable[[Unit], None],
     before_switch: Callable[[], None],
+    on_setting: Callable[[Any, str, tuple[Any, ...], dict[str, Any]], None],
 ) -> None:
+    """`before_switch` precedes a change to `BACKWARD_SWITCHES`, and `on_setting` is told of any other setter's call."""
     if (module := sys.modules.get("torch.distributed.fsdp._fully_shard._fully_shard")) is None:
         return
 
@@ -177,17 +217,17 @@ def override_controls(
         return module._UnshardHandleImpl(None) if async_op else None
 
     def replace(name: str) -> None:
-        def switch(*args: Any, **kwargs: Any) -> None:
-            before_switch()
-            original(*args, **kwargs)
+        def switch(owner: Any, /, *args: Any, **kwargs: Any) -> None:
+            before_switch() if name in _SWITCH_SETTERS else on_setting(owner, name, args, kwargs)
+            original(owner, *args, **kwargs)
 
         original = overrides.method(module.FSDPModule, name, switch)
 
     overrides.method(module.FSDPModule, "unshard", start_unshard)
     overrides.method(module.FSDPModule, "reshard", lambda owner: reshard(Unit(owner._get_fsdp_state())))
-    overrides.method(module.FSDPModule, "set_is_last_backward", lambda *_, **__: None)  # a program always finishes
-    for name in ("set_requires_gradient_sync", "set_requires_all_reduce", "set_reshard_after_backward"):
+    for name in [name for name in vars(module.FSDPModule) if name.startswith("set_")]:
         replace(name)
+    overrides.method(module.FSDPModule, "set_is_last_backward", lambda *_, **__: None)  # a program always finishes
 
 
 def share_state(module: torch.nn.Module, twin: torch.nn.Module) -> None:

@@ -1,11 +1,10 @@
 """Other threads and signal handlers see the real objects while a step is traced, and their writes stay."""
 
-import contextlib
 import functools
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from sys import settrace
 from typing import Any
 
@@ -66,28 +65,24 @@ class Interception:
                 and attributes_of(owner).get(name, ABSENT) is value
             ):
                 self.on_attribute[id(owner)](owner, name)  # a write that changes nothing now would on another call
-            with self._redirected(owner, name):
-                stock_set(owner, name, value)
+            self._write(owner, name, stock_set, value)
 
         def delete(owner: Any, name: str) -> None:
-            with self._redirected(owner, name):
-                stock_delete(owner, name)
+            self._write(owner, name, stock_delete)
 
         for name, method in zip(_INTERCEPTED, (get, set_, delete)):
             self._overrides.attribute(kind, name, method)
         self._snapshots.accept_overrides(kind)
 
-    @contextlib.contextmanager
-    def _redirected(self, owner: Any, name: str) -> Iterator[None]:
+    def _write(self, owner: Any, name: str, write: Callable[..., None], *value: Any) -> None:
         """Python writes an attribute to the trace's table whoever asks, so move another thread's."""
         if threading.get_ident() == self._tracer or (real := self._real.get(id(owner))) is None:
-            yield
-            return
+            return write(owner, name, *value)
         table = attributes_of(owner)
         traced, before = table.get(name, ABSENT), real.get(name, ABSENT)
         _put(table, name, before)
         try:
-            yield
+            write(owner, name, *value)
         finally:
             if (after := table.get(name, ABSENT)) is not before:
                 _put(real, name, after)

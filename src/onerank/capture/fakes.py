@@ -239,7 +239,7 @@ class Fakes:
     def _give_gradients(self) -> None:
         walk = self.signature
         if new := [path for path in self._new(self.tensors) if isinstance(walk.objects[path], torch.Tensor)]:
-            sharded = {id(each.stock.sharded_param) for unit in walk.units.values() for each in unit.parameters()}
+            sharded = {id(each.sharded) for unit in walk.units.values() for each in unit.parameters()}
             for path in new:
                 real = walk.objects[path]
                 self.tensors[path].take_gradient(real, walk.accumulators.get(path), self.of, id(real) in sharded)

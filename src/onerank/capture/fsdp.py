@@ -14,6 +14,7 @@ from onerank._torch import tensors as torch_tensors
 from onerank._torch.overrides import Overrides
 from onerank.capture.collectives import Collectives
 from onerank.capture.fakes import Fakes
+from onerank.capture.output import Deferred, invocation
 from onerank.spmd.redistribute import Redistributor
 
 Tensor = torch.Tensor
@@ -44,6 +45,7 @@ class _Block:
         self.gathered: tuple[Tensor, ...] = ()
         self.is_kept = False  # gathered beyond one pass, at the user's wish
         self.in_backward = False
+        self.modules_to_run = owner.fakes.copy_of(unit.modules_to_run)
 
     def _table(self, module: torch.nn.Module) -> dict[str, Any]:
         return self._owner.fakes.copy_of(modules.parameters_of(module))
@@ -82,7 +84,7 @@ class _Block:
             size = self._rules.shards.local_shape(sharded.shape, *where)[parameter.dim]
         if parameter.shard_axis is not None and parameter.mesh.size(parameter.shard_axis) > 1:
             local = self._rules.gather(local, Shard(parameter.dim), size, parameter.mesh, parameter.shard_axis)
-        if spec is None:
+        if spec is None or parameter.gradient_placements:
             return local.detach()
         return torch_tensors.wrap(
             local, torch_tensors.make_spec(spec.mesh, spec.placements, spec.shape, spec.stride, local.dtype)
@@ -90,6 +92,7 @@ class _Block:
 
     def reduce(self, gradients: tuple[Tensor | None, ...]) -> list[Tensor | None]:
         """Each stage goes over all the parameters, so that its collectives can be joined."""
+        autograd.after_backward(self._owner.end_partial_runs)
         found = dict(enumerate(map(self._accumulate, self.parameters, gradients)))
         for stage in (self._as_local, self._scatter, self._replicate, self._as_sharded):
             with self._origins.batched(math.inf):
@@ -102,20 +105,23 @@ class _Block:
 
     def _accumulate(self, parameter: fsdp.ShardedParameter, gradient: Tensor | None) -> Any:
         """What there is to reduce. The caller's backward pass may come at any time, so it never keeps anything."""
-        earlier, is_leaving = getattr(parameter.stock, fsdp.UNREDUCED), self._owner.is_leaving()
+        earlier, is_leaving = getattr(parameter.unreduced, fsdp.UNREDUCED), self._owner.is_leaving()
         total = None if gradient is None else _cast(parameter.reduce_dtype, gradient)
         if earlier is not None:
             total = earlier.clone() if total is None else earlier + total
             if is_leaving:  # in case another forward pass has taken it too
                 earlier.zero_()
         if is_leaving or self.unit.syncs:
-            setattr(parameter.stock, fsdp.UNREDUCED, None)
+            setattr(parameter.unreduced, fsdp.UNREDUCED, None)
             return total
-        setattr(parameter.stock, fsdp.UNREDUCED, total if total is None or total is not gradient else total.clone())
+        setattr(parameter.unreduced, fsdp.UNREDUCED, total if total is None or total is not gradient else total.clone())
         return None
 
     def _as_local(self, parameter: fsdp.ShardedParameter, _: Tensor, gradient: Any) -> Tensor:
         if spec := parameter.gathered_spec:
+            if placements := parameter.gradient_placements:
+                layout = torch_tensors.make_spec(spec.mesh, placements, spec.shape, spec.stride, gradient.dtype)
+                gradient = torch_tensors.wrap(gradient, layout)
             pairs = enumerate(zip(gradient.placements, spec.placements))
             wanted = [given if axis in parameter.unreduced_axes else own for axis, (given, own) in pairs]
             gradient = gradient.redistribute(placements=wanted).to_local()
@@ -158,9 +164,26 @@ class ShardedModules:
         self._running: set[_Block] = set()
         self._last_use: _Use | None = None
 
-    def install(self, overrides: Overrides, before_switch: Callable[[], None]) -> None:
+    def install(self, overrides: Overrides, before_switch: Callable[[], None], log: list[Deferred]) -> None:
         fsdp.bypass_hooks(overrides, self._before_forward, self._after_forward)
-        fsdp.override_controls(overrides, self._unshard, lambda unit: self._block(unit).reshard(), before_switch)
+        fsdp.override_controls(
+            overrides,
+            self._unshard,
+            lambda unit: self._block(unit).reshard(),
+            before_switch,
+            lambda *call: log.append(invocation(*call)),
+        )
+
+    def end_partial_runs(self) -> None:
+        """After a backward pass through only some of the modules that were sharded together, such as a head."""
+        for block in self._partly_run():
+            self._running.discard(block)
+            block.modules_to_run.clear()
+            block.in_backward = True
+            block.end_backward()
+
+    def _partly_run(self) -> list[_Block]:
+        return [each for each in self._blocks.values() if each in self._running and each.modules_to_run]
 
     def finish(self) -> None:
         self._running.clear()
@@ -199,6 +222,9 @@ class ShardedModules:
 
     def _after_forward(self, state: Any, output: Any) -> Any:
         block = self._blocks[id(state)]
+        for inner in self._partly_run() if block.is_root and not block.in_backward else ():
+            inner.modules_to_run.clear()
+            output = self._after_forward(inner.unit.state, output)
         self._running.discard(block)
         if not block.in_backward:
             frees = block.unit.frees_after_forward(block.is_root)

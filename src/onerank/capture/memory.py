@@ -1,5 +1,7 @@
 """What a step does to tensors' memory outside PyTorch's dispatcher: Triton kernels, fused updates, addresses."""
 
+import dis
+import traceback
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from onerank.capture.fakes import Fakes
 from onerank.capture.recorder import Recorder
 from onerank.errors import Refusal
 from onerank.graph.ir import Formula, Helper, Op, leaves, map_leaves
-from onerank.signature.code import called_by_user
+from onerank.signature.code import called_by_user, is_user_frame
 
 
 class DirectAccess:
@@ -105,7 +107,7 @@ class DirectAccess:
         return True
 
     def _address_asked(self, how: str) -> None:
-        if called_by_user():
+        if called_by_user() and not _drops_result():  # else it only asks whether there is memory
             self._refuse_address(how)
 
     def _refuse_address(self, how: str) -> None:
@@ -127,3 +129,9 @@ class DirectAccess:
         if called_by_user():
             raise self._recorder.refuse("a traced tensor cannot tell whether it is pinned. Ask outside the step.")
         return False
+
+
+def _drops_result() -> bool:
+    frame = next(frame for frame, _ in traceback.walk_stack(None) if is_user_frame(frame))
+    following = (each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
+    return next(following).opname == "POP_TOP"

@@ -25,6 +25,7 @@ from onerank.capture.libraries import library_reads
 from onerank.capture.memory import DirectAccess
 from onerank.capture.origins import Origins
 from onerank.capture.output import Output
+from onerank.capture.placeholders import Placeholders
 from onerank.capture.randomness import Randomness
 from onerank.capture.rank_queries import RankQueries
 from onerank.capture.reads import Reads
@@ -43,7 +44,7 @@ from onerank.program import results, sources
 from onerank.program.program import Condition, Entry
 from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature
-from onerank.signature.code import was_raised_on_purpose
+from onerank.signature.code import called_by_user, was_raised_on_purpose
 from onerank.signature.position import RankPosition
 from onerank.signature.walk import CompiledCallable
 from onerank.spmd.redistribute import Redistributor
@@ -181,8 +182,8 @@ class Session:
         log_with_stock_functions(overrides)
         numbers.install(overrides, recorder)
         symbolic.allow_symbolic_dtensors(overrides)
-        autograd.watch_gradients(overrides, self._read_gradients, self._before_backward)
-        self._sharded.install(overrides, self._read_gradients)
+        autograd.watch_gradients(overrides, self._before_grad, self._before_backward)
+        self._sharded.install(overrides, self._read_gradients, self._output.log)
         for part in (
             self._origins,
             self._ranks,
@@ -195,6 +196,7 @@ class Session:
             Replicas(recorder, self._collectives, lambda: self._is_leaving),
             Randomness(recorder, self._ranks, self._collectives),
             ShapeRules(recorder),
+            Placeholders(recorder),
             Attention(recorder),
             ControlFlow(recorder, self.effects.so_far, None if self._attempt.has_python_control_flow else as_python),
         ):
@@ -210,6 +212,13 @@ class Session:
 
     def _read_gradients(self) -> None:
         self.reads.read_now(sources.Gradients())
+
+    def _before_grad(self, tensor: torch.Tensor) -> None:
+        if self._is_leaving and called_by_user() and (path := self._fakes.path_of(tensor)):
+            raise self._recorder.refuse(
+                f"it uses `{path}.grad`, which may change after the forward pass. Return the gradient instead."
+            )
+        self._read_gradients()
 
     def _before_backward(self, roots: list[Any], keeps_graph: bool) -> None:
         if not self._is_leaving:

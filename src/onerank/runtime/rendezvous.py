@@ -27,11 +27,13 @@ class Rendezvous:
     def arrive(self) -> None:
         if self._arrived_at is None:
             self._arrived_at, self._is_busy, self._failures = time.monotonic(), True, self.job.keys.count("failures")
-            self.keys.add("busy")
+            if self.keys.add(f"busy {self.job.rank}") == 1:  # else this rank still counts, from before a restart
+                self.keys.add("busy")
 
     def leave(self) -> None:
         if self._is_busy:
             self._is_busy = False
+            self.keys.delete(f"busy {self.job.rank}")
             if self.keys.add("busy", -1) <= 0:
                 self.keys.delete("busy")
 

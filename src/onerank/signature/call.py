@@ -340,11 +340,13 @@ class Signature(Walk):
         options = set()
         self.probes.append(unit.eager_gradients)
         for number, each in enumerate(unit.parameters()):
-            if getattr(each.stock, fsdp.UNREDUCED) is not None or not self.is_legacy:
+            if getattr(each.unreduced, fsdp.UNREDUCED) is not None or not self.is_legacy:
                 with self._fixed_sizes():
-                    self._fields(each.stock, (fsdp.UNREDUCED,), f"{path} fully_shard parameter {number}")
+                    self._fields(each.unreduced, (fsdp.UNREDUCED,), f"{path} fully_shard parameter {number}")
+            if each.gradient_placements:
+                self.notes[f"{path} fully_shard parameter {number} gradient"] = str(each.gradient_placements)
             inner = each.gathered_spec and self.topology.mesh(each.gathered_spec.mesh)
-            dtypes = each.compute_dtype, each.reduce_dtype
+            dtypes = each.compute_dtype, unit.policy.reduce_dtype if self.is_legacy else each.reduce_dtype
             options.add(f"{self.topology.mesh(each.mesh)} over {inner}, {dtypes}, divided by {each.divide_factor}")
         self.notes[f"{path} fully_shard parameters"] = "; ".join(sorted(options))
 

@@ -1,0 +1,106 @@
+"""The benchmark's results as tables, as ratios against their targets, and as a plot."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from onerank.cli.tables import table
+
+WAYS = {
+    "eager": "eager",
+    "model": "torch.compile, model",
+    "blocks": "torch.compile, each block",
+    "precompile": "torch.compiler.precompile",
+    "onerank": "onerank",
+}
+SHARDED_WAYS = {
+    "eager": "eager",
+    "blocks": WAYS["blocks"],
+    "onerank_blocks": "onerank, each block",
+    "onerank": "onerank",
+}
+Results = dict[str, Any]
+
+
+def figures(results: Results, prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in results.items():
+        if isinstance(value, dict):
+            yield from figures(value, f"{prefix}{name}: ")
+        else:
+            yield prefix + name, f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def targets(results: Results) -> Iterator[tuple[str, float, float]]:
+    """What is measured, its figure, and the most that it may be."""
+    if runs := dict(results.get("dispatch", {}).get("ways", {})):
+        ours, compilers = runs.pop("onerank"), [each for way, each in runs.items() if way != "eager"]
+        for what, start, figure, peers, most in (
+            ("first step, cold", "cold", "first_s", compilers, 1 / 3),
+            ("its processor time", "cold", "first_cpu_s", compilers, 1 / 5),
+            ("first step, warm", "warm", "first_s", compilers, 1 / 30),
+            ("a step", "warm", "step_s", runs.values(), 0.6),
+        ):
+            yield (
+                f"dispatch: {what} / the best peer's",
+                ours[start][figure] / min(each[start][figure] for each in peers),
+                most,
+            )
+    if found := results.get("arithmetic"):
+        for way, figure, most in (
+            ("onerank", "s", 0.9),
+            ("onerank", "mb", 0.7),
+            ("onerank_blocks", "s", 1),
+            ("onerank_blocks", "mb", 1),
+            ("onerank_blocks", "first_s", 0.5),
+        ):
+            best = min(found.get(f"{peer}_{figure}", float("inf")) for peer in ("eager", "blocks"))
+            yield f"arithmetic: {way}_{figure} / the best peer's", found[f"{way}_{figure}"] / best, most
+        yield "arithmetic: error of the memory estimate", abs(found["estimate_mb"] / found["onerank_mb"] - 1), 0.1
+    if found := results.get("scale"):
+        yield "first step, cold, 32 layers / 4", found["32 layers"]["first_s"] / found["4 layers"]["first_s"], 1.5
+        for figure in ("wall_s", "peak_mb"):
+            yield f"precompile's {figure}, 4,096 ranks / 8", found["4096 ranks"][figure] / found["8 ranks"][figure], 1.3
+    for name, found in results.get("memory", {}).items():
+        yield f"resident memory, {name} / eager's", found["onerank"] / found["eager"], 1.1
+    if found := results.get("features"):
+        yield "a call with 300 parameters and their state, in ms", found["signature"]["check_ms"], 1
+        for name, peer in (("dropout", "eager"), ("experts", "eager"), ("attention", "torch")):
+            yield f"{name} / {peer}", found[name]["onerank_s"] / found[name][f"{peer}_s"], 1
+
+
+def text(results: Results) -> str:
+    verdicts = [
+        (what, f"{got:.3f}", f"{most:.3g}", "met" if got <= most else "MISSED") for what, got, most in targets(results)
+    ]
+    return f"{table(list(figures(results)))}\n\n{table([('onerank', 'figure', 'at most', ''), *verdicts])}"
+
+
+def plot(results: Results, path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    def dispatch(start: str, figure: str) -> dict[str, float]:
+        return {WAYS[way]: each[start][figure] for way, each in results["dispatch"]["ways"].items()}
+
+    def arithmetic(figure: str) -> dict[str, float]:
+        return {name: results["arithmetic"].get(f"{way}_{figure}", float("nan")) for way, name in SHARDED_WAYS.items()}
+
+    panels = [
+        ("First step, cold", "%.1f s", dispatch("cold", "first_s")),
+        ("First step, warm", "%.1f s", dispatch("warm", "first_s")),
+        ("A step", "%.2f s", dispatch("warm", "step_s")),
+        ("First step, cold", "%.1f s", arithmetic("first_s")),
+        ("Peak memory", "%.0f MB", arithmetic("mb")),
+        ("A step", "%.2f s", arithmetic("s")),
+    ]
+    figure, axes = plt.subplots(2, 3, figsize=(10, 4.4), sharey="row", layout="constrained")
+    for panel, (title, form, values) in zip(axes.flat, panels):
+        names = list(values)[::-1]
+        colours = ["#1f6feb" if name.startswith("onerank") else "#adb5bd" for name in names]
+        panel.bar_label(panel.barh(names, list(values.values())[::-1], color=colours), fmt=form, padding=3)
+        panel.set(title=title, xticks=[], ylim=(-0.6, len(names) - 0.4))
+        panel.margins(x=0.3)
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    for panel, bound in zip(axes[:, 0], ("dispatch", "arithmetic")):
+        panel.set_ylabel(f"bound by {bound}")
+    figure.supxlabel(f"{results['setting']}; shorter is better", fontsize=9)
+    figure.savefig(path, dpi=110)

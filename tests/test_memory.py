@@ -1,0 +1,84 @@
+"""The head and its loss in chunks, recomputation, and the estimate of a program's peak memory."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_matches_eager, gradients
+from torch import nn
+
+import onerank
+from onerank.artifact import format as artifacts
+
+ROWS, CLASSES = 2100, 2048
+
+
+def allocated(step, *args):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step(*args)
+    events = (each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]")
+    return max(itertools.accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))
+
+
+def batch():
+    return torch.randn(ROWS, 16), torch.randint(CLASSES, (ROWS,)).index_fill(0, torch.arange(0, ROWS, 3), -100)
+
+
+LOSSES = {
+    "mean": (True, lambda logits, labels: F.cross_entropy(logits, labels)),
+    "scaled sum": (True, lambda logits, labels: F.cross_entropy(logits.float(), labels, reduction="sum") / 999),
+    "logits used again": (False, lambda logits, labels: F.cross_entropy(logits, labels) + logits.square().mean()),
+    "smoothed": (False, lambda logits, labels: F.cross_entropy(logits, labels, label_smoothing=0.1)),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_logits_that_only_go_into_the_loss_never_exist_whole(name):
+    def step(model, x, labels):
+        (loss := LOSSES[name][1](model(x), labels)).backward()
+        return loss.detach()
+
+    def scenario(compile):
+        model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, CLASSES, bias=name == "mean"))
+        (compiled := compile(step))(model, *batch())
+        found = gradients(model)
+        model.zero_grad()
+        peaks.append(allocated(compiled, model, *batch()))
+        return found, gradients(model)
+
+    peaks = []
+    assert_matches_eager(scenario, "inductor")
+    assert (peaks[1] < ROWS * CLASSES * 4 / 2) == LOSSES[name][0]
+
+
+def test_a_compiled_head_passes_on_any_gradient_in_bfloat16_and_rejects_a_bad_label():
+    def scenario(compile):
+        def loss_of(x, labels):
+            with torch.autocast("cpu"):
+                return F.cross_entropy(head(x).float(), labels)
+
+        head, (x, labels), compiled = nn.Linear(16, CLASSES), batch(), compile(loss_of)
+        (loss := compiled(x.requires_grad_(), labels)).backward(torch.tensor(300.0))
+        with pytest.raises(IndexError):
+            compiled(x, labels + CLASSES)
+        return loss.detach(), x.grad, gradients(head)
+
+    assert_matches_eager(scenario, "inductor", tolerance=2e-2)
+
+
+def test_recomputing_saves_memory_and_the_estimate_is_near(cache):
+    def step(model, x):
+        for layer in model:
+            x = x + layer[1](F.silu(layer[0](x)) * 2)
+        return torch.autograd.grad(x.sum(), list(model.parameters()))
+
+    model, x = (
+        nn.ModuleList(nn.ModuleList([nn.Linear(32, 256), nn.Linear(256, 32)]) for _ in range(6)),
+        torch.ones(512, 32),
+    )
+    (compiled := onerank.compile(step))(model, x)
+    (path,) = cache.iterdir()
+    measured = allocated(compiled, model, x)
+    assert measured < 0.75 * allocated(step, model, x)
+    assert artifacts.from_bytes(path.read_bytes(), "").program.memory.peak == pytest.approx(measured, rel=0.1)
