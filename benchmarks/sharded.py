@@ -74,7 +74,7 @@ def first_step(options: argparse.Namespace) -> Figures:
 def steps(options: argparse.Namespace) -> Figures:
     ways, cache = {way: prepared(way) for way in WAYS}, Cache(settings.cache_dir())
     figures = alternating(ways, 5) | {f"{way}_mb": allocated_mb(step) for way, step in ways.items()}
-    (program,) = cache.programs(cache.paths("train_step"), []).values()
+    (program,) = cache.programs(cache.newest("train_step")[:1], []).values()
     return figures | {"estimate_mb": program.memory.peak / 2**20}
 
 

@@ -7,7 +7,6 @@ torchrun --nproc-per-node 4 examples/torchtitan_llama3.py --compile blocks
 
 import argparse
 import dataclasses
-import tempfile
 from pydoc_data.topics import topics
 
 import torch
@@ -55,13 +54,13 @@ class Sentences:
         return [{"text": each} for each in " ".join(" ".join(topics.values()).split()).split(". ")]
 
 
-def configure(options: argparse.Namespace, folder: str) -> Trainer.Config:
+def configure(options: argparse.Namespace) -> Trainer.Config:
     parallelism = ParallelismConfig(data_parallel_shard_degree=2, tensor_parallel_degree=2)
     config = llama3_debugmodel(LENGTH, parallelism=parallelism, attn_backend="flex")
     config.model.layers, config.model.local_compile_regions = config.model.layers[: options.layers], []
     for _, linear, *_ in config.model.traverse(Linear.Config):
         linear.inplace_wgrad_accum = False  # as torchtitan requires of any compiler
-    config.tokenizer, config.dump_folder, config.debug.seed = Bytes.Config(), folder, 0
+    config.tokenizer, config.debug.seed = Bytes.Config(), 0
     text = SingleDatasetConfig(source=Sentences(), processor=TextProcessor.Config())
     config.dataloader.dataset = ConcatThenSplitPackingConfig(dataset=text)
     training = config.training
@@ -80,24 +79,23 @@ def main() -> None:
     parser.add_argument("--backend", default="inductor")
     options = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = configure(options, folder).build()
-        engine, compile = trainer.engine, onerank.compile(backend=options.backend)
-        if options.compile == "blocks":
-            for block in engine.model_parts[0].layers.values():
-                # Under one name, where torchtitan gives each block's checkpoint its own, they share a program.
-                block.forward = torch_remat.checkpoint(region_name="block")(block.forward.__wrapped__)
-                compile(block)
-        elif options.compile == "whole":
-            engine._run_forward_backward = compile(engine._run_forward_backward)
+    trainer = configure(options).build()
+    engine, compile = trainer.engine, onerank.compile(backend=options.backend)
+    if options.compile == "blocks":
+        for block in engine.model_parts[0].layers.values():
+            # Under one name, where torchtitan gives each block's checkpoint its own, they share a program.
+            block.forward = torch_remat.checkpoint(region_name="block")(block.forward.__wrapped__)
+            compile(block)
+    elif options.compile == "whole":
+        engine._run_forward_backward = compile(engine._run_forward_backward)
 
-        def log(step: int, loss: float, _: float, norm: float, **__: object) -> None:
-            if dist.get_rank() == 0:
-                print(f"step {step}: loss {loss:.5f}, gradient norm {norm:.5f}")
+    def log(step: int, loss: float, _: float, norm: float, **__: object) -> None:
+        if dist.get_rank() == 0:
+            print(f"step {step}: loss {loss:.5f}, gradient norm {norm:.5f}")
 
-        trainer.metrics_processor.log = log
-        trainer.train()
-        trainer.close()
+    trainer.metrics_processor.log = log
+    trainer.train()
+    trainer.close()
     dist.destroy_process_group()
 
 

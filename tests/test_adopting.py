@@ -15,14 +15,14 @@ def test_the_line_for_each_framework(tmp_path):
 
 @pytest.mark.core
 @pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="needs torchtitan, and so torch 2.16")
-def test_torchtitan_precompiles_and_then_gives_eagers_losses():
+def test_torchtitan_precompiles_and_then_gives_eagers_losses(tmp_path):
     def figures(way):
-        printed = torchrun(4, *recipe, f"--compile={way}", ONERANK_COMPILE="never").stdout
+        printed = torchrun(4, *recipe, f"--compile={way}", cwd=tmp_path, ONERANK_COMPILE="never").stdout
         return [float(each) for pair in re.findall(r"loss (\S+), gradient norm (\S+)", printed) for each in pair]
 
     recipe = ROOT / "examples" / "torchtitan_llama3.py", "--layers=2", "--steps=3", "--dtype=float32"
     assert len(eager := figures("none")) == 6
     for way in ("blocks", "whole"):
-        made = python("-m", "onerank", "precompile", "--world-size=4", *recipe, f"--compile={way}")
+        made = python("-m", "onerank", "precompile", "--world-size=4", *recipe, f"--compile={way}", cwd=tmp_path)
         assert re.search(r"^[12] programs? for 4 ranks", made.stdout, re.MULTILINE) and "cannot fuse" not in made.stderr
         assert figures(way) == pytest.approx(eager, abs=1e-3)

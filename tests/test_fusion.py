@@ -173,3 +173,14 @@ def test_a_bad_label_is_rejected():
     assert step(torch.tensor([2])).tolist() == [[0, 0, 2]]
     with pytest.raises(RuntimeError, match="Class values"):
         step(torch.tensor([3]))
+
+
+def test_large_products_in_every_layout():
+    def step(a, b):
+        return [x @ y for x in (a, a.T, a[:, :1].expand(-1, 256), b[:256, ::2]) for y in (a, a.T, b[256:])]
+
+    def scenario(compile):
+        a = torch.randint(-3, 4, (256, 256)).float()
+        return compile(step)(a, torch.randint(-3, 4, (512, 512)).float())
+
+    assert_matches_eager(scenario, "inductor", tolerance=0)

@@ -98,4 +98,5 @@ def override_placeholders(
 
     stock_set = overrides.method(FakeTensor, "set_", set_)
     stock_address = overrides.method(torch.UntypedStorage, "data_ptr", address)
-    overrides.method(torch._C, "_set_storage_data_ptr_access_error_msg", messages.__setitem__)
+    if hasattr(torch._C, name := "_set_storage_data_ptr_access_error_msg"):
+        overrides.method(torch._C, name, messages.__setitem__)

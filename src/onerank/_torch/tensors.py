@@ -1,6 +1,7 @@
 """The insides of tensors, DTensors and placements."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, assert_never
@@ -146,3 +147,20 @@ def stock_grouped_mm(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> to
 
 def processor_features() -> dict[str, Any]:
     return dict(torch.cpu.get_capabilities())
+
+
+@functools.cache
+def _has_slow_blas() -> bool:
+    """MKL leaves an AMD processor's AVX-512 unused."""
+    is_such = "AMD" in processor_features().get("cpu_name", "") and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_such and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
+
+def large_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if (
+        _has_slow_blas()
+        and torch.backends.mkldnn.enabled
+        and all(x.is_contiguous() or x.T.is_contiguous() for x in (a, b))
+    ):
+        return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+    return torch.mm(a, b)

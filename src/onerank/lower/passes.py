@@ -8,6 +8,7 @@ from onerank.lower.frees import place_frees
 from onerank.lower.layouts import conform_layouts
 from onerank.lower.losses import chunk_losses
 from onerank.lower.overlap import prefetch_gathers, put_off_reduced_gradients
+from onerank.lower.products import mark_large_products
 from onerank.lower.prune import prune
 from onerank.lower.recompute import recompute
 from onerank.lower.regions import cut_regions
@@ -24,11 +25,12 @@ PASSES: tuple[Pass, ...] = (
     prefetch_gathers,
     put_off_reduced_gradients,
     cut_regions,
+    mark_large_products,
     place_waits,
     conform_layouts,
     place_frees,
 )
-_ONLY_WITH_INDUCTOR = (chunk_losses, recompute, cut_regions)
+_ONLY_WITH_INDUCTOR = (chunk_losses, recompute, cut_regions, mark_large_products)
 
 
 def run_passes(graph: Graph, passes: Iterable[Pass]) -> Graph:

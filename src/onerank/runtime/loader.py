@@ -47,6 +47,7 @@ def load(artifact: Artifact, device: Any) -> LoadedCode:
         "current_stream": functools.partial(torch.cuda.current_stream, device),
         "default_stream": functools.partial(torch.cuda.default_stream, device),
         "invoke": lambda owner, method, *args: getattr(owner, method)(*args),
+        "large_mm": torch_tensors.large_mm,
         "take": _take,
         "write": torch_tensors.copy_each,
         "clear_unless": lambda tensor, is_kept: is_kept or tensor.zero_(),
