@@ -85,7 +85,7 @@ def run(job, heading, compile):
 
 def check(job, heading):
     def compile(target):
-        compiled.append(onerank.compile(target, backend="eager"))
+        compiled.append(onerank.compile(target, backend="eager", cache_dir=Path(sys.argv[1], job.__name__)))
         return compiled[-1]
 
     compiled = []

@@ -176,3 +176,18 @@ def train_after_torch_compile():
 def test_adam_stays_one_program_once_torch_compile_has_patched_it():
     with Ranks(1) as rank:
         rank.run(train_after_torch_compile)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "NAdam", "Adagrad", "RMSprop", "SGD"])
+def test_equal_parameters_keep_their_own_state_and_step_counts(name):
+    def scenario(compile):
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(4)))
+        options = {"momentum": 0.5} if name in ("RMSprop", "SGD") else {}
+        optimizer, step = getattr(torch.optim, name)(model.parameters(), 0.1, **options), compile(train_step)
+        for part in (model, model[2:], model[3]):
+            train_step(part, optimizer, torch.randn(2, 4))
+        for _ in range(3):
+            step(model, optimizer, torch.randn(2, 4))
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    assert_matches_eager(scenario, tolerance=1e-4)

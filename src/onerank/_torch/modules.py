@@ -116,9 +116,10 @@ def around_total_norm(overrides: Overrides, context: Callable[[], contextlib.Abs
     original = overrides.method(clip_grad, "_get_total_norm", total_norm)
 
 
-def update_one_tensor_at_a_time(overrides: Overrides) -> None:
+def update_one_tensor_at_a_time(overrides: Overrides, run: Callable[..., None]) -> None:
     """Trace `foreach` and `fused` updates by their plain definitions; lowering does the fusing.
 
+    `run(update, lists, options)` calls such a definition.
     On a GPU a fused update keeps its kernel: the plain one would fetch each parameter's step count to the host.
     """
 
@@ -129,6 +130,13 @@ def update_one_tensor_at_a_time(overrides: Overrides) -> None:
 
         fused = overrides.method(module, name, update)
 
+    def through_run(plain: Callable[..., None]) -> Callable[..., None]:
+        def update(*lists: Any, **options: Any) -> None:
+            is_usual = all(isinstance(each, list) for each in lists) and not options.get("differentiable")
+            run(plain, lists, options) if is_usual else plain(*lists, **options)
+
+        return update
+
     def joins_norms(tensors: list[torch.Tensor], device: torch.device) -> bool:
         return device.type == "cuda" and not any(isinstance(each, DTensor) for each in tensors)
 
@@ -136,8 +144,9 @@ def update_one_tensor_at_a_time(overrides: Overrides) -> None:
     for name, module in list(sys.modules.items()):
         algorithm = name.removeprefix("torch.optim.").lstrip("_")
         if name.startswith("torch.optim.") and (plain := getattr(module, f"_single_tensor_{algorithm}", None)):
-            if adapt := _ADAPTERS.get(algorithm):
-                overrides.method(module, f"_single_tensor_{algorithm}", plain := adapt(overrides, module, plain))
+            adapt = _ADAPTERS.get(algorithm)
+            plain = adapt(overrides, module, plain) if adapt else through_run(plain)
+            overrides.method(module, f"_single_tensor_{algorithm}", plain)
             if hasattr(module, f"_multi_tensor_{algorithm}"):
                 overrides.method(module, f"_multi_tensor_{algorithm}", plain)
             if hasattr(module, f"_fused_{algorithm}"):

@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from onerank._torch.overrides import Overrides
 
 Operator = OpOverload
-DispatchMode = TorchDispatchMode
 
 # These update their running statistics, although their schemas do not say so.
 _BATCH_NORMS = (
@@ -23,6 +22,13 @@ _BATCH_NORMS = (
     "aten.miopen_batch_norm.",
     "aten.batch_norm_update",
 )
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Dynamo is off during a trace, so the handler can do without two wrappers that turn it off."""
+        return False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -202,6 +202,10 @@ class SymbolicEnv:
         by_symbol = self.shape_env.deferred_runtime_asserts
         return [check.expr for symbol, checks in by_symbol.items() if symbol is not None for check in checks]
 
+    def assumptions(self) -> int:
+        """How many there are about values that depend on data."""
+        return sum(map(len, self.shape_env.deferred_runtime_asserts.values())) + len(self.shape_env.replacements)
+
     def forget_new_unbacked(self) -> None:
         self.shape_env.pending_fresh_unbacked_symbols.clear()
 

@@ -39,6 +39,7 @@ class RankQueries:
     def __init__(self, topology: Topology, recorder: Recorder) -> None:
         self._topology, self._recorder, self._symbols = topology, recorder, recorder.symbols
         self._slices: dict[Any, SlicedMesh] = {}
+        self._coordinates: dict[tuple[int, int], tuple[DeviceMesh, Size]] = {}
         self.groups: dict[str, GroupRef] = {}  # those that collectives use, by their names in the graph
         self.flattened: list[FlatMesh] = []
 
@@ -68,7 +69,10 @@ class RankQueries:
         return self._symbols.symbol("rank", Rank(), world_size())
 
     def coordinate(self, mesh: DeviceMesh, dim: int) -> Size:
-        return self._symbols.symbol("coordinate", Coordinate(self._axis(mesh, dim)), mesh.size(dim))
+        if (id(mesh), dim) not in self._coordinates:  # DTensor asks for each op
+            symbol = self._symbols.symbol("coordinate", Coordinate(self._axis(mesh, dim)), mesh.size(dim))
+            self._coordinates[id(mesh), dim] = mesh, symbol
+        return self._coordinates[id(mesh), dim][1]
 
     def group_rank(self, group: dist.ProcessGroup) -> Size:
         ref = self._group_ref(group)

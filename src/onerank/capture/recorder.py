@@ -51,6 +51,7 @@ class Recorder(DispatchMode):
         self.lifted: list[tuple[torch.Tensor, torch.Tensor, Value]] = []  # a literal, its data then, and its copy
         self._paused = False
         self._operands_seen: dict[Value, torch.Tensor] | None = None
+        self._passed_on: Operator | None = None
         self._disguised_op: Operator | None = None
         self._disguises: dict[float, Any] = {}
 
@@ -190,6 +191,17 @@ class Recorder(DispatchMode):
         distributed = DTensor in types
         if self._paused or op is torch.ops.prim.device.default:
             return NotImplemented if distributed else op(*args, **kwargs)
+        tracer = sys.gettrace()
+        settrace(None)  # none of the step's code runs within an op, and following calls is slow
+        try:
+            return self._dispatch(op, distributed, args, kwargs)
+        finally:
+            settrace(tracer)
+
+    def _dispatch(self, op: Operator, distributed: bool, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op is self._passed_on:
+            self._passed_on = None
+            return NotImplemented
         traits = traits_of(op)
         if traits.namespace == "profiler":
             self.origins.ranges[:] = (
@@ -207,10 +219,16 @@ class Recorder(DispatchMode):
             for operand in leaves((args, kwargs)):
                 if isinstance(operand, DTensor):
                     self._refuse_outsider(inner_of(operand))
-            return self._distribute(op, args, kwargs) if _takes_scalars(traits) else NotImplemented
+            return self._distribute(op, args, kwargs) if _takes_scalars(traits) else self._pass_on(op, args, kwargs)
         if op is self._disguised_op:
             args, kwargs = map_leaves(self._undisguise, (args, kwargs))
         return self.run(op, args, kwargs)
+
+    def _pass_on(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """To DTensor, from within the handler, where calls are not followed."""
+        self._passed_on = op
+        with self:
+            return op(*args, **kwargs)
 
     def _refuse_outsider(self, tensor: torch.Tensor) -> None:
         if not symbolic.is_fake(tensor) and storage_id(tensor) not in self._literals:
@@ -220,7 +238,7 @@ class Recorder(DispatchMode):
         """DTensor's dispatch would fix a symbolic scalar to its value, so one passes through as a plain token."""
         operands = list(leaves((args, kwargs)))
         if not any(isinstance(each, torch.SymInt | torch.SymFloat) for each in operands):
-            return NotImplemented
+            return self._pass_on(op, args, kwargs)
         taken = {each for each in operands if isinstance(each, int | float)}
         tokens = (token for token in itertools.count(2) if taken.isdisjoint((token, token + 0.5)))
 
@@ -233,9 +251,7 @@ class Recorder(DispatchMode):
 
         self._disguised_op = op
         try:
-            args, kwargs = map_leaves(disguise, (args, kwargs))
-            with self:
-                return op(*args, **kwargs)
+            return self._pass_on(op, *map_leaves(disguise, (args, kwargs)))
         finally:
             self._disguised_op, self._disguises = None, {}
 
@@ -245,19 +261,14 @@ class Recorder(DispatchMode):
     def run(self, op: Operator, args: Any, kwargs: dict[str, Any], seed: torch.Tensor | None = None) -> Any:
         """Run an op on fake tensors, and record it."""
         traits = traits_of(op)
-        tracer = sys.gettrace()
-        settrace(None)
-        try:
-            if traits.family in ("lift_fresh", "lift_fresh_copy") and not symbolic.is_fake(args[0]):
-                return self._lift(args[0])
-            tensors = [each for each in leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-            if not all(map(symbolic.is_fake, tensors)):
-                if all(storage_id(each) in self._literals for each in tensors) and not traits.written:
-                    return self._fold(op, args, kwargs)
-                args, kwargs = map_leaves(self._fake_operand, (args, kwargs))
-            return self._run(op, traits, args, kwargs, tensors, seed)
-        finally:
-            settrace(tracer)
+        if traits.family in ("lift_fresh", "lift_fresh_copy") and not symbolic.is_fake(args[0]):
+            return self._lift(args[0])
+        tensors = [each for each in leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        if not all(map(symbolic.is_fake, tensors)):
+            if all(storage_id(each) in self._literals for each in tensors) and not traits.written:
+                return self._fold(op, args, kwargs)
+            args, kwargs = map_leaves(self._fake_operand, (args, kwargs))
+        return self._run(op, traits, args, kwargs, tensors, seed)
 
     def _run(self, op: Operator, traits: Traits, args: Any, kwargs: Any, tensors: list[Any], seed: Any) -> Any:
         node = Op(op, self.operands(args), self.operands(kwargs), seed=self.operands(seed))

@@ -37,6 +37,7 @@ from onerank.capture.streams import Streams
 from onerank.capture.symbol_table import SymbolTable
 from onerank.capture.text import Texts
 from onerank.capture.unwatched import Unwatched
+from onerank.capture.updates import Updates
 from onerank.capture.write_only import WasRead
 from onerank.errors import RANK_AS_INDEX, Error, Refusal
 from onerank.graph.ir import Formula, Graph, Op, Suspend, Symbol, Value, variables_of
@@ -204,7 +205,7 @@ class Session:
         self._output.install()
         sharding.isolate_propagation(overrides, recorder.paused)
         sharding.override_shard_rules(overrides, self._rules)
-        modules.update_one_tensor_at_a_time(overrides)
+        modules.update_one_tensor_at_a_time(overrides, Updates(recorder).run)
         self._fakes.interception.wrap_signal_handlers()
 
     def _note_anomaly_mode(self, is_on: bool, checks_nans: bool = True) -> None:

@@ -136,6 +136,10 @@ class SymbolTable(Shards):
         self._names[symbols[0]] = self._name("real" if isinstance(number, torch.SymFloat) else "data")
         return self._declare(self._names[symbols[0]], float if isinstance(number, torch.SymFloat) else int)
 
+    def like(self, symbol: Symbol) -> Symbol:
+        """A new name for a value from data that Python never holds."""
+        return self._declare(self._name("real" if symbol.kind is float else "data"), symbol.kind)
+
     def formula(self, number: Any) -> Any:
         """A `Formula`, or a plain number if no symbol is left in it."""
         if not isinstance(number, symbolic.SYMBOLIC):

@@ -71,7 +71,6 @@ class Probe:
         sys.argv = [script.target, *script.arguments]
         sys.path.insert(0, os.getcwd() if script.is_module else str(Path(script.target).resolve().parent))
         Step.resolver_class, DryResolver.listener = DryResolver, self
-        sys.addaudithook(self._on_audit)
         try:
             with Overrides() as overrides:
                 self._install(overrides)
@@ -105,6 +104,8 @@ class Probe:
 
     def called(self, resolver: DryResolver, is_repeat: bool) -> None:
         """Told of each call of a compiled step, before any made-up result is returned."""
+        if not self._calls:  # no sooner, since the hook slows a trace
+            sys.addaudithook(self._on_audit)
         self._calls += 1
         self._repeats[resolver] += is_repeat
         # A module may be called many times within one pass, before another has its turn.

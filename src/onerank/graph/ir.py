@@ -10,13 +10,14 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
 
 from onerank._torch.ops import Operator, Traits, traits_of
 
+_BRANCHES = (list, tuple, dict)
 EXCHANGE = "exchange"  # the collective that is a batch of sends and receives
 ATTENTION, ATTENTION_BACKWARD = "flex_attention", "flex_attention_backward"  # the helpers that Inductor has kernels for
 
@@ -294,21 +295,25 @@ def needs(operand: Value | Formula) -> frozenset[Hashable]:
     return operand.needs if isinstance(operand, Value) else operand.symbols
 
 
-def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, list | tuple | dict):
-        for child in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(child)
-    else:
-        yield tree
+def leaves(tree: Any) -> list[Any]:
+    if not isinstance(tree, _BRANCHES):
+        return [tree]
+    found = []
+    for child in tree.values() if isinstance(tree, dict) else tree:
+        if isinstance(child, _BRANCHES):
+            found += leaves(child)
+        else:
+            found.append(child)
+    return found
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, list | tuple):
-        mapped = [map_leaves(function, child) for child in tree]
-        return tuple(mapped) if isinstance(tree, tuple) else mapped
+    if not isinstance(tree, _BRANCHES):
+        return function(tree)
     if isinstance(tree, dict):
         return {key: map_leaves(function, child) for key, child in tree.items()}
-    return function(tree)
+    mapped = [map_leaves(function, child) for child in tree]
+    return tuple(mapped) if isinstance(tree, tuple) else mapped
 
 
 def rewritten(op: Op, swap: Callable[[Any], Any], make: Callable[[Value], Value]) -> Op:
