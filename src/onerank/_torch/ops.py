@@ -117,17 +117,21 @@ def call_with_stand_ins(overrides: Overrides, stand_in: Callable[[Any], Any]) ->
 @contextlib.contextmanager
 def plain_eager() -> Iterator[None]:
     """Keep the backward pass on this thread, and run anything under `torch.compile` as written."""
-    had_onednn = torch._C._get_mkldnn_enabled()
+    had_onednn, anomaly_mode = (
+        torch._C._get_mkldnn_enabled(),
+        (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+    )
+    torch._C.set_anomaly_enabled(False)  # its test of each gradient would be a branch on data
     torch._C._set_mkldnn_enabled(False)  # its LSTM keeps what backward needs only if grad mode is on when it runs
     try:
         with (
             torch.autograd.set_multithreading_enabled(False),
             torch.compiler.set_stance("force_eager"),
-            torch.autograd.set_detect_anomaly(False),
         ):
             yield
     finally:
         torch._C._set_mkldnn_enabled(had_onednn)
+        torch._C.set_anomaly_enabled(*anomaly_mode)
 
 
 def is_active(mode: TorchDispatchMode) -> bool:
