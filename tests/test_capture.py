@@ -180,3 +180,16 @@ def test_a_backward_pass_that_leaves_the_step_cannot_use_an_inputs_grad():
     weight = torch.ones(1, requires_grad=True)
     with pytest.raises(onerank.Error, match=r"\.grad`, which may change"):
         replayed(lambda: AddsInPlace.apply(weight))().backward()
+
+
+def test_a_tensor_without_memory_may_be_viewed_and_not_used():
+    def step(x, is_used):
+        empty = torch.empty(0).set_(torch._C._construct_storage_from_data_pointer(0, x.device, 16), 0, (4,), (1,))
+        x.untyped_storage().data_ptr()  # only asks whether there is memory
+        return x + (empty.view(2, 2) if is_used else empty.view(2, 2).size(0))
+
+    assert replayed(step)(torch.ones(2, 2), False).sum() == 12
+    with pytest.raises(onerank.Error, match="has no memory"):
+        replayed(step)(torch.ones(2, 2), True)
+    with pytest.raises(onerank.Error, match="address"):
+        replayed(lambda x: x + x.untyped_storage().data_ptr())(torch.ones(1))

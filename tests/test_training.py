@@ -155,7 +155,7 @@ def test_activation_checkpointing_saves_memory(backend):
         step(model, optimizer, x)
         return peak_bytes(lambda: step(model, optimizer, x))
 
-    assert peak(checkpoint_wrapper) < 0.4 * peak(lambda block: block)
+    assert peak(checkpoint_wrapper) < 0.5 * peak(lambda block: block)  # which recomputes its cheap results too
 
 
 class Census(TorchDispatchMode):

@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 
 import onerank
-from onerank._torch import triton
+from onerank._torch import tensors, triton
 from onerank.runtime import gpu
 
 FOLDER = Path(sys.argv[1])
@@ -69,6 +69,7 @@ class Interpreted:
 
 
 if os.environ.get("TRITON_INTERPRET"):
+    tensors.copy_each = lambda *lists: list(map(torch.Tensor.copy_, *lists))  # plain copies work here, and no kernel
     with mock.patch.object(gpu, "Kernel", Interpreted):
         got, wanted = results("cuda", "inductor"), results("cpu", "eager")
     torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-4)

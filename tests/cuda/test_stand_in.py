@@ -315,14 +315,16 @@ def test_dropout_does_not_wait_for_the_device(backend):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-@pytest.mark.parametrize("options", [{"fused": True}, {}], ids=["fused", "foreach"])
-def test_a_training_step_does_not_wait_for_the_device(options, sharded):
+@pytest.mark.parametrize(
+    ("name", "options"), [("AdamW", {"fused": True}), ("AdamW", {}), ("SGD", {"weight_decay": 0.1}), ("RMSprop", {})]
+)
+def test_a_training_step_does_not_wait_for_the_device(name, options, sharded):
     model = fully_shard(mlp(), mesh=init_device_mesh("cuda", (4,))) if sharded else mlp().cuda()
-    optimizer, step = torch.optim.AdamW(model.parameters(), **options), replayed(train_step)
+    optimizer, step = getattr(torch.optim, name)(model.parameters(), **options), replayed(train_step)
     for rate in (0.1, 0.2):
         optimizer.param_groups[0]["lr"] = rate
         assert counted(step, model, optimizer, ones(4, 8))["syncs"] == 0
-    assert step.stats.compiled == 1
+    assert step.stats.compiled == 1 + (name == "RMSprop")
 
 
 @pytest.mark.parametrize("options", [{"fused": True}, {}], ids=["fused", "foreach"])

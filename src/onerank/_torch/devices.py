@@ -17,14 +17,21 @@ def current_device() -> torch.device | None:
     return torch.device("cuda", 0) if torch.cuda.is_available() else None
 
 
-def override_addresses(overrides: Overrides, asked: Callable[[str], None], exported: Callable[[str], None]) -> None:
-    """A fake tensor has no memory. `asked` may let a caller have address 0, as PyTorch's own checks expect."""
+def override_addresses(
+    overrides: Overrides, asked: Callable[[str], None], exported: Callable[[str], None], messages: dict[int, str]
+) -> None:
+    """A fake tensor has no memory. `asked` may let a caller have address 0, as PyTorch's own checks expect.
+
+    A storage whose id is in `messages` raises that instead.
+    """
 
     def address(_: Any) -> int:
         asked("data_ptr()")
         return 0
 
     def storage_address(storage: torch.UntypedStorage) -> int:
+        if storage._cdata in messages:
+            raise RuntimeError(messages[storage._cdata])
         return address(storage) if storage.device.type == "meta" else stock_address(storage)
 
     for kind in (FakeTensor, DTensor):
@@ -86,17 +93,11 @@ def override_placeholders(
     def set_(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if len(args) == 4 and isinstance(args[0], torch.UntypedStorage):
             try:
-                stock_address(args[0])
+                torch._C.StorageBase.data_ptr(args[0])
             except RuntimeError:  # PyTorch gives no address that is null
                 return hollow_out(tensor, *args[2:])
         return stock_set(tensor, *args, **kwargs)
 
-    def address(storage: torch.UntypedStorage) -> int:
-        if storage._cdata in messages:
-            raise RuntimeError(messages[storage._cdata])
-        return stock_address(storage)
-
     stock_set = overrides.method(FakeTensor, "set_", set_)
-    stock_address = overrides.method(torch.UntypedStorage, "data_ptr", address)
     if hasattr(torch._C, name := "_set_storage_data_ptr_access_error_msg"):
         overrides.method(torch._C, name, messages.__setitem__)

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grad
-from torch.optim.optimizer import _get_scalar_dtype
+from torch.optim.optimizer import _foreach_supported_types, _get_scalar_dtype
 
 from onerank._torch.overrides import Overrides
 
@@ -120,15 +121,16 @@ def update_one_tensor_at_a_time(overrides: Overrides, run: Callable[..., None]) 
     """Trace `foreach` and `fused` updates by their plain definitions; lowering does the fusing.
 
     `run(update, lists, options)` calls such a definition.
-    On a GPU a fused update keeps its kernel: the plain one would fetch each parameter's step count to the host.
+
+    On a GPU fused updates keep their kernels, and so do the foreach updates of Adam and SGD: there each launch counts.
     """
 
     def plain_on_cpu(module: Any, name: str, plain: Callable[..., None]) -> None:
         def update(parameters: list[torch.Tensor], *args: Any, **kwargs: Any) -> None:
             is_plain = all(each.is_cpu for each in parameters) and kwargs.get("found_inf") is None
-            (plain if is_plain else fused)(parameters, *args, **kwargs)
+            (plain if is_plain else stock)(parameters, *args, **kwargs)
 
-        fused = overrides.method(module, name, update)
+        stock = overrides.method(module, name, update)
 
     def through_run(plain: Callable[..., None]) -> Callable[..., None]:
         def update(*lists: Any, **options: Any) -> None:
@@ -141,13 +143,17 @@ def update_one_tensor_at_a_time(overrides: Overrides, run: Callable[..., None]) 
         return device.type == "cuda" and not any(isinstance(each, DTensor) for each in tensors)
 
     overrides.method(clip_grad, "_has_foreach_support", joins_norms)
+    _foreach_supported_types.append(FakeTensor)  # so that an optimizer picks the form that it would in eager
+    overrides.callback(_foreach_supported_types.remove, FakeTensor)
     for name, module in list(sys.modules.items()):
         algorithm = name.removeprefix("torch.optim.").lstrip("_")
         if name.startswith("torch.optim.") and (plain := getattr(module, f"_single_tensor_{algorithm}", None)):
             adapt = _ADAPTERS.get(algorithm)
             plain = adapt(overrides, module, plain) if adapt else through_run(plain)
             overrides.method(module, f"_single_tensor_{algorithm}", plain)
-            if hasattr(module, f"_multi_tensor_{algorithm}"):
+            if algorithm in ("adam", "sgd"):
+                plain_on_cpu(module, f"_multi_tensor_{algorithm}", plain)
+            elif hasattr(module, f"_multi_tensor_{algorithm}"):
                 overrides.method(module, f"_multi_tensor_{algorithm}", plain)
             if hasattr(module, f"_fused_{algorithm}"):
                 plain_on_cpu(module, f"_fused_{algorithm}", plain)

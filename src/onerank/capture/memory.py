@@ -1,7 +1,6 @@
 """What a step does to tensors' memory outside PyTorch's dispatcher: Triton kernels, fused updates, addresses."""
 
 import dis
-import traceback
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,11 @@ from onerank._torch import tensors as torch_tensors
 from onerank._torch.overrides import Overrides, caller
 from onerank._torch.symbols import FakeTensor
 from onerank.capture.fakes import Fakes
+from onerank.capture.placeholders import Placeholders
 from onerank.capture.recorder import Recorder
 from onerank.errors import Refusal
 from onerank.graph.ir import Formula, Helper, Op, leaves, map_leaves
-from onerank.signature.code import called_by_user, is_user_frame
+from onerank.signature.code import called_by_user
 
 
 class DirectAccess:
@@ -55,7 +55,8 @@ class DirectAccess:
     def install(self, overrides: Overrides) -> None:
         triton.override_launches(overrides, self._launch)
         devices.override_fused_updates(overrides, self._fused_update)
-        devices.override_addresses(overrides, self._address_asked, self._refuse_address)
+        (placeholders := Placeholders(self._recorder)).install(overrides)
+        devices.override_addresses(overrides, self._address_asked, self._refuse_address, placeholders.messages)
         for name in ("numpy", "__array__"):
             overrides.method(FakeTensor, name, lambda *_, **__: self._refuse_numpy())
         self._from_numpy = overrides.method(torch, "from_numpy", self._share_with_numpy)
@@ -132,6 +133,6 @@ class DirectAccess:
 
 
 def _drops_result() -> bool:
-    frame = next(frame for frame, _ in traceback.walk_stack(None) if is_user_frame(frame))
+    frame = caller()
     following = (each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
     return next(following).opname == "POP_TOP"

@@ -18,24 +18,20 @@ class Placeholders:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._messages: dict[int, str] = {}  # by storage
+        self.messages: dict[int, str] = {}  # by storage
 
     def install(self, overrides: Overrides) -> None:
-        devices.override_placeholders(overrides, self._hollow_out, self._messages)
+        devices.override_placeholders(overrides, self._hollow_out, self.messages)
         self._recorder.rules.insert(0, self._rule)
 
     def _hollow_out(self, tensor: torch.Tensor, shape: Sequence[Any], strides: Sequence[Any]) -> torch.Tensor:
         tensor.data = tensor.new_empty_strided(shape, strides)
-        self._messages[storage_id(tensor)] = "this tensor has no memory"
+        self.messages[storage_id(tensor)] = "this tensor has no memory"
         return tensor
 
     def _rule(self, op: Operator, traits: Traits, args: Any, kwargs: Any) -> Any:
-        if (
-            self._messages
-            and not traits.is_view
-            and not traits.family.startswith(("new_", "empty_", "zeros_", "ones_"))
-        ):
+        if self.messages and not traits.is_view and not traits.family.startswith(("new_", "empty_", "zeros_", "ones_")):
             for each in leaves((args, kwargs)):
-                if isinstance(each, torch.Tensor) and storage_id(each) in self._messages:
-                    raise RuntimeError(self._messages[storage_id(each)])
+                if isinstance(each, torch.Tensor) and storage_id(each) in self.messages:
+                    raise RuntimeError(self.messages[storage_id(each)])
         return NotImplemented

@@ -25,7 +25,6 @@ from onerank.capture.libraries import library_reads
 from onerank.capture.memory import DirectAccess
 from onerank.capture.origins import Origins
 from onerank.capture.output import Output
-from onerank.capture.placeholders import Placeholders
 from onerank.capture.randomness import Randomness
 from onerank.capture.rank_queries import RankQueries
 from onerank.capture.reads import Reads
@@ -197,7 +196,6 @@ class Session:
             Replicas(recorder, self._collectives, lambda: self._is_leaving),
             Randomness(recorder, self._ranks, self._collectives),
             ShapeRules(recorder),
-            Placeholders(recorder),
             Attention(recorder),
             ControlFlow(recorder, self.effects.so_far, None if self._attempt.has_python_control_flow else as_python),
         ):
