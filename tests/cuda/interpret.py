@@ -15,6 +15,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import onerank
 from onerank._torch import tensors, triton
@@ -35,6 +36,31 @@ def results(device, backend):
     arguments = [torch.randn(shape).to(device) for shape in ((70, 50), (70, 50), (50,))]
     torch.manual_seed(1)
     return [each.cpu() for each in (*onerank.compile(fn, backend=backend)(*arguments), *arguments)]
+
+
+def attend(query, memory, values, slopes, document, mask):
+    if query.device.type == "cuda":
+        return flex_attention(
+            query, memory, values, lambda s, b, h, q, k: s - slopes[h] * (q - k), mask, enable_gqa=True
+        )
+    distance = torch.arange(160)[:, None] - torch.arange(160)
+    bias = (-slopes[:, None, None] * distance).masked_fill((distance < 0) | (document[:, None] != document), -torch.inf)
+    return F.scaled_dot_product_attention(query, memory, values, bias, enable_gqa=True)
+
+
+def attention_results(device):
+    """Only copies reach the device here, so the blocks are worked out on the host."""
+
+    def mask_mod(document):
+        return lambda b, h, q, k: (q >= k) & (document[q] == document[k])
+
+    torch.manual_seed(0)
+    *inputs, gradient = (torch.randn(1, heads, 160, 16).to(device).requires_grad_() for heads in (2, 1, 1, 2))
+    slopes, document = (torch.rand(2) / 8).to(device), torch.arange(160) // 70
+    mask = create_block_mask(mask_mod(document), None, None, 160, 160, "cpu").to(device)
+    mask.mask_mod = mask_mod(document.to(device))
+    output = (onerank.compile(attend) if device == "cuda" else attend)(*inputs, slopes, document, mask)
+    return [each.detach().cpu() for each in (output, *torch.autograd.grad(output, inputs, gradient))]
 
 
 def keep(name, source, define=triton._define):
@@ -72,10 +98,12 @@ if os.environ.get("TRITON_INTERPRET"):
     tensors.copy_each = lambda *lists: list(map(torch.Tensor.copy_, *lists))  # plain copies work here, and no kernel
     with mock.patch.object(gpu, "Kernel", Interpreted):
         got, wanted = results("cuda", "inductor"), results("cpu", "eager")
+        got, wanted = got + attention_results("cuda"), wanted + attention_results("cpu")
     torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-4)
     assert torch.equal(got[2], wanted[2])
     print(Interpreted.launches)
 else:
     with mock.patch.object(triton, "_define", keep):
         results("cuda", "inductor")
+        attention_results("cuda")
     results("cpu", "eager")

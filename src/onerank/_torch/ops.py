@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -109,7 +110,11 @@ def override_control_flow(
 
 def call_with_stand_ins(overrides: Overrides, stand_in: Callable[[Any], Any]) -> None:
     """For the arguments of an `autograd.Function`, which no function mode sees."""
-    stock = vars(torch.autograd.Function)["apply"].__func__
+    descriptor = inspect.getattr_static(torch.autograd.Function, "apply")
+
+    def stock(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        return descriptor.__get__(None, kind)(*args, **kwargs)
+
     switch = overrides.switch(lambda kind, *args, **kwargs: stock(kind, *map(stand_in, args), **kwargs), stock)
     overrides.attribute(torch.autograd.Function, "apply", classmethod(switch))
 
