@@ -93,7 +93,7 @@ def override_placeholders(
     def set_(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if len(args) == 4 and isinstance(args[0], torch.UntypedStorage):
             try:
-                torch._C.StorageBase.data_ptr(args[0])
+                vars(torch._C.StorageBase)["data_ptr"](args[0])
             except RuntimeError:  # PyTorch gives no address that is null
                 return hollow_out(tensor, *args[2:])
         return stock_set(tensor, *args, **kwargs)
