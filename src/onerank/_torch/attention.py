@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from onerank._torch import releases
 from onerank._torch.overrides import Overrides
 
 Function = Callable[..., list[Any]]
@@ -18,6 +19,9 @@ def override_attention(overrides: Overrides, attend: Callable[..., Any]) -> None
         return
 
     def call(_: Any, query: Any, key: Any, value: Any, score_mod: Any, mask: Any, scale: Any, options: Any) -> Any:
+        if releases.IS_BEFORE_2_13 and query.is_cpu:  # its kernel rejects one tensor in two roles
+            key = key.clone() if torch._C._is_alias_of(key, query) else key
+            value = value.clone() if any(torch._C._is_alias_of(value, each) for each in (query, key)) else value
         return attend(query, key, value, score_mod, mask[:-1], mask[-1], scale, options)
 
     def warn(warning_id: str, *args: Any, **kwargs: Any) -> None:

@@ -225,12 +225,12 @@ class SymbolicEnv:
             yield
 
 
-def allow_symbolic_dtensors(overrides: Overrides) -> None:
-    """Before torch 2.13, the native `linear` and `matmul` ask a DTensor for plain sizes. The Python ones do not."""
+def allow_symbolic_products(overrides: Overrides) -> None:
+    """Before torch 2.13, the native `linear` and `matmul` ask for plain sizes. The Python ones do not."""
 
     def replace(owner: Any, name: str) -> None:
         def product(*args: Any, **kwargs: Any) -> Any:
-            shapes = (each.shape for each in args if isinstance(each, DTensor))
+            shapes = (each.shape for each in args if isinstance(each, torch.Tensor))
             if not any(isinstance(size, torch.SymInt) for shape in shapes for size in shape):
                 return original(*args, **kwargs)
             with enable_python_dispatcher():
@@ -239,10 +239,8 @@ def allow_symbolic_dtensors(overrides: Overrides) -> None:
         original = overrides.method(owner, name, product)
 
     if releases.IS_BEFORE_2_13:
-        for owner, name in (
-            (torch.nn.functional, "linear"),
-            (torch, "matmul"),
-            (DTensor, "matmul"),
-            (DTensor, "__matmul__"),
-        ):
-            replace(owner, name)
+        replace(torch.nn.functional, "linear")
+        replace(torch, "matmul")
+        for kind in (FakeTensor, DTensor):
+            replace(kind, "matmul")
+            replace(kind, "__matmul__")

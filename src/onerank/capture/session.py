@@ -181,7 +181,7 @@ class Session:
         overrides.method(torch, "set_anomaly_enabled", self._note_anomaly_mode)
         log_with_stock_functions(overrides)
         numbers.install(overrides, recorder)
-        symbolic.allow_symbolic_dtensors(overrides)
+        symbolic.allow_symbolic_products(overrides)
         autograd.watch_gradients(overrides, self._before_grad, self._before_backward)
         self._sharded.install(overrides, self._read_gradients, self._output.log)
         for part in (
