@@ -39,7 +39,8 @@ def test_attention_over_documents_that_change_is_one_program(backend):
             seen.append(compiled(*tensors, documents[0], within_documents(documents[1]), size / 3))
         return seen
 
-    assert_matches_eager(scenario, backend, tolerance=1e-4)
+    with torch.compiler.set_stance("force_eager"):  # else the reference goes through Dynamo
+        assert_matches_eager(scenario, backend, tolerance=1e-4)
 
 
 @on_ranks(4)

@@ -51,6 +51,9 @@ def attend(query, memory, values, slopes, document, mask):
 def attention_results(device):
     """Only copies reach the device here, so the blocks are worked out on the host."""
 
+    if torch.__version__ < "2.13":  # its Triton's interpreter cannot run a loop on today's NumPy
+        return []
+
     def mask_mod(document):
         return lambda b, h, q, k: (q >= k) & (document[q] == document[k])
 
