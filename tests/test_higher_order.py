@@ -1,5 +1,7 @@
 """`flex_attention`, `torch.cond` and `while_loop`."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -65,6 +67,14 @@ def test_attention_makes_no_dense_scores_and_serves_other_lengths():
         compiled(x)
     assert max(each.self_cpu_memory_usage for each in profile.events()) < 1024 * 1024 * 4
     assert compiled.stats.compiled == 1
+
+
+def test_attention_runs_on_any_number_of_threads(request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    step, (query, key, value) = onerank.compile(flex_attention), torch.randn(3, 4, 8, 256, 16)
+    for threads in (1, 32):
+        torch.set_num_threads(threads)
+        assert_same(step(query, key, value), torch.nn.functional.scaled_dot_product_attention(query, key, value), 1e-4)
 
 
 def test_attentions_gradients_reach_what_its_function_captures(monkeypatch):

@@ -49,6 +49,7 @@ class Checkpointed(nn.Sequential):
 
 BFLOAT16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.float32)
 # With the programs that each needs. A first block is apart, since its input has no gradient.
+# On torch 2.16, FSDP2 gives its parameters another `grad_dtype` in a first pass without sync.
 FORMS = {
     "inside DDP": (1, lambda compile: DistributedDataParallel(compile(blocks()))),
     "around DDP": (1, lambda compile: compile(DistributedDataParallel(blocks()))),
@@ -58,7 +59,10 @@ FORMS = {
     "blocks, then FSDP2": (2, lambda compile: sharded(each_block(compile, blocks()))),
     "FSDP2, then blocks": (2, lambda compile: each_block(compile, sharded(blocks()))),
     "checkpointed blocks": (2, lambda compile: sharded(Checkpointed(*each_block(compile, blocks())))),
-    "mixed precision": (2, lambda compile: sharded(each_block(compile, blocks()), mp_policy=BFLOAT16)),
+    "mixed precision": (
+        4 if torch.__version__ >= "2.16" else 2,
+        lambda compile: sharded(each_block(compile, blocks()), mp_policy=BFLOAT16),
+    ),
     "tensor parallel": (1, lambda compile: compile(tensor_parallel(blocks(), line()))),
     "blocks in two dimensions": (
         2,

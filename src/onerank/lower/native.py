@@ -107,6 +107,8 @@ def build_library(kernels: Sequence[CppKernel], isa: InstructionSet) -> bytes:
 
 def _exported(kernel: CppKernel) -> str:
     source = re.sub(r"#include <torch/csrc/inductor/cpp_prefix.h>\n", "", kernel.source)
+    # Attention's kernel has a buffer for each thread, and the rank that runs it may have more than this one.
+    source = re.sub(r"(int64_t num_thread =) \d+;", r"\1 at::get_num_threads();", source)
     opening = f"static inline void {kernel.name}_body(Failure& failure, "
     source, found = re.subn(r'extern "C"\s+void\s+kernel\(', opening, source)
     assert found == 1, "Inductor's kernels are no longer declared as expected"
