@@ -210,3 +210,22 @@ def test_a_growing_list_that_is_read_whole_stops_at_the_limit(monkeypatch):
     with pytest.raises(RuntimeError, match=r"`state.items.*` keeps changing"):
         for _ in range(9):
             step(state, torch.ones(1))
+
+
+def test_a_stored_tensor_that_each_call_replaces_stays_on_the_fast_path(monkeypatch):
+    def step(cache, x):
+        cache.rows = torch.cat([cache.rows, x])
+        return cache.rows.sum(0)
+
+    def scenario(compile):
+        cache, compiled = types.SimpleNamespace(rows=torch.ones(2, 3)), compile(step)
+        seen = [compiled(cache, torch.randn(1, 3)) for _ in range(6)]
+        with monkeypatch.context() as patch:
+            patch.delattr("onerank.runtime.resolver.Resolver.resolve")
+            seen += [compiled(cache, torch.randn(1, 3)) for _ in range(3)]
+        x = torch.ones(1, 3)
+        for cache.rows in (torch.ones(4, 3, dtype=torch.float64), torch.randn(3, 5).T, x):
+            seen.append(compiled(cache, x))
+        return seen, cache.rows
+
+    assert_matches_eager(scenario, programs=None)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, overload
 
-from onerank import process  # noqa: F401  (it must see every fork)
+from onerank import process  # at once, since it must see every fork
 from onerank._torch import explaining_moved_names
 from onerank.errors import Error, error_like
 
@@ -73,7 +73,10 @@ def compile(
             raise error_like("builtins:TypeError", f"onerank.compile has no option `{name}`. {fix}")
     if fn is None:
         return functools.partial(compile, backend=backend, cache_dir=cache_dir, dynamic=dynamic)
-    with explaining_moved_names():  # here, so that `onerank inspect` starts without PyTorch
+    with (
+        explaining_moved_names(),
+        process.without_collections(),
+    ):  # here, so that `onerank inspect` starts without PyTorch
         import torch
 
         from onerank.module import compile_module

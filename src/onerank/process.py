@@ -21,7 +21,7 @@ def one_at_a_time() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
-    """A trace makes millions of objects that all stay alive, and the collector would go over them again and again."""
+    """For work that makes many objects which all stay alive. The collector would go over all of PyTorch for nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

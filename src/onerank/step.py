@@ -139,7 +139,8 @@ class Step(CompiledCallable, Generic[Params, Result]):
         if found.is_repeat and self._resolver.runs_programs:
             with process.one_at_a_time():
                 is_settled = not any(isinstance(each, FirstState) for each in inputs)
-                self._fast_paths.update(progress, FastPath(found.binding, found.fit) if is_settled else None)
+                earlier = self._fast_paths.after(progress)
+                self._fast_paths.update(progress, FastPath(found.binding, found.fit, earlier) if is_settled else None)
         return found.binding, functools.partial(found.binding.run_fit, found.fit)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import config, cpu_vec_isa, lowering
+from torch._inductor.codegen import cpp_flex_attention_template as flex_template
 from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.debug import DebugContext
@@ -38,6 +39,7 @@ _SETTINGS = {
     "triton.autotune_pointwise": False,
     "triton.cudagraphs": False,
 }
+_ROWS_AT_ONCE = 8
 _VECTOR_UNITS = {"avx512": cpu_vec_isa.VecAVX512, "avx2": cpu_vec_isa.VecAVX2, "neon": cpu_vec_isa.VecNEON}
 
 
@@ -72,6 +74,10 @@ def generate(
             overrides.method(PythonWrapperCodegen, "defines_triton_kernels_as_code", lambda _: False)
         if releases.IS_BEFORE_2_13:  # it would skip a rounding to bfloat16 that is followed by a widening
             overrides.method(CppKernel, "cache_dtype_convert", lambda *_: None)
+        # Attention's products take one row at a time, so that each addition waits for the one before it.
+        blocking: Any = overrides.method(
+            flex_template, "GemmBlocking", lambda _, *others: blocking(_ROWS_AT_ONCE, *others)
+        )
         lowering.lowerings[torch.ops.onerank.random_words.default] = functools.partial(_random_words, cipher)
         overrides.callback(lowering.lowerings.pop, torch.ops.onerank.random_words.default)
         module = _functional_graph(function, examples, symbols)

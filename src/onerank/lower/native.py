@@ -1,6 +1,7 @@
 """Builds all of a program's C++ kernels as one library. Parsing headers is most of the cost, so files are few."""
 
 import concurrent.futures
+import math
 import os
 import re
 import shlex
@@ -20,7 +21,7 @@ from onerank.lower.kernel_code import CppKernel
 _TORCH = Path(torch.__file__).parent
 _CHARACTERS_WORTH_A_FILE = 120_000
 _FLAGS = (
-    *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fopenmp", "-fvisibility=hidden", "-w"),
+    *("-std=c++20", "-DNDEBUG", "-fPIC", "-fopenmp", "-fvisibility=hidden", "-w"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),  # the same roundings as PyTorch's own kernels
     "-fwrapv",  # random numbers rely on sums that wrap
     "-fno-tree-vectorize",  # Inductor has vectorised what it could
@@ -77,7 +78,10 @@ def build_library(kernels: Sequence[CppKernel], isa: InstructionSet) -> bytes:
     compiler = find_compiler()
     sources = sorted(map(_exported, kernels), key=len, reverse=True)
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    count = min(cores, 1 + sum(map(len, sources)) // _CHARACTERS_WORTH_A_FILE)
+    plain, with_products = ([each for each in sources if ("micro_gemm" in each) == kind] for kind in (False, True))
+    count = min(cores, math.ceil(sum(map(len, plain)) / _CHARACTERS_WORTH_A_FILE))
+    files = [(plain[number::count], "-O2") for number in range(count)]
+    files += [([each], "-O3") for each in with_products]  # attention's loops must be unrolled
     with tempfile.TemporaryDirectory(prefix="onerank-") as folder:
 
         def run(*arguments: str) -> None:
@@ -94,12 +98,13 @@ def build_library(kernels: Sequence[CppKernel], isa: InstructionSet) -> bytes:
                 )
 
         def compile_part(number: int) -> str:
-            Path(folder, f"part{number}.cpp").write_text("\n".join([_PRELUDE, *sources[number::count]]))
-            run(*_FLAGS, *isa.flags, *_MACROS.get(isa.name, ()), "-c", f"part{number}.cpp")
+            texts, level = files[number]
+            Path(folder, f"part{number}.cpp").write_text("\n".join([_PRELUDE, *texts]))
+            run(level, *_FLAGS, *isa.flags, *_MACROS.get(isa.name, ()), "-c", f"part{number}.cpp")
             return f"part{number}.o"
 
-        with concurrent.futures.ThreadPoolExecutor(count) as pool:
-            parts = list(pool.map(compile_part, range(count)))
+        with concurrent.futures.ThreadPoolExecutor(cores) as pool:
+            parts = list(pool.map(compile_part, range(len(files))))
         # No search path is recorded: the loading process has these libraries open already.
         run("-shared", "-fopenmp", "-s", *parts, f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10", "-o", "kernels.so")
         return Path(folder, "kernels.so").read_bytes()

@@ -4,39 +4,39 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, Literal
 
+from onerank.program.record import record
 from onerank.program.sources import MeshRef, Object
 
 
-@dataclass(frozen=True)
+@record
 class Replicated:
     pass
 
 
-@dataclass(frozen=True)
+@record
 class Sharded:
     dim: int
 
 
-@dataclass(frozen=True)
+@record
 class StridedSharded:
     dim: int
     split_factor: int
 
 
-@dataclass(frozen=True)
+@record
 class Unreduced:
     reduction: str
 
 
-@dataclass(frozen=True)
+@record
 class UnreducedNorm:
     order: str  # a float, which may be infinite
 
 
-@dataclass(frozen=True)
+@record
 class UnreducedLookup:
     """The result of a vocabulary-parallel lookup, which is masked when it is reduced."""
 
@@ -48,7 +48,7 @@ class UnreducedLookup:
 PlacementRef = Replicated | Sharded | StridedSharded | Unreduced | UnreducedNorm | UnreducedLookup
 
 
-@dataclass(frozen=True)
+@record
 class Layout:
     """What makes a DTensor of a local tensor."""
 
@@ -61,53 +61,53 @@ class Layout:
 # Results.
 
 
-@dataclass(frozen=True)
+@record
 class Constant:
     value: bool | int | str | None
 
 
-@dataclass(frozen=True)
+@record
 class Float:
     text: str  # JSON has no infinity
 
 
-@dataclass(frozen=True)
+@record
 class Output:
     """A number that the program computes."""
 
     position: int
 
 
-@dataclass(frozen=True)
+@record
 class Tensor:
     position: int
     history: Literal["none", "leaf", "computed", "parameter", "frozen parameter"]
     layout: Layout | None
 
 
-@dataclass(frozen=True)
+@record
 class TupleOf:
     items: tuple[Result, ...]
 
 
-@dataclass(frozen=True)
+@record
 class ListOf:
     items: tuple[Result, ...]
 
 
-@dataclass(frozen=True)
+@record
 class DictOf:
     items: tuple[Result, ...]  # pairs
 
 
-@dataclass(frozen=True)
+@record
 class Instance:
     kind: Result
     items: tuple[Result, ...]
     attributes: dict[str, Result]
 
 
-@dataclass(frozen=True)
+@record
 class Class:
     """A class, a function or a stream, by its name in a module."""
 
@@ -115,33 +115,33 @@ class Class:
     name: str
 
 
-@dataclass(frozen=True)
+@record
 class EnumMember:
     kind: Result
     name: str
 
 
-@dataclass(frozen=True)
+@record
 class TorchName:
     name: str  # of a dtype, a layout or a memory format
 
 
-@dataclass(frozen=True)
+@record
 class Device:
     kind: str
 
 
-@dataclass(frozen=True)
+@record
 class Placement:
     placement: PlacementRef
 
 
-@dataclass(frozen=True)
+@record
 class Mesh:
     mesh: MeshRef
 
 
-@dataclass(frozen=True)
+@record
 class Shared:
     """Something mutable, which is built once however often it occurs."""
 
@@ -149,7 +149,7 @@ class Shared:
     value: Result
 
 
-@dataclass(frozen=True)
+@record
 class Formatted:
     """As `{value!conversion:spec}` in an f-string, or as `spec % value`."""
 
@@ -159,17 +159,17 @@ class Formatted:
     grad_fn: str  # the name of a tensor's, which its text shows
 
 
-@dataclass(frozen=True)
+@record
 class Text:
     parts: tuple[Result, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Logger:
     name: str
 
 
-@dataclass(frozen=True)
+@record
 class IdOf:
     path: str
 
@@ -183,19 +183,19 @@ Result = (
 # Effects.
 
 
-@dataclass(frozen=True)
+@record
 class SetGradient:
     path: str
     value: Result
 
 
-@dataclass(frozen=True)
+@record
 class SetLayout:
     path: str
     layout: Layout
 
 
-@dataclass(frozen=True)
+@record
 class SetOptimizerState:
     path: str
     parameter: Result
@@ -203,7 +203,7 @@ class SetOptimizerState:
     value: Result
 
 
-@dataclass(frozen=True)
+@record
 class SetItem:
     """Of format version 1, as is `SetAttribute`."""
 
@@ -212,21 +212,21 @@ class SetItem:
     value: Result
 
 
-@dataclass(frozen=True)
+@record
 class SetAttribute:
     path: str
     name: str
     value: Result
 
 
-@dataclass(frozen=True)
+@record
 class MarkStepped:
     """Tell a scheduler that its optimizer has stepped."""
 
     path: str
 
 
-@dataclass(frozen=True)
+@record
 class StepScheduler:
     path: str
     arguments: Result  # a pair of positional and keyword arguments
@@ -236,7 +236,7 @@ class StepScheduler:
 Table = Literal["", "__dict__", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "fields"]
 
 
-@dataclass(frozen=True)
+@record
 class Update:
     path: str
     table: Table
@@ -244,7 +244,7 @@ class Update:
     items: tuple[tuple[Result, Result], ...]
 
 
-@dataclass(frozen=True)
+@record
 class Refill:
     """Give a container other contents."""
 
@@ -253,7 +253,7 @@ class Refill:
     items: tuple[tuple[Result, Result], ...]
 
 
-@dataclass(frozen=True)
+@record
 class Invoke:
     """Call a method, such as a list's `append` or a file's `write`."""
 
@@ -262,7 +262,7 @@ class Invoke:
     arguments: Result  # a pair of positional and keyword arguments
 
 
-@dataclass(frozen=True)
+@record
 class Caller:
     """The line that a log record or a warning names."""
 
@@ -271,7 +271,7 @@ class Caller:
     line: int
 
 
-@dataclass(frozen=True)
+@record
 class Log:
     logger: Result
     level: int
@@ -279,7 +279,7 @@ class Log:
     caller: Caller
 
 
-@dataclass(frozen=True)
+@record
 class Warn:
     message: Result
     category: Result

@@ -6,7 +6,7 @@ mesh or a group alike on every rank.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from onerank.program.record import record
 
 WORLD = "world"
 SEED = "<seed>"  # the path of the input that a call draws from the CPU's generator, for its random ops
@@ -14,7 +14,7 @@ GLOBALS = "globals of {}"  # the path of a module's namespace
 GPU_SEED = "<GPU seed>"
 
 
-@dataclass(frozen=True)
+@record
 class Axis:
     """Where one dimension of a mesh lies in its root mesh's list of ranks."""
 
@@ -23,18 +23,18 @@ class Axis:
     strides: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@record
 class NamedMesh:
     label: str
 
 
-@dataclass(frozen=True)
+@record
 class SlicedMesh:
     parent: MeshRef
     names: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@record
 class FlatMesh:
     """A flattened mesh, or its one group. The ranks make it when they first bind the program."""
 
@@ -42,7 +42,7 @@ class FlatMesh:
     axis: Axis
 
 
-@dataclass(frozen=True)
+@record
 class NamedGroup:
     label: str
 
@@ -54,22 +54,22 @@ GroupRef = NamedGroup | FlatMesh
 # Symbols.
 
 
-@dataclass(frozen=True)
+@record
 class Rank:
     pass
 
 
-@dataclass(frozen=True)
+@record
 class Coordinate:
     axis: Axis
 
 
-@dataclass(frozen=True)
+@record
 class GroupRank:
     group: GroupRef
 
 
-@dataclass(frozen=True)
+@record
 class Member:
     """The global rank of one member of a group."""
 
@@ -77,7 +77,7 @@ class Member:
     index: int
 
 
-@dataclass(frozen=True)
+@record
 class FirstMember:
     """The group rank of the member whose coordinate along `axis` is 0."""
 
@@ -85,32 +85,32 @@ class FirstMember:
     axis: Axis
 
 
-@dataclass(frozen=True)
+@record
 class MembersHash:
     group: GroupRef
 
 
-@dataclass(frozen=True)
+@record
 class MeshRanksHash:
     axes: tuple[Axis, ...]
 
 
-@dataclass(frozen=True)
+@record
 class DeviceIndex:
     pass
 
 
-@dataclass(frozen=True)
+@record
 class Number:
     path: str
 
 
-@dataclass(frozen=True)
+@record
 class Derived:
     formula: str  # Python, over earlier symbols
 
 
-@dataclass(frozen=True)
+@record
 class Object:
     """The very object that the call has at this path."""
 
@@ -124,29 +124,29 @@ Source = RankSource | DeviceIndex | Number | Derived | Object
 # Reads.
 
 
-@dataclass(frozen=True)
+@record
 class Global:
     module: str
     name: str
 
 
-@dataclass(frozen=True)
+@record
 class Attribute:
     path: str
     name: str
 
 
-@dataclass(frozen=True)
+@record
 class AttributeNames:
     path: str
 
 
-@dataclass(frozen=True)
+@record
 class Import:
     module: str
 
 
-@dataclass(frozen=True)
+@record
 class CachedCall:
     """As `MemoisedCall`, in format version 1."""
 
@@ -154,41 +154,41 @@ class CachedCall:
     args: tuple[int | str, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Environment:
     name: str
 
 
-@dataclass(frozen=True)
+@record
 class SourceFile:
     module: str
 
 
-@dataclass(frozen=True)
+@record
 class Settings:
     """The flags that kernels consult, and how named devices relate to this rank's."""
 
 
-@dataclass(frozen=True)
+@record
 class Contents:
     """Of the call's lists, dicts and sets, but for those that the step only writes to."""
 
     unread: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Length:
     """Of a list whose items the step never reads."""
 
     path: str
 
 
-@dataclass(frozen=True)
+@record
 class Gradients:
     """What a backward pass depends on: each `.grad`, hooks on accumulation, and saved-tensor hooks."""
 
 
-@dataclass(frozen=True)
+@record
 class MemoisedCall:
     """What a memoised function holds for some arguments, or that it holds nothing."""
 
@@ -197,7 +197,7 @@ class MemoisedCall:
     is_cached: bool
 
 
-@dataclass(frozen=True)
+@record
 class LibraryNames:
     """Functions and methods of a library, which count if somebody has replaced them."""
 
@@ -206,7 +206,7 @@ class LibraryNames:
     names: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@record
 class LogLevel:
     path: str  # of a logger, or empty if `logging.getLogger(name)` gives it
     name: str

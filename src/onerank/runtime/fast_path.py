@@ -3,8 +3,10 @@
 import collections
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import torch
 
 from onerank._torch import tensors as torch_tensors
 from onerank.program.sources import Number
@@ -19,9 +21,17 @@ _MOST_FAST_PATHS = 4  # for each stretch of a step
 class FastPath:
     """A binding with all that stays the same from call to call laid out in advance."""
 
-    def __init__(self, binding: Binding, fit: Fit) -> None:
+    def __init__(self, binding: Binding, fit: Fit, earlier: Iterable["FastPath"]) -> None:
         self.binding, entry, guards = binding, binding.entry, binding.program.guards
-        self.check = FastCheck(fit.signature, guards.varying)
+        stored = {path: fit.signature.objects.get(path) for path in fit.signature.tensor_homes}
+        self._replaced = {
+            path
+            for other in earlier
+            for path, tensor in stored.items()
+            if path in other._replaced or other.check.objects.get(path, tensor) is not tensor
+            if not isinstance(tensor, torch.nn.Parameter)
+        }
+        self.check = FastCheck(fit.signature, guards.varying, self._replaced)
         kept = self.check.objects
         self._inputs = [torch_tensors.local_of(kept[path]) if path in kept else None for path in entry.inputs]
         self._new_inputs = [(position, path) for position, path in enumerate(entry.inputs) if path not in kept]

@@ -105,6 +105,7 @@ class Resolver:
     def job(self) -> Job | None:
         return Job.current()
 
+    @process.without_collections()
     def describe(self, arguments: Arguments, progress: Progress | None = None, is_legacy: bool = False) -> Call:
         marked = self._note_marks(arguments) if is_legacy else {}
         signature = Signature(marked, is_legacy)
@@ -292,6 +293,7 @@ class Resolver:
         self._memory.changing.update((fit := call.fit(program)).changed_numbers)
         return bool(fit) and program.key == call.key and not toolchain.mismatches(program.toolchain)
 
+    @process.without_collections()
     def _from_cache(self, call: Call, cache: Cache, problems: list[ArtifactError], revision: int) -> Artifact | None:
         programs = cache.programs(cache.paths(self.name, call.key), problems)
         for path, program in sorted(programs.items(), key=lambda pair: len(pair[1].guards.pins)):  # most general first

@@ -21,16 +21,19 @@ from onerank.signature.watch import ContainerWatch, TensorWatch, hook_tables
 
 
 class FastCheck:
-    """Tensor arguments and gradients are new objects on each call. They are described anew, and never kept."""
+    """Tensor arguments and gradients are new objects on each call. They are described anew, and never kept.
 
-    def __init__(self, signature: Signature, varying: Collection[str]) -> None:
+    So are the stored tensors at the paths `replaced`, such as a growing cache's.
+    """
+
+    def __init__(self, signature: Signature, varying: Collection[str], replaced: Collection[str]) -> None:
         arguments = signature.arguments
         self._varying, self._structure, self._unread = set(varying), arguments.structure, signature.unread
         self._dynamic, self._infos, self._device = signature.dynamic, signature.infos, signature.device
         self._labels, self._numbers = signature.topology.mesh_labels, signature.numbers
         self._gradients = signature.gradients if signature.has_gradients else None
         self._ambient = _ambient()
-        self._fresh = fresh = _fresh_tensors(signature)
+        self._fresh = fresh = _fresh_tensors(signature, replaced)
         self._sharing = {path: first for path, first in signature.shared.items() if path in fresh}
         self._leaves = {path: None if path in fresh else leaf for path, leaf in arguments.leaves.items()}
         self.objects = {
@@ -41,7 +44,8 @@ class FastCheck:
         kept = {path: value for path, value in self.objects.items() if isinstance(value, torch.Tensor)}
         with_attributes = [each for each in kept.values() if each.requires_grad or torch_tensors.user_attributes(each)]
         tables: list[Any] = [table for each in with_attributes for table in (vars(each), *hook_tables(each))]
-        self._tensors, self._containers = TensorWatch(kept), ContainerWatch(signature, varying, tables)
+        homes = [signature.tensor_homes[path] for path in replaced if path in fresh]
+        self._tensors, self._containers = TensorWatch(kept), ContainerWatch(signature, varying, homes, tables)
         self._accumulators = signature.accumulators  # a node that nothing holds would be made anew, unwatched
         self.stale = False
 
@@ -55,6 +59,9 @@ class FastCheck:
         if not self._take_arguments(flat, tensors, numbers):
             return None
         self.stale = not (self._containers.unchanged() and self._tensors.unchanged())
+        tensors |= {} if self.stale else {path: get() for path, get in self._containers.tensors.items()}
+        if not all(isinstance(each, torch.Tensor) for each in tensors.values()):
+            return None
         if self.stale or not self._take_gradients(tensors) or not self._check_fresh(tensors, numbers):
             return None
         stored = all(self._take_number(path, get(), numbers) for path, get in self._containers.numbers.items())
@@ -72,8 +79,7 @@ class FastCheck:
         for path, leaf in arguments.leaves.items():
             before = self._leaves[path]
             if path in self._fresh:
-                tensors[path] = leaf
-                fits = isinstance(leaf, torch.Tensor)
+                tensors[path], fits = leaf, True
             elif path in self._varying:
                 fits = self._take_number(path, leaf, numbers)
             else:
@@ -138,9 +144,13 @@ def _ambient() -> tuple[Any, ...]:
     return ambient.ambient_state(), dist.group.WORLD, list(map(id, meshes.entered_meshes())), modes
 
 
-def _fresh_tensors(signature: Signature) -> set[str]:
-    """The arguments and gradients that are tied to nothing that lasts."""
-    paths = {path for path in (*signature.arguments.leaves, *signature.gradients.values()) if path in signature.infos}
+def _fresh_tensors(signature: Signature, replaced: Collection[str]) -> set[str]:
+    """The arguments, gradients and replaced tensors that are tied to nothing that lasts."""
+    paths = {
+        path
+        for path in (*signature.arguments.leaves, *signature.gradients.values(), *replaced)
+        if path in signature.infos
+    }
     paths -= {*signature.revisited, *signature.accumulators}
     paths = {path for path in paths if not _has_extras(signature.objects[path])}
     tied = {first for path, first in signature.shared.items() if path not in paths}

@@ -82,6 +82,7 @@ class Walk:
         self.containers: list[tuple[Any, str]] = []  # the mutable ones that were walked whole, with their paths
         self.lookups: list[Slot] = []  # single entries of other containers
         self.homes: dict[str, Slot] = {}  # of numbers and tuples, whose identity says nothing
+        self.tensor_homes: dict[str, Slot] = {}
         self.probes: list[Callable[[], Any]] = []
         self.instances: list[Any] = []  # whose class and `__dict__` may be swapped
         self.noted: list[str] = []  # the paths of what counts only as far as it is read
@@ -289,6 +290,8 @@ class Walk:
     def _entry(self, holder: Any, key: Any, value: Any, path: str) -> None:
         if is_number(value) or isinstance(value, tuple):
             self.homes[path] = Slot(holder, key, path)
+        elif isinstance(value, torch.Tensor):
+            self.tensor_homes[path] = Slot(holder, key, path)
         self.visit(value, path)
 
     def _entries(self, holder: Any, path: str, name: Callable[[Any], str]) -> None:

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from onerank._torch import fingerprints
 from onerank._torch import tensors as torch_tensors
 from onerank.signature.call import Signature
-from onerank.signature.holders import ABSENT, Fields, attributes_of
+from onerank.signature.holders import ABSENT, Fields, Slot, attributes_of
 
 _HOOK_GETTERS = [operator.attrgetter(name) for name in torch_tensors.HOOK_TABLES]
 _GRADIENT_DTYPE = operator.attrgetter("grad_dtype")
@@ -56,12 +56,15 @@ class _Views:
 
 
 class ContainerWatch:
-    """Leaves out the entries that hold a program's input numbers: `numbers` has a way to read each."""
+    """Leaves out the entries that hold input numbers or `replaced` tensors, and has a way to read each."""
 
-    def __init__(self, signature: Signature, varying: Collection[str], more: list[dict[Any, Any]]) -> None:
+    def __init__(
+        self, signature: Signature, varying: Collection[str], replaced: list[Slot], more: list[dict[Any, Any]]
+    ) -> None:
         homes = [signature.homes[path] for path in varying if path in signature.homes]
         self.numbers = {slot.path: _getter(slot.holder, slot.key) for slot in homes}
-        inputs = {(id(slot.holder), slot.key) for slot in homes}
+        self.tensors = {slot.path: _getter(slot.holder, slot.key) for slot in replaced}
+        inputs = {(id(slot.holder), slot.key) for slot in (*homes, *replaced)}
         with_inputs = {holder for holder, _ in inputs}
         lookups = [(slot.holder, slot.key) for slot in signature.lookups]
         dicts, others, self._probes = [], [], list(signature.probes)
