@@ -21,7 +21,18 @@ from onerank._torch import overrides
 
 # Their behaviour is fixed by the toolchain, or does not reach the graph.
 _LIBRARIES = frozenset(
-    {"torch", "functorch", "pybind11_builtins", "onerank", "sympy", "mpmath", "numpy", "typing_extensions", "triton"}
+    {
+        "torch",
+        "functorch",
+        "pybind11_builtins",
+        "onerank",
+        "sympy",
+        "mpmath",
+        "numpy",
+        "typing_extensions",
+        "triton",
+        "filelock",
+    }
 )
 _IF_NOT_YOURS = "if you cannot change that, compile only the modules that it calls, or set ONERANK_COMPILE=off"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
