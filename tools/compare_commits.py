@@ -1,8 +1,7 @@
 """Shows how keys and printed programs differ between two commits: `compare_commits.py OLD [NEW] [--PYTEST-OPTION...]`.
 
 It runs OLD's tests on both, so that the steps are the same, keeps every program that they compile, and compares the two
-sets. Without NEW it takes
-the working tree. A change that only restructures should print no difference.
+sets. Without NEW it takes the working tree. A change that only restructures should print no difference.
 """
 
 import argparse

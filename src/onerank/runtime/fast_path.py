@@ -1,6 +1,7 @@
 """The fast path, for a call that is like an earlier one."""
 
 import collections
+import contextlib
 import gc
 import weakref
 from collections.abc import Callable, Iterable
@@ -23,13 +24,10 @@ class FastPath:
 
     def __init__(self, binding: Binding, fit: Fit, earlier: Iterable["FastPath"]) -> None:
         self.binding, entry, guards = binding, binding.entry, binding.program.guards
-        stored = {path: fit.signature.objects.get(path) for path in fit.signature.tensor_homes}
-        self._replaced = {
-            path
-            for other in earlier
-            for path, tensor in stored.items()
-            if path in other._replaced or other.check.objects.get(path, tensor) is not tensor
-            if not isinstance(tensor, torch.nn.Parameter)
+        signature = fit.signature
+        self._homes = {path: slot for path, slot in signature.tensor_homes.items() if path in signature.dynamic}
+        self._replaced: set[str] = {
+            path for other in earlier for path in self._homes if other._has_replaced(path, signature.objects[path])
         }
         self.check = FastCheck(fit.signature, guards.varying, self._replaced)
         kept = self.check.objects
@@ -39,6 +37,14 @@ class FastPath:
         self._new_mutated = [path for path in entry.mutated if path not in kept]
         self._values = fit.values
         self._symbols = {source.path: name for name, source in guards.symbols.items() if isinstance(source, Number)}
+
+    def _has_replaced(self, path: str, tensor: torch.Tensor) -> bool:
+        """Whether the tensor has taken the place of the one that was there, as in a growing cache."""
+        if path in self._replaced or path not in self._homes:
+            return path in self._replaced
+        with contextlib.suppress(IndexError):
+            return self._homes[path].get() is tensor and self.check.objects.get(path) is not tensor
+        return False
 
     def prepare(self, arguments: Arguments) -> Callable[[Progress], Any] | None:
         """What runs this call, if it differs from the first only in its tensors' data and its input numbers."""
