@@ -91,7 +91,7 @@ def override_placeholders(
     """For tensors that are set onto a null storage. `messages` gets the error that each raises, by its storage's id."""
 
     def set_(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if len(args) == 4 and isinstance(args[0], torch.UntypedStorage):
+        if len(args) == 4 and isinstance(args[0], torch.UntypedStorage) and args[0].device.type != "meta":
             try:
                 vars(torch._C.StorageBase)["data_ptr"](args[0])
             except RuntimeError:  # PyTorch gives no address that is null
