@@ -9,6 +9,7 @@ import torch
 
 from onerank._torch import releases
 from onerank._torch.overrides import Overrides
+from onerank._torch.tensors import storage_id
 
 Function = Callable[..., list[Any]]
 
@@ -20,8 +21,8 @@ def override_attention(overrides: Overrides, attend: Callable[..., Any]) -> None
 
     def call(_: Any, query: Any, key: Any, value: Any, score_mod: Any, mask: Any, scale: Any, options: Any) -> Any:
         if releases.IS_BEFORE_2_13 and query.is_cpu:  # its kernel rejects one tensor in two roles
-            key = key.clone() if torch._C._is_alias_of(key, query) else key
-            value = value.clone() if any(torch._C._is_alias_of(value, each) for each in (query, key)) else value
+            key = key.clone() if storage_id(key) == storage_id(query) else key
+            value = value.clone() if storage_id(value) in map(storage_id, (query, key)) else value
         return attend(query, key, value, score_mod, mask[:-1], mask[-1], scale, options)
 
     def warn(warning_id: str, *args: Any, **kwargs: Any) -> None:
