@@ -1,6 +1,7 @@
 """`onerank precompile`, and jobs that start from its cache with compiling forbidden."""
 
 import json
+import re
 
 import pytest
 from cluster import python, torchrun
@@ -86,6 +87,15 @@ for _ in range(3):
     assert sorted(cache.iterdir()) == before
 
 
+def test_a_condition_on_an_argument_names_the_scripts_line(script, cache):
+    job = script("""
+from torch.distributed.tensor import Shard, ones
+x = ones(5, device_mesh=init_device_mesh("cpu", (size,)), placements=[Shard(0)])
+compile(lambda x: x + 1)(x)
+""")
+    assert re.findall(r"\((\w+\.py):\d+\)", precompile(4, job).stdout) == ["job.py"] * 3
+
+
 def test_calls_reaches_later_steps_and_nothing_is_saved(script, cache, tmp_path):
     job = script("""
 train, evaluate = compile(lambda x: x + 1), compile(lambda x: x * 2)
@@ -98,6 +108,7 @@ with open(sys.argv[1], "w") as file:
     assert "1 program " in precompile(2, job, tmp_path / "out").stdout
     done = precompile(2, "--calls", 9, job, tmp_path / "out")
     assert "2 programs" in done.stdout and "made-up results" in done.stderr and not (tmp_path / "out").exists()
+    assert "Stopped at job.py:" in done.stderr
     report = json.loads(python("-m", "onerank", "inspect", cache, "--json").stdout)
     assert [each["ranks"] for each in report["programs"]] == [[0, 1], [0, 1]]
 

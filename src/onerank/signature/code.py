@@ -43,7 +43,7 @@ def is_library(module: str | None) -> bool:
     package = (module or "").partition(".")[0]
     if package in sys.stdlib_module_names:  # unless a file of the user's has taken the name
         return (getattr(sys.modules.get(package), "__file__", None) or _STANDARD_LIBRARY).startswith(_STANDARD_LIBRARY)
-    return package in _LIBRARIES and not (module or "").startswith("onerank.cli")
+    return package in _LIBRARIES and module != "onerank.cli.demo_job"  # which stands for a user's script
 
 
 def module_name(name: Any) -> str:
