@@ -31,8 +31,16 @@ class Pending:
             del waiting_since[threading.get_ident()]
         return self._finish()
 
-    def then(self, function: Callable[[Any], Any]) -> "Pending":
-        return Pending(self._works, lambda: function(self._finish()))
+    def unpacked(self, copy_out: Callable[[Tensor], Any], *sent: Tensor) -> "Pending":
+        """Copies out of the result, then frees it and `sent`, which gloo's thread would hold until it next runs."""
+
+        def finish() -> Any:
+            copies = copy_out(received := self._finish())
+            for buffer in (received, *sent):
+                buffer.untyped_storage().resize_(0)
+            return copies
+
+        return Pending(self._works, finish)
 
 
 class Group:
@@ -50,7 +58,7 @@ class Group:
     def reduce_scatter_tensor(self, tensor: Tensor, reduction: str) -> Pending:
         shape = (len(tensor) // self._size, *tensor.shape[1:])
         if reduction == "sum" and self._goes_direct(tensor):
-            return self.all_to_all_single(tensor).then(lambda parts: parts.view(self._size, *shape).sum(0))
+            return self.all_to_all_single(tensor).unpacked(lambda parts: parts.view(self._size, *shape).sum(0))
         out = tensor.new_empty(shape)
         return self._start(releases.reduce_scatter_single, out, tensor.contiguous(), _operation(reduction))
 
@@ -86,21 +94,21 @@ class Group:
         if not self._may_bucket():
             return _together([self.all_reduce(each, reduction) for each in tensors])
         joined = self._start(dist.all_reduce, torch.cat([each.reshape(-1) for each in tensors]), _operation(reduction))
-        return joined.then(lambda flat: _split(flat[None], [each.shape for each in tensors]))
+        return joined.unpacked(lambda flat: _split(flat[None], [each.shape for each in tensors]))
 
     def all_gather_into_tensor_bucket(self, tensors: list[Tensor]) -> Pending:
         if not self._may_bucket():
             return _together([self.all_gather_into_tensor(each) for each in tensors])
         shapes = [(self._size * (len(each) if each.ndim else 1), *each.shape[1:]) for each in tensors]
-        joined = self.all_gather_into_tensor(torch.cat([each.reshape(1, -1) for each in tensors], 1))
-        return joined.then(lambda rows: _split(rows, shapes))
+        joined = torch.cat([each.reshape(1, -1) for each in tensors], 1)
+        return self.all_gather_into_tensor(joined).unpacked(lambda rows: _split(rows, shapes), joined)
 
     def reduce_scatter_tensor_bucket(self, tensors: list[Tensor], reduction: str) -> Pending:
         if not self._may_bucket():
             return _together([self.reduce_scatter_tensor(each, reduction) for each in tensors])
         shapes = [(len(each) // self._size, *each.shape[1:]) for each in tensors]
-        joined = self.reduce_scatter_tensor(torch.cat([each.reshape(self._size, -1) for each in tensors], 1), reduction)
-        return joined.then(lambda row: _split(row, shapes))
+        joined = torch.cat([each.reshape(self._size, -1) for each in tensors], 1)
+        return self.reduce_scatter_tensor(joined, reduction).unpacked(lambda row: _split(row, shapes), joined)
 
     def _start(self, collective: Callable[..., Any], out: Tensor, *args: Any, **kwargs: Any) -> Pending:
         return Pending([collective(out, *args, group=self._group, async_op=True, **kwargs)], lambda: out)
