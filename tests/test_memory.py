@@ -5,8 +5,11 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches_eager, gradients
+from cluster import on_ranks
+from support import assert_matches_eager, gradients, line, place
 from torch import nn
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import loss_parallel
 
 import onerank
 from onerank.artifact import format as artifacts
@@ -65,6 +68,44 @@ def test_a_compiled_head_passes_on_any_gradient_in_bfloat16_and_rejects_a_bad_la
         return loss.detach(), x.grad, gradients(head)
 
     assert_matches_eager(scenario, "inductor", tolerance=2e-2)
+
+
+SHARDED_LOSSES = {
+    "mean": (True, torch.float32, F.cross_entropy),
+    "weighted rows": (True, torch.float32, lambda *args: F.cross_entropy(*args, reduction="none").square().mean() / 9),
+    "bfloat16": (True, torch.bfloat16, F.cross_entropy),
+    "cast": (True, torch.bfloat16, lambda logits, labels: F.cross_entropy(logits.float(), labels)),
+    "logits used again": (False, torch.float32, lambda logits, labels: F.cross_entropy(logits, labels) + logits.mean()),
+}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", SHARDED_LOSSES)
+@on_ranks(2)
+def test_under_loss_parallel_too(name):
+    is_chunked, dtype, loss_of = SHARDED_LOSSES[name]
+
+    def step(x, weight, bias, labels):
+        with loss_parallel():
+            loss = loss_of(F.linear(x, weight, bias), labels)
+            found = torch.autograd.grad(ROWS * loss, (x, weight, bias))
+        return loss.detach().full_tensor(), [each.full_tensor() for each in found]
+
+    def scenario(compile):
+        x, labels = batch()
+        weight, bias = torch.randn(2 * CLASSES, 16) / 4, torch.randn(2 * CLASSES)
+        masked = bias.index_fill(0, torch.arange(CLASSES, 2 * CLASSES), -torch.inf)  # all the classes of one rank
+        compiled, found = compile(step), []
+        for each, targets in ((bias, labels.where(labels < 0, 2 * labels)), (masked, labels)):
+            leaves = zip((x, weight, each), (Replicate(), Shard(0), Shard(0)))
+            arguments = [place(tensor.to(dtype), line(), where).requires_grad_() for tensor, where in leaves]
+            found.append(compiled(*arguments, place(targets, line(), Replicate())))
+        peaks.append(allocated(compiled, *arguments, place(labels, line(), Replicate())))
+        return found
+
+    peaks = []
+    assert_matches_eager(scenario, "inductor", tolerance=1e-4 if dtype == torch.float32 else 3e-2)
+    assert (peaks[1] < ROWS * CLASSES * 4 / 2) == is_chunked
 
 
 def test_recomputing_saves_memory_and_the_estimate_is_near(cache):

@@ -164,3 +164,11 @@ def large_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     ):
         return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
     return torch.mm(a, b)
+
+
+def large_mm_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if not (out.is_cpu and out.dtype == torch.float32 and _has_slow_blas()):
+        return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
+    for columns, part in zip(out.split(1024, 1), b.split(1024, 1)):  # oneDNN allocates its result, so keep that small
+        columns.copy_(large_mm(a, part))
+    return out if bias is None else out.add_(bias)

@@ -61,7 +61,7 @@ class _Sizes:
     def _temporary(self, op: Op) -> int:
         if isinstance(op.target, ir.Call):  # it gives new values for what it writes
             return self.total(set(op.written))
-        if op.traits and op.traits.family == "linear_cross_entropy":
+        if op.traits and op.traits.family in ("linear_cross_entropy", "logit_totals", "head_gradients"):
             (rows, width), (_, classes) = op.args[0].shape, op.args[1].shape
             return workspace_bytes(rows, width, classes, op.args[1].dtype)
         return 0

@@ -12,6 +12,7 @@ from onerank.lower.products import mark_large_products
 from onerank.lower.prune import prune
 from onerank.lower.recompute import recompute
 from onerank.lower.regions import cut_regions
+from onerank.lower.sharded_losses import chunk_sharded_losses
 from onerank.lower.waits import place_waits
 
 Pass = Callable[[Graph], Graph]
@@ -20,6 +21,7 @@ Pass = Callable[[Graph], Graph]
 PASSES: tuple[Pass, ...] = (
     prune,
     chunk_losses,
+    chunk_sharded_losses,
     recompute,
     bucket_collectives,
     prefetch_gathers,
@@ -30,7 +32,7 @@ PASSES: tuple[Pass, ...] = (
     conform_layouts,
     place_frees,
 )
-_ONLY_WITH_INDUCTOR = (chunk_losses, recompute, cut_regions, mark_large_products)
+_ONLY_WITH_INDUCTOR = (chunk_losses, chunk_sharded_losses, recompute, cut_regions, mark_large_products)
 
 
 def run_passes(graph: Graph, passes: Iterable[Pass]) -> Graph:

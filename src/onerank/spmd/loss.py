@@ -1,6 +1,13 @@
-"""A model's head and its cross entropy, some rows at a time, so that the logits never exist whole."""
+"""A model's head and its cross entropy, some rows at a time, so that the logits never exist whole.
+
+The logits are `x @ weight + bias`. Gradients are for `x`, `weight.T` and `bias`, and empty unless in `wants`.
+"""
+
+from collections.abc import Iterator
 
 import torch
+
+from onerank._torch.tensors import large_mm_into
 
 Tensor = torch.Tensor
 _MEAN = 1  # among PyTorch's codes for reductions
@@ -16,39 +23,96 @@ def workspace_bytes(rows: int, width: int, classes: int, dtype: torch.dtype) -> 
     return chunk * dtype.itemsize + (0 if dtype.itemsize >= 4 else 4 * chunk + 6 * width * classes)
 
 
+def _wide(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def _chunks(x: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Some rows, their logits, and those in at least float32. All chunks share their memory."""
+    buffer = x.new_empty((_rows_at_once(*x.shape), weight.size(1)))
+    wide = buffer if x.dtype == _wide(x) else torch.empty_like(buffer, dtype=_wide(x))
+    for start in range(0, len(x), len(buffer)):
+        part = slice(start, start + len(buffer))
+        logits = large_mm_into(buffer[: len(x[part])], x[part], weight, bias)
+        yield part, logits, wide[: len(logits)].copy_(logits)
+
+
+class _Gradients:
+    def __init__(self, x: Tensor, weight: Tensor, wants: list[bool]) -> None:
+        self._x, self._weight, self._wants = x, weight, wants
+        (rows, width), classes = x.shape, weight.size(1)
+        self._of_x = x.new_empty((rows * wants[0], width))
+        self._of_weight = x.new_zeros((classes * wants[1], width), dtype=_wide(x))
+        self._of_bias = x.new_zeros(classes * wants[2], dtype=_wide(x))
+
+    def add(self, part: slice, buffer: Tensor, unscaled: Tensor, scale: Tensor) -> None:
+        """The gradient of these logits is `unscaled * scale`. Scaling the products' small operands spares a pass."""
+        x = self._x[part]
+        if self._wants[2]:
+            self._of_bias.addmv_(unscaled.T, scale[:, 0])
+        buffer.copy_(unscaled)
+        if self._wants[0]:
+            large_mm_into(self._of_x[part], buffer, self._weight.T, None).mul_(scale)
+        if self._wants[1] and x.dtype == unscaled.dtype:
+            self._of_weight.addmm_(buffer.T, x * scale)
+        elif self._wants[1]:
+            self._of_weight += buffer.T @ (x * scale).to(x.dtype)
+
+    def totals(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self._of_x, self._of_weight.to(self._x.dtype), self._of_bias.to(self._x.dtype)
+
+
 def linear_cross_entropy(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, reduction: int, ignored: int, wants: list[bool]
 ) -> tuple[Tensor, ...]:
-    """For the logits `x @ weight + bias`: the loss, the number of rows that count, and the loss's gradients.
-
-    Those are for `x`, `weight.T` and `bias`, and each is empty unless `wants` asks for it.
-    """
-    (rows, width), classes, wide = x.shape, weight.size(1), torch.promote_types(x.dtype, torch.float32)
+    """The loss, the number of rows that count, and the loss's gradients."""
     counts = target != ignored
-    total, labels = counts.sum().to(wide), (target * counts)[:, None]
+    total, labels = counts.sum().to(_wide(x)), (target * counts)[:, None]
     shares = torch.where(counts, 1 / total if reduction == _MEAN else torch.ones_like(total), 0)[:, None]
-    loss, of_x = x.new_zeros((), dtype=wide), x.new_empty((rows * wants[0], width))
-    of_weight, of_bias = (x.new_zeros(shape, dtype=wide) for shape in ((classes * wants[1], width), classes * wants[2]))
-    buffer = x.new_empty((_rows_at_once(rows, width), classes))
-    for start in range(0, rows, len(buffer)):
-        part = slice(start, start + len(buffer))
-        logits = buffer[: len(x[part])]
-        torch.mm(x[part], weight, out=logits) if bias is None else torch.addmm(bias, x[part], weight, out=logits)
-        scores = logits.to(wide)
+    loss, gradients = torch.zeros_like(total), _Gradients(x, weight, wants)
+    for part, buffer, scores in _chunks(x, weight, bias):
         scores -= scores.amax(1, keepdim=True)
         chosen = torch.nn.functional.nll_loss(scores, target[part], ignore_index=ignored, reduction="none")
         sums = scores.exp_().sum(1, keepdim=True)
         loss += torch.where(counts[part], chosen + sums[:, 0].log(), 0).sum()
-        # The gradient of the logits is `scores * scale`. Scaling the products' small operands spares a pass.
-        scores.scatter_add_(1, labels[part], -sums)
-        scale = shares[part] / sums
-        if wants[2]:
-            of_bias.addmv_(scores.T, scale[:, 0])
-        logits.copy_(scores)
-        if wants[0]:
-            torch.mm(logits, weight.T, out=of_x[part]).mul_(scale)
-        if wants[1] and x.dtype == wide:
-            of_weight.addmm_(logits.T, x[part] * scale)
-        elif wants[1]:
-            of_weight += logits.T @ (x[part] * scale).to(x.dtype)
-    return loss / total if reduction == _MEAN else loss, total, of_x, of_weight.to(x.dtype), of_bias.to(x.dtype)
+        gradients.add(part, buffer, scores.scatter_add_(1, labels[part], -sums), shares[part] / sums)
+    return loss / total if reduction == _MEAN else loss, total, *gradients.totals()
+
+
+# Under `loss_parallel` a rank has some of the classes, and a score is `logit - peak - log_total`, over all of them.
+
+
+def logit_totals(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each row's maximum, and its sum of `exp(logit - maximum)`."""
+    maxima, totals = (x.new_empty((len(x), 1), dtype=_wide(x)) for _ in range(2))
+    for part, _, logits in _chunks(x, weight, bias):
+        torch.amax(logits, 1, True, out=maxima[part])
+        logits -= maxima[part].clamp_min(torch.finfo(logits.dtype).min)  # all of a rank's classes may be masked out
+        torch.sum(logits.exp_(), 1, True, out=totals[part])
+    return maxima, totals
+
+
+def chosen_scores(
+    x: Tensor, weight: Tensor, bias: Tensor | None, peak: Tensor, log_total: Tensor, labels: Tensor
+) -> Tensor:
+    logits = (x.to(_wide(x)) * weight.T.index_select(0, labels[:, 0])).sum(1, keepdim=True)
+    return (logits if bias is None else logits + bias[labels]).to(x.dtype) - peak - log_total
+
+
+def head_gradients(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    peak: Tensor,
+    log_total: Tensor,
+    labels: Tensor,
+    updates: Tensor,
+    scale: Tensor,
+    wants: list[bool],
+) -> tuple[Tensor, ...]:
+    """The gradient of the logits is `exp(scores)`, plus each row's update at its label, times `scale`."""
+    gradients, totals = _Gradients(x, weight, wants), log_total.exp()
+    for part, buffer, logits in _chunks(x, weight, bias):
+        logits.sub_(peak[part]).exp_().scatter_add_(1, labels[part, None], updates[part, None] * totals[part])
+        gradients.add(part, buffer, logits, scale[part] / totals[part])
+    return gradients.totals()

@@ -7,7 +7,7 @@ import torch
 
 from onerank._torch.tensors import stock_grouped_mm
 from onerank.errors import Error
-from onerank.spmd.loss import linear_cross_entropy
+from onerank.spmd import loss
 from onerank.spmd.threefry import threefry
 
 _library = torch.library.Library("onerank", "DEF")
@@ -17,11 +17,15 @@ _library.define("group_bounds(Tensor ends, SymInt limit) -> Tensor")
 _library.define("grouped_mm(Tensor a, Tensor b, Tensor bounds) -> Tensor")
 _library.define("require_no_offset(Tensor tensor) -> ()")
 
-_library.define(
-    "linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor target, int reduction, int ignored, "
-    "bool[] wants) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
-)
-_library.impl("linear_cross_entropy", linear_cross_entropy, "CompositeExplicitAutograd")
+_HEAD, _SCORES = "Tensor x, Tensor weight, Tensor? bias", "Tensor peak, Tensor log_total, Tensor labels"
+for _function, _arguments, _results in (
+    (loss.linear_cross_entropy, f"{_HEAD}, Tensor target, int reduction, int ignored, bool[] wants", 5),
+    (loss.logit_totals, _HEAD, 2),
+    (loss.chosen_scores, f"{_HEAD}, {_SCORES}", 1),
+    (loss.head_gradients, f"{_HEAD}, {_SCORES}, Tensor updates, Tensor scale, bool[] wants", 3),
+):
+    _library.define(f"{_function.__name__}({_arguments}) -> ({', '.join(['Tensor'] * _results)})")
+    _library.impl(_function.__name__, _function, "CompositeExplicitAutograd")
 
 _CPU_BLOCK = 1 << 16  # elements whose hundred passes stay in cache
 
