@@ -157,6 +157,21 @@ def test_an_outer_checkpoint_recomputes_the_same_mask(is_reentrant):
     assert_same(x.grad, (y != 0) * 2 * (1 - y.detach() ** 2))
 
 
+def test_a_steps_own_checkpoint_is_not_taken_for_the_callers_hooks():
+    def scenario(compile):
+        def block(x):
+            return model(x) * (model[0].weight.grad is None)  # the first look at any gradient
+
+        def step(x):
+            checkpoint(block, x, use_reentrant=False).sum().backward(inputs=[x])
+
+        model, x = mlp(), torch.randn(4, 8, requires_grad=True)
+        compile(step)(x)
+        return x.grad
+
+    assert_matches_eager(scenario)
+
+
 def test_autocast_around_the_call():
     def scenario(compile):
         model = compile(mlp())

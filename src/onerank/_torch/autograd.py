@@ -51,9 +51,9 @@ def saved_tensor_hooks() -> tuple[Any, Any] | None:
 
 
 @contextlib.contextmanager
-def without_saved_tensor_hooks() -> Iterator[None]:
+def without_saved_tensor_hooks(down_to: tuple[Any, Any] | None = None) -> Iterator[None]:
     suspended = []
-    while hooks := saved_tensor_hooks():
+    while (hooks := saved_tensor_hooks()) and hooks != down_to:
         suspended.append(hooks)
         _native._pop_saved_tensors_default_hooks()
     try:

@@ -138,7 +138,8 @@ class Session:
             lambda: self._unwatched.note("a file"),
         )
         fakes.stand_ins = self._streams.stand_in, output.stand_in
-        self._hooks_left_out = not attempt.keeps_saved_tensor_hooks and autograd.saved_tensor_hooks() is not None
+        self._callers_hooks = autograd.saved_tensor_hooks()
+        self._hooks_left_out = not attempt.keeps_saved_tensor_hooks and self._callers_hooks is not None
         self._is_leaving = self._checks_for_nans = False
         self._used_roots: list[Any] = []
 
@@ -210,7 +211,9 @@ class Session:
         self._checks_for_nans |= is_on and checks_nans
 
     def _read_gradients(self) -> None:
-        self.reads.read_now(sources.Gradients())
+        if not self._signature.has_gradients:
+            with autograd.without_saved_tensor_hooks(self._callers_hooks):  # the step's own are no part of the call
+                self.reads.read_now(sources.Gradients())
 
     def _before_grad(self, tensor: torch.Tensor) -> None:
         if self._is_leaving and called_by_user() and (path := self._fakes.path_of(tensor)):
