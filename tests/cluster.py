@@ -116,6 +116,11 @@ def run_on(size, function, **kwargs):
         raise
 
 
+def close_shared():
+    while _shared:
+        _shared.popitem()[1].close()
+
+
 def on_ranks(size=4):
     """Run the decorated test's body on every rank."""
 

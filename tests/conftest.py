@@ -1,6 +1,6 @@
 import logging
 
-import cluster  # noqa: F401  (it has every pass verified)
+import cluster  # which also has every pass verified
 import pytest
 import torch
 
@@ -19,6 +19,13 @@ def every_region_fuses(caplog):
     yield
     warnings = [each.getMessage() for each in caplog.get_records("call") if each.levelno >= logging.WARNING]
     assert not [message for message in warnings if "cannot fuse" in message]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def shared_ranks():
+    """Each gloo group polls even when idle, so ranks that outlived their file would take a third of the cores."""
+    yield
+    cluster.close_shared()
 
 
 def pytest_runtest_setup(item):

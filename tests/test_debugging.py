@@ -35,7 +35,7 @@ def test_a_graph_names_a_parameter_by_its_usual_path_and_keeps_names_in_comments
 
 def test_another_scripts_step_of_the_same_name_is_no_recompile(monkeypatch):
     replayed(lambda x: x + 1)(torch.ones(1))
-    monkeypatch.setattr("__main__.__file__", "other.py")
+    monkeypatch.setattr("__main__.__file__", "other.py", raising=False)
     with logged() as lines:
         replayed(lambda x: x + 2)(torch.ones(1))
     assert lines and not any("Recompiling" in each for each in lines)

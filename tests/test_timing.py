@@ -196,6 +196,7 @@ def test_a_signals_handler_keeps_its_writes(model):
 
 
 def test_ctrl_c_ends_a_trace_and_no_callback_can_swallow_it(model):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
     callbacks = list(gc.callbacks)
     step, thread = during_a_trace(lambda: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
