@@ -1,10 +1,12 @@
-"""What the threads of this process share, and what a forked child must not use."""
+"""What the threads of this process share, what a forked child must not use, and how the process ends."""
 
+import atexit
 import contextlib
 import gc
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,3 +52,7 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+# Gloo's thread needs the GIL to drop the last collective's tensors, and aborts the process if Python has begun to shut
+# down. A compiled step returns so soon after that collective that the thread may not have run yet.
+atexit.register(time.sleep, 0.05)
