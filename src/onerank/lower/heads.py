@@ -66,7 +66,13 @@ def replace_matches(graph: Graph, target: Any, match: Callable[[Uses, Op], Repla
     for op in candidates:
         with contextlib.suppress(_NoMatch):
             found |= match(uses, op)
+    if not found:
+        return graph
     return prune(dataclasses.replace(graph, ops=[each for op in graph.ops for each in found.get(op, [op])]))
+
+
+def op_for(replaced: Op, target: Any, args: tuple[Any, ...], *results: Value, **kwargs: Any) -> Op:
+    return Op(target, args, kwargs, [*results], len(results) > 1, origin=replaced.origin)
 
 
 @dataclasses.dataclass

@@ -3,12 +3,10 @@
 The gradients are linear in the loss's own, so the backward pass only scales them.
 """
 
-from typing import Any
-
 import torch
 
 from onerank.graph.ir import Graph, Op, Value
-from onerank.lower.heads import Head, Replacements, Uses, replace_matches, require, whole
+from onerank.lower.heads import Head, Replacements, Uses, op_for, replace_matches, require, whole
 
 aten = torch.ops.aten
 
@@ -34,14 +32,12 @@ def _match(uses: Uses, loss: Op) -> Replacements:
 
     wide = [Value((), (), torch.promote_types(head.x.dtype, torch.float32), scores.device) for _ in loss.results]
     arguments = *head.operands, target, reduction, ignored, gradients.wants
-    results: list[Any] = [*wide, *gradients.values]
-    chunked = Op(torch.ops.onerank.linear_cross_entropy.default, arguments, {}, results, True, origin=loss.origin)
+    chunked = op_for(loss, torch.ops.onerank.linear_cross_entropy.default, arguments, *wide, *gradients.values)
     casts = [
-        Op(aten._to_copy.default, (source,), {"dtype": result.dtype}, [result], origin=loss.origin)
+        op_for(loss, aten._to_copy.default, (source,), result, dtype=result.dtype)
         for source, result in zip(wide, loss.results)
         if isinstance(result, Value)
     ]
     return {loss: [chunked, *casts]} | {
-        op: [Op(aten.mul.Tensor, (source, upstream), results=op.results, origin=op.origin)]
-        for op, source in gradients.equals.items()
+        op: [op_for(op, aten.mul.Tensor, (source, upstream), *op.values)] for op, source in gradients.equals.items()
     }

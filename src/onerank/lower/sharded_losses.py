@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from onerank.graph.ir import Graph, Op, Suspend, Value
-from onerank.lower.heads import Head, Replacements, Uses, replace_matches, require
+from onerank.lower.heads import Head, Replacements, Uses, op_for, replace_matches, require
 
 aten, ours = torch.ops.aten, torch.ops.onerank
 
@@ -39,28 +39,26 @@ def _match(uses: Uses, maximum: Op) -> Replacements:
     require(chosen.values[0].shape == peak.shape)
 
     operands = *head.operands, peak, log_total
+    _require_same_scores(uses, head, operands, chosen)
     gradients = _backward(uses, head, scores, operands) if backward else {}
-    last = next(iter(gradients), chosen)
-    uses.require_unwritten(operands, head.op, last)
-    require(not any(op.is_barrier or isinstance(op.target, Suspend) for op in uses.between(head.op, last)))
 
     own_total, gap, factor, picked = (dataclasses.replace(maximum.values[0]) for _ in range(4))
     return gradients | {
-        maximum: [_op(maximum, ours.logit_totals.default, head.operands, *maximum.values, own_total)],
+        maximum: [op_for(maximum, ours.logit_totals.default, head.operands, *maximum.values, own_total)],
         total: [
-            _op(total, aten.sub.Tensor, (*maximum.values, peak), gap),
-            _op(total, aten.exp.default, (gap,), factor),
-            _op(total, aten.mul.Tensor, (own_total, factor), *total.values),
+            op_for(total, aten.sub.Tensor, (*maximum.values, peak), gap),
+            op_for(total, aten.exp.default, (gap,), factor),
+            op_for(total, aten.mul.Tensor, (own_total, factor), *total.values),
         ],
         chosen: [
-            _op(chosen, ours.chosen_scores.default, (*operands, chosen.args[2]), picked),
-            _op(chosen, aten._to_copy.default, (picked,), *chosen.values, dtype=chosen.values[0].dtype),
+            op_for(chosen, ours.chosen_scores.default, (*operands, chosen.args[2]), picked),
+            op_for(chosen, aten._to_copy.default, (picked,), *chosen.values, dtype=chosen.values[0].dtype),
         ],
     }
 
 
 def _backward(uses: Uses, head: Head, scores: Op, operands: tuple[Any, ...]) -> Replacements:
-    """The logits' gradient is `(zeros with one update a row + exp(scores)) * scale`. Its op comes first."""
+    """The logits' gradient is `(zeros with one update a row + exp(scores)) * scale`."""
     _, zeros, shares = uses.users_are(scores, aten.gather.default, aten.zeros_like.default, aten.exp.default)
     put, added = uses.users_are(zeros, aten.index_put_.default, aten.add.Tensor)
     require(zeros.args == shares.args == (*scores.values,) and uses.users(shares) == [added])
@@ -72,13 +70,20 @@ def _backward(uses: Uses, head: Head, scores: Op, operands: tuple[Any, ...]) -> 
     (scaled,) = uses.users_are(added, aten.mul.Tensor)
     require(_takes(scaled, *added.values, scale := scaled.args[1]) and _is_column(scale, *added.values))
     uses.require_unwritten([labels, updates], put, scaled)
+    _require_same_scores(uses, head, operands, scaled)
 
     gradients = head.gradients(uses, scaled)
     arguments = *operands, labels, updates, scale, gradients.wants
-    return {scaled: [_op(scaled, ours.head_gradients.default, arguments, *gradients.values)]} | {
-        op: [_op(op, aten.clone.default, (source,), *op.values, memory_format=torch.contiguous_format)]
+    return {scaled: [op_for(scaled, ours.head_gradients.default, arguments, *gradients.values)]} | {
+        op: [op_for(op, aten.clone.default, (source,), *op.values, memory_format=torch.contiguous_format)]
         for op, source in gradients.equals.items()
     }
+
+
+def _require_same_scores(uses: Uses, head: Head, operands: tuple[Any, ...], later: Op) -> None:
+    """Computed again at `later`, they must come out as they did."""
+    uses.require_unwritten(operands, head.op, later)
+    require(not any(op.is_barrier or isinstance(op.target, Suspend) for op in uses.between(head.op, later)))
 
 
 def _is_over_classes(reduction: Op) -> bool:
@@ -91,7 +96,3 @@ def _takes(op: Op, *args: Any) -> bool:
 
 def _is_column(operand: Any, matrix: Value) -> bool:
     return isinstance(operand, Value) and (operand.shape, operand.dtype) == ((matrix.shape[0], 1), matrix.dtype)
-
-
-def _op(replaced: Op, target: Any, args: tuple[Any, ...], *results: Value, **kwargs: Any) -> Op:
-    return Op(target, args, kwargs, [*results], len(results) > 1, origin=replaced.origin)
