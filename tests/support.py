@@ -107,6 +107,15 @@ def assert_matches_eager(scenario, backend="eager", programs=1, tolerance=1e-5):
     return steps
 
 
+def peak_bytes(run, *args):
+    """The most that tensors made by `run` hold at one time."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        run(*args)
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    changes = torch.tensor([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())])
+    return changes.cumsum(0).max().item()
+
+
 def collectives_in(program):
     return re.findall(r"= \w+\.(all_\w+|reduce_scatter\w*|broadcast)\(", str(program))
 

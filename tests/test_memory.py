@@ -1,12 +1,10 @@
 """The head and its loss in chunks, recomputation, and the estimate of a program's peak memory."""
 
-import itertools
-
 import pytest
 import torch
 import torch.nn.functional as F
 from cluster import on_ranks
-from support import assert_matches_eager, gradients, line, place
+from support import assert_matches_eager, gradients, line, peak_bytes, place
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import loss_parallel
@@ -15,13 +13,6 @@ import onerank
 from onerank.artifact import format as artifacts
 
 ROWS, CLASSES = 2100, 2048
-
-
-def allocated(step, *args):
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step(*args)
-    events = (each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]")
-    return max(itertools.accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))
 
 
 def batch():
@@ -47,7 +38,7 @@ def test_logits_that_only_go_into_the_loss_never_exist_whole(name):
         (compiled := compile(step))(model, *batch())
         found = gradients(model)
         model.zero_grad()
-        peaks.append(allocated(compiled, model, *batch()))
+        peaks.append(peak_bytes(compiled, model, *batch()))
         return found, gradients(model)
 
     peaks = []
@@ -100,7 +91,7 @@ def test_under_loss_parallel_too(name):
             leaves = zip((x, weight, each), (Replicate(), Shard(0), Shard(0)))
             arguments = [place(tensor.to(dtype), line(), where).requires_grad_() for tensor, where in leaves]
             found.append(compiled(*arguments, place(targets, line(), Replicate())))
-        peaks.append(allocated(compiled, *arguments, place(labels, line(), Replicate())))
+        peaks.append(peak_bytes(compiled, *arguments, place(labels, line(), Replicate())))
         return found
 
     peaks = []
@@ -120,6 +111,6 @@ def test_recomputing_saves_memory_and_the_estimate_is_near(cache):
     )
     (compiled := onerank.compile(step))(model, x)
     (path,) = cache.iterdir()
-    measured = allocated(compiled, model, x)
-    assert measured < 0.75 * allocated(step, model, x)
+    measured = peak_bytes(compiled, model, x)
+    assert measured < 0.75 * peak_bytes(step, model, x)
     assert artifacts.from_bytes(path.read_bytes(), "").program.memory.peak == pytest.approx(measured, rel=0.1)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpointing
 from cluster import on_ranks, run_on
-from support import assert_matches_eager, assert_same, both_backends, grid, line, mlp, replayed, train_step
+from support import assert_matches_eager, assert_same, both_backends, grid, line, mlp, peak_bytes, replayed, train_step
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
@@ -138,22 +138,13 @@ def test_what_is_not_supported_is_refused_by_name():
             replayed(lambda model, x: model(x))(model, torch.ones(2, 8))
 
 
-def peak_bytes(run):
-    """The most that tensors made by `run` hold at one time."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        run()
-    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
-    changes = torch.tensor([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())])
-    return changes.cumsum(0).max().item()
-
-
 @both_backends
 def test_activation_checkpointing_saves_memory(backend):
     def peak(wrap):
         model, x = nn.Sequential(*(wrap(mlp(8, 512)) for _ in range(8))), torch.randn(512, 8)
         optimizer, step = torch.optim.SGD(model.parameters()), onerank.compile(train_step, backend=backend)
         step(model, optimizer, x)
-        return peak_bytes(lambda: step(model, optimizer, x))
+        return peak_bytes(step, model, optimizer, x)
 
     assert peak(checkpoint_wrapper) < 0.5 * peak(lambda block: block)  # which recomputes its cheap results too
 
