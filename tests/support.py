@@ -23,7 +23,7 @@ LONE_STRIDED_SHARDS = torch.__version__ >= "2.13"
 
 
 def replayed(fn, **options):
-    return onerank.compile(fn, backend="eager", **options)
+    return onerank.compile(fn, **{"backend": "eager", "fullgraph": True, **options})
 
 
 @functools.cache
@@ -92,7 +92,7 @@ def assert_matches_eager(scenario, backend="eager", programs=1, tolerance=1e-5):
     steps = []
 
     def compile(fn):
-        steps.append(onerank.compile(fn, backend=backend))
+        steps.append(onerank.compile(fn, backend=backend, fullgraph=True))
         return steps[-1]
 
     torch.manual_seed(0)

@@ -140,7 +140,7 @@ DAMAGE = {
     "truncated": lambda data: data[:-10],
     "checksum of program.py": lambda data: data.replace(b"conform(", b"cONFORM(", 1),
     "checksum of its manifest": lambda data: data.replace(b"float32", b"float64", 1),
-    "format version 3": lambda data: with_manifest(data, lambda manifest: None, version=3),
+    "format version 4": lambda data: with_manifest(data, lambda manifest: None, version=4),
     "over the limit": lambda data: data[:12] + struct.pack("<Q", 2**40) + data[20:],
     "members.*over the limit": lambda data: with_manifest(data, lambda each: each["members"][0].update(size=2**40)),
     "'guess' is none of": lambda data: with_manifest(

@@ -9,9 +9,8 @@ from typing import Any, BinaryIO
 
 from onerank.artifact import codec
 from onerank.errors import ArtifactError, NewerFormatError
-from onerank.program.program import Program
+from onerank.program.program import VERSION, Program
 
-VERSION = 2
 MANIFEST_LIMIT = 64 * 2**20
 SIZE_LIMIT = 4 * 2**30
 

@@ -13,7 +13,8 @@ from onerank.program.results import Effect, Layout, Result, Tensor, parts_of
 from onerank.program.sources import FlatMesh, GroupRef, Number, Read, Source
 from onerank.report import name_ranks
 
-REVISION = 2  # raise it with every fix that cached programs must not outlive
+VERSION = 3  # of the artifact's format, and of the signature that goes with it
+REVISION = 3  # raise it with every fix that cached programs must not outlive
 MAIN = "step"  # the entry point that a call starts in
 BACKWARD = "backward"
 
@@ -150,6 +151,10 @@ class Program:
     revision: int = 1  # of the compiler that made it
     script: str = ""  # a hash of the path of the script that was running
     memory: Memory | None = None
+
+    @property
+    def version(self) -> int:
+        return int(self.facts["format version"])
 
     @property
     def main(self) -> Entry:

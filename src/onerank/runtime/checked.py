@@ -50,7 +50,7 @@ def _compare(resolver: Resolver, prepare: Prepare, run: Run, arguments: Argument
             while True:
                 binding, run_stretch = prepare(arguments, progress)
                 programs.append(program := binding.program)
-                call = resolver.describe(arguments, is_legacy=program.revision == 1)
+                call = resolver.describe(arguments, version=program.version)
                 signature = call.extended(
                     tuple(
                         dict.fromkeys(

@@ -22,7 +22,7 @@ from onerank.artifact.cache import Cache, file_name, reading
 from onerank.artifact.format import Artifact
 from onerank.errors import ArtifactError, Error, Refusal
 from onerank.program.differences import size_path
-from onerank.program.program import REVISION, Program, digest
+from onerank.program.program import REVISION, VERSION, Program, digest
 from onerank.report import log
 from onerank.runtime import misses
 from onerank.runtime.binding import Binding, Code, Progress
@@ -106,15 +106,15 @@ class Resolver:
         return Job.current()
 
     @process.without_collections()
-    def describe(self, arguments: Arguments, progress: Progress | None = None, is_legacy: bool = False) -> Call:
-        marked = self._note_marks(arguments) if is_legacy else {}
-        signature = Signature(marked, is_legacy)
+    def describe(self, arguments: Arguments, progress: Progress | None = None, version: int = VERSION) -> Call:
+        marked = self._note_marks(arguments) if version == 1 else {}
+        signature = Signature(marked, version)
         signature.walk(self.fn, arguments)
         # A dispatch mode must see every op, which it cannot within a fused kernel.
         backend = "eager" if ambient.has_dispatch_mode() else self._backend
         facts = {
             "backend": backend,
-            "format version": "1" if is_legacy else "2",
+            "format version": str(version),
             **toolchain.software(),
             **signature.facts,
         }
@@ -193,7 +193,7 @@ class Resolver:
     def _find(self, arguments: Arguments, progress: Progress, rendezvous: Rendezvous | None) -> tuple[_Loaded, Fit]:
         for _ in range(_MOST_TRIES):
             call = self.describe(arguments, progress)
-            if known := self._in_memory(call):
+            if known := self._in_memory(call, progress):
                 return known
             artifact, call, was_compiled = self._obtain(call, progress, rendezvous)
             program = artifact.program
@@ -211,13 +211,12 @@ class Resolver:
             f"{misses.listed(fit.differences, 5, ' | ')}. Keep these still during the call."
         )
 
-    def _in_memory(self, call: Call) -> tuple[_Loaded, Fit] | None:
-        changed, legacy = set(), None
+    def _in_memory(self, call: Call, progress: Progress) -> tuple[_Loaded, Fit] | None:
+        changed, by_version = set(), {VERSION: call}
         for loaded in reversed(self._memory.loaded):
-            if loaded.program.facts["format version"] == "1":
-                described = legacy = legacy or self.describe(call.arguments, is_legacy=True)
-            else:
-                described = call
+            if (version := loaded.program.version) not in by_version:
+                by_version[version] = self.describe(call.arguments, progress, version)
+            described = by_version[version]
             if loaded.program.key == described.key:
                 if (fit := described.fit(loaded.program)) and loaded.device == fit.signature.accelerator:
                     return loaded, fit
@@ -281,9 +280,9 @@ class Resolver:
     def _outdated(self, call: Call, cache: Cache, progress: Progress) -> tuple[Artifact, Call] | None:
         """An artifact that fits, but is of an earlier revision of the compiler."""
         for revision in range(REVISION - 1, 0, -1):
-            if revision == 1 and (progress.answers or not cache.paths_in_format(self.name, 1)):
-                break
-            described = self.describe(call.arguments, is_legacy=True) if revision == 1 else call
+            if (version := min(revision, VERSION)) < VERSION and not cache.paths_in_format(self.name, version):
+                continue
+            described = call if version == VERSION else self.describe(call.arguments, progress, version)
             if artifact := self._from_cache(described, cache, [], revision):
                 return artifact, described
         return None

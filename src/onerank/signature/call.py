@@ -19,6 +19,7 @@ from onerank._torch import ambient, autograd, ddp, devices, flags, fsdp, meshes,
 from onerank._torch import tensors as torch_tensors
 from onerank.errors import Refusal
 from onerank.program import sources
+from onerank.program.program import VERSION
 from onerank.signature import code, memoised
 from onerank.signature.arguments import Arguments, Flattened
 from onerank.signature.holders import Fields, Measured
@@ -33,15 +34,15 @@ _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 class Signature(Walk):
     """`marked` has the dimensions that the user marked dynamic, which are part of a legacy key."""
 
-    def __init__(self, marked: Mapping[str, Dims] | None = None, is_legacy: bool = False) -> None:
-        super().__init__(is_legacy)
+    def __init__(self, marked: Mapping[str, Dims] | None = None, version: int = VERSION) -> None:
+        super().__init__(version)
         self.dynamic = dict(marked or {})  # of each tensor, the dimensions whose sizes are numbers
         self.topology = Topology()
         self.arguments = Flattened()
         self.varying: set[str] = set()  # numbers that are expected to change
         self.sizes: set[str] = set()  # the numbers that are sizes or strides
         self.infos: dict[str, TensorInfo] = {}
-        self.has_gradients = is_legacy  # whether `Gradients` has been read
+        self.has_gradients = self.is_legacy  # whether `Gradients` has been read
         self.gradients: dict[str, str] = {}  # a tensor's path to its gradient's
         self.accumulators: dict[str, autograd.Accumulator] = {}
         self.shared: dict[str, str] = {}  # a tensor's path to the first path with the same storage

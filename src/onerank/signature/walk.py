@@ -28,7 +28,7 @@ import torch
 from onerank._torch import fsdp, triton
 from onerank._torch.overrides import stock_code, unswitched
 from onerank.program import sources
-from onerank.program.program import digest
+from onerank.program.program import VERSION, digest
 from onerank.signature import code, library, limits
 from onerank.signature.holders import ABSENT, Fields, Slot, attributes_of, items_of
 from onerank.signature.memoised import is_memoised
@@ -63,10 +63,10 @@ class CompiledCallable:
 
 
 class Walk:
-    """With `is_legacy` it gives the facts of format version 1, which saw less and had more in its key."""
+    """It gives the facts of any format `version`, so that older artifacts still fit. Version 1 saw the least."""
 
-    def __init__(self, is_legacy: bool = False) -> None:
-        self.is_legacy = is_legacy
+    def __init__(self, version: int = VERSION) -> None:
+        self.version, self.is_legacy = version, version == 1
         self.notes: dict[str, str] = {}
         self.numbers: dict[str, int | float] = {}
         self.objects: dict[str, Any] = {}
@@ -75,7 +75,7 @@ class Walk:
         self.results: dict[sources.Read, Any] = {}  # of memoised calls
         self.plain: set[str] = set()  # the paths whose facts are their values
         self.unread: set[str] = set()  # containers that the step only writes to
-        self._postponed: list[str] | None = None if is_legacy else []  # containers, until `Contents` is read
+        self._postponed: list[str] | None = None if self.is_legacy else []  # containers, until `Contents` is read
         self.postponed_paths: set[str] = set()  # of all containers of that kind
         self._depth = 0
         # Where it all lies, for the fast path to look again and for capture to put fakes.
