@@ -46,13 +46,18 @@ def is_library(module: str | None) -> bool:
     return package in _LIBRARIES and module != "onerank.cli.demo_job"  # which stands for a user's script
 
 
+def is_onerank(module: Any) -> bool:
+    return isinstance(module, str) and module.partition(".")[0] == "onerank" and is_library(module)
+
+
 def module_name(name: Any) -> str:
     """The same name whether a script was started by torchrun or by `multiprocessing`."""
     return "__main__" if name == "__mp_main__" else name if isinstance(name, str) else "<exec>"
 
 
 def is_user_frame(frame: types.FrameType) -> bool:
-    return not is_library(module_name(frame.f_globals.get("__name__")))
+    name = module_name(frame.f_globals.get("__name__"))
+    return not is_library(name) and not (name == "__main__" and frame.f_globals.get("__package__") == "onerank")
 
 
 def _caller(through: Collection[str]) -> types.FrameType:

@@ -1,0 +1,111 @@
+"""Artifacts of earlier releases, and guards that outlive this one. The fixtures must never be made anew."""
+
+import dataclasses
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+from cluster import on_ranks, python, torchrun
+from fixtures import version2
+from support import from_all_ranks, logged
+
+from onerank import cli
+from onerank.artifact import codec, toolchain
+from onerank.artifact.cache import Cache
+from onerank.program.program import Guards
+from onerank.program.sources import Global
+from onerank.signature.own import without_our_commands
+
+FIXTURES = Path(__file__).parent / "fixtures"
+FOLDERS = ["version2/eager", "version2/inductor", "version2/forgetful", "version1_precompiled", "version2_precompiled"]
+
+
+def programs_in(folder):
+    problems = []
+    programs = Cache.programs(Cache(folder).paths(), problems)
+    assert programs and not problems
+    return programs
+
+
+same_toolchain = pytest.mark.skipif(
+    any(toolchain.mismatches(each.toolchain) for each in programs_in(FIXTURES / "version2/eager").values()),
+    reason="they open, and were made with another toolchain",
+)
+
+
+def given(fixture, compile):
+    """Fills the cache that the ranks share."""
+    cache, os.environ["ONERANK_COMPILE"] = Path(os.environ["ONERANK_CACHE_DIR"]), compile
+    if dist.get_rank() == 0:
+        shutil.copytree(FIXTURES / fixture, cache, dirs_exist_ok=True)
+    dist.barrier()
+    return cache
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("fixture", FOLDERS)
+def test_they_open_in_inspect_and_prune(fixture, cache, capsys):
+    shutil.copytree(FIXTURES / fixture, cache)
+    for path, program in programs_in(cache).items():
+        assert program.version == int(fixture[len("version")])
+        assert cli.main(["inspect", str(path)]) == 0
+        assert program.name in capsys.readouterr().out
+    assert cli.main(["prune", str(cache)]) == 0
+    assert "Deleted 0 files" in capsys.readouterr().out
+    assert cli.main(["prune", str(cache), "--all"]) == 0 and not list(cache.iterdir())
+
+
+@same_toolchain
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@on_ranks(2)
+def test_version_2_runs_with_a_warning_where_nothing_may_compile(backend):
+    given(f"version2/{backend}", "never")
+    with logged() as lines:
+        counts = version2.main(backend)
+    assert all(each.loaded and not each.compiled for each in counts)
+    assert any("earlier onerank" in line and "Precompile it again" in line for line in lines)
+
+
+@same_toolchain
+@on_ranks(2)
+def test_version_2_is_rebuilt_once_beside_the_old_files():
+    cache = given("version2/eager", "auto")
+    old = {path: path.read_bytes() for path in cache.iterdir()}
+    dist.barrier()
+    with logged() as lines:
+        counts = version2.main("eager")
+    assert all(map(sum, zip(*from_all_ranks([each.compiled for each in counts]))))
+    assert any("earlier onerank" in line and "rebuilt" in line for each in from_all_ranks(lines) for line in each)
+    with logged() as lines:
+        assert not any(each.compiled for each in version2.main("eager"))
+    assert not [line for line in lines if "earlier onerank" in line]
+    assert all(path.read_bytes() == data for path, data in old.items())
+
+
+@same_toolchain
+def test_what_precompile_made_for_a_script_that_reads_its_rank_still_runs(tmp_path):
+    first, second = (shutil.copytree(FIXTURES / each, tmp_path / each) for each in FOLDERS[-2:])
+    done = torchrun(2, FIXTURES / "precompiled.py", f"eager={first}", f"inductor={second}", ONERANK_COMPILE="never")
+    assert done.stderr.count("Precompile it again") >= 2
+
+
+def test_a_module_that_our_command_named_first_goes_by_the_users_name():
+    ours = "onerank.cli.probe::os"
+    facts = {ours: "module os", "a::os": f"the same object as {ours}", "b::os": f"the same object as {ours}"}
+    guards = Guards(tuple(Global(*path.split("::")) for path in facts), facts, {}, {}, ())
+    assert without_our_commands(guards) == dataclasses.replace(
+        guards, reads=guards.reads[1:], read_facts={"a::os": "module os", "b::os": "the same object as a::os"}
+    )
+
+
+def mentions_of_our_code(folder):
+    described = [(each.facts, codec.encode(each.guards)) for each in programs_in(folder).values()]
+    return re.findall(r"onerank\.(?!compile')[\w.]+|_onerank\w*|__main__\.py|<locals>\.\w+", str(described))
+
+
+def test_no_guard_that_precompile_makes_holds_our_code(cache):
+    python("-m", "onerank", "precompile", "--world-size", 2, FIXTURES / "precompiled.py", f"eager={cache}")
+    assert not mentions_of_our_code(cache)
