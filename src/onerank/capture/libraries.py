@@ -2,13 +2,16 @@
 
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from onerank.program.sources import LibraryNames
+from onerank._torch import registrations
+from onerank._torch.ops import Operator, Traits
+from onerank.capture.recorder import Recorder
+from onerank.program.sources import LibraryNames, OperatorRules, Read, ShardingRules
 from onerank.signature import code, library
 from onerank.signature.call import Signature
 
@@ -21,7 +24,27 @@ _MODEL_CODE = (
     "torch.amp.",
     "torch.distributions.",
 )
+_CALLED_BY_AUTOGRAD = {"forward", "setup_context", "backward", "vjp", "jvp", "vmap"}
 _OPERATORS = [name for name in vars(torch.Tensor.__base__) if name.startswith("__") and name not in vars(object)]
+
+
+class Operators:
+    """Reads the rules of the operators that a trace meets."""
+
+    def __init__(self, recorder: Recorder, read: Callable[[Read], None]) -> None:
+        self._read, self._met = read, set[str]()
+        recorder.rules.insert(0, self._note)
+
+    def _note(self, op: Operator, traits: Traits, *_: Any) -> Any:
+        if traits.name not in self._met:
+            self._met.add(traits.name)
+            if registrations.is_custom(traits.namespace):  # at once, so that its backward pass is given fakes
+                self._read(OperatorRules(traits.name))
+        return NotImplemented
+
+    def sharding_reads(self, signature: Signature) -> list[ShardingRules]:
+        names = tuple(sorted(name for name in self._met if not name.startswith("onerank.")))
+        return [ShardingRules(names)] if signature.topology.meshes else []
 
 
 def library_reads(
@@ -43,9 +66,10 @@ def library_reads(
         if place in found or not _is_always_loaded(place[0]) or library.owner_named(*place) is not owner:
             continue
         is_tensor = owner in (torch.Tensor, DTensor)
+        wanted = names | _CALLED_BY_AUTOGRAD if _is_function_class(owner) else names
         values = {
             name: library.look_up(owner, name)
-            for name in sorted(names if is_tensor else names.intersection(vars(owner)))
+            for name in sorted(wanted if is_tensor else wanted.intersection(vars(owner)))
         }
         found[place] = tuple(
             name
@@ -53,8 +77,12 @@ def library_reads(
             if callable(each)
             and name not in ("__class__", "__init_subclass__", "__subclasshook__", "__getattribute__", "__new__")
         )
-        owners += [each for each in values.values() if isinstance(each, types.ModuleType)]
+        owners += [each for each in values.values() if isinstance(each, types.ModuleType) or _is_function_class(each)]
     return [LibraryNames(*place, names) for place, names in sorted(found.items()) if names]
+
+
+def _is_function_class(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, torch.autograd.Function)
 
 
 def _is_always_loaded(module: str) -> bool:

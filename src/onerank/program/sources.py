@@ -212,6 +212,20 @@ class LogLevel:
     name: str
 
 
+@record
+class OperatorRules:
+    """What is registered for a custom operator: its backward pass, its fake kernel and its rule for autocast."""
+
+    operator: str
+
+
+@record
+class ShardingRules:
+    """Those that the application has registered for any of these operators."""
+
+    operators: tuple[str, ...]
+
+
 Read = (
     Contents
     | Length
