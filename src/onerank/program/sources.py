@@ -184,6 +184,14 @@ class Length:
 
 
 @record
+class Item:
+    """The one item of a list or dict that the step uses, which the number at the path `index` selects."""
+
+    path: str
+    index: str
+
+
+@record
 class Gradients:
     """What a backward pass depends on: each `.grad`, hooks on accumulation, and saved-tensor hooks."""
 

@@ -21,7 +21,7 @@ class Fit:
     signature: Signature  # extended by the program's reads
     values: dict[str, Any]  # of the program's symbols
     differences: list[Difference]
-    changed_numbers: list[str]  # the paths of pinned ones, where nothing but numbers and conditions differs
+    changed_numbers: list[str]  # the paths of pinned ones that differ
 
     def __bool__(self) -> bool:
         return not self.differences
@@ -51,7 +51,10 @@ class Call:
         guards = guards_of(program)
         signature, read_facts = self.extended(guards.reads)
         if list(read_facts.items()) != list(guards.read_facts.items()):
-            return Fit(signature, {}, differences(guards.read_facts, read_facts), [])
+            numbers = self.signature.numbers  # one that differs, such as a block's index, may be why the reads do
+            settings = (numbers.keys() & guards.pins.keys()) - self.signature.sizes
+            changed = sorted(path for path in settings if repr(numbers[path]) != guards.pins[path])
+            return Fit(signature, {}, differences(guards.read_facts, read_facts), changed)
         if found := _flattened_otherwise(program.flattened, signature.topology):
             return Fit(signature, {}, found, [])
         found = differences(guards.pins, {path: repr(signature.numbers[path]) for path in guards.pins})
