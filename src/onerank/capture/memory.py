@@ -11,6 +11,7 @@ from onerank._torch import devices, meshes, ops, triton
 from onerank._torch import tensors as torch_tensors
 from onerank._torch.overrides import Overrides, caller
 from onerank._torch.symbols import FakeTensor
+from onerank.capture.copies import Copies
 from onerank.capture.fakes import Fakes
 from onerank.capture.placeholders import Placeholders
 from onerank.capture.recorder import Recorder
@@ -53,6 +54,7 @@ class DirectAccess:
         )
 
     def install(self, overrides: Overrides) -> None:
+        Copies(self._fakes).install(overrides)
         triton.override_launches(overrides, self._launch)
         devices.override_fused_updates(overrides, self._fused_update)
         (placeholders := Placeholders(self._recorder)).install(overrides)

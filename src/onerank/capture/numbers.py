@@ -99,8 +99,7 @@ def builtins_for(symbols: SymbolTable) -> dict[str, Any]:
 def install(overrides: Overrides, recorder: Recorder) -> None:
     for kind in _PLAIN:
         _hash_by_value(overrides, kind)
-    for name in ("tensor", "as_tensor"):
-        _build_from_symbols(overrides, name)
+    _build_from_traced_values(overrides)
     for name in _ARITHMETIC:
         _count_truth_values(overrides, name)
     for name, sign in _OPERATORS.items():
@@ -173,23 +172,43 @@ def _apply_to_symbols(overrides: Overrides, symbols: SymbolTable, name: str) -> 
     original = overrides.method(math, name, function)
 
 
-def _build_from_symbols(overrides: Overrides, name: str) -> None:
-    def build(data: Any, *args: Any, **options: Any) -> torch.Tensor:
-        kinds = set(map(type, leaves(data)))
-        if args or not kinds <= {*_PLAIN, *_PLAIN.values()} or kinds.isdisjoint(_PLAIN):
-            return original(data, *args, **options)
-        requires_grad = options.pop("requires_grad", False)
-        widest = original([_PLAIN.get(kind, kind)() for kind in kinds]).dtype
-        options["dtype"] = options.get("dtype") or widest
+def _build_from_traced_values(overrides: Overrides) -> None:
+    """The stock constructors take each number of a list out as a plain value."""
 
-        def nest(part: Any) -> torch.Tensor:
-            if isinstance(part, list | tuple):
-                return torch.stack(list(map(nest, part)))
-            return torch.full((), _as_number(part), **options)
+    def is_traced(item: Any) -> bool:
+        return type(item) in _PLAIN or (isinstance(item, torch.Tensor) and symbolic.is_fake(local_of(item)))
 
-        return nest(data).requires_grad_(requires_grad)
+    def needs_ops(data: Any) -> bool:
+        return not isinstance(data, torch.Tensor | dict) and any(map(is_traced, leaves(data)))
 
-    original = overrides.method(torch, name, build)
+    def dtype_of(item: Any) -> torch.dtype:
+        return (item if isinstance(item, torch.Tensor) else stock_tensor(_PLAIN.get(type(item), lambda: item)())).dtype
+
+    def nest(part: Any, **options: Any) -> torch.Tensor:
+        if isinstance(part, list | tuple):
+            return torch.stack([nest(each, **options) for each in part])
+        if isinstance(part, symbolic.FakeTensor):
+            return torch.empty((), **options).copy_(part.detach().reshape(()))
+        return torch.full((), _as_number(part.item() if isinstance(part, torch.Tensor) else part), **options)
+
+    def build(data: Any, *, dtype: Any = None, requires_grad: bool = False, **options: Any) -> torch.Tensor:
+        dtype = dtype or functools.reduce(torch.promote_types, map(dtype_of, leaves(data)))
+        return nest(data, dtype=dtype, **options).requires_grad_(requires_grad)
+
+    def replace(name: str) -> Callable[..., torch.Tensor]:
+        original: Any = overrides.method(
+            torch, name, lambda data, *args, **options: (build if needs_ops(data) else original)(data, *args, **options)
+        )
+        return original
+
+    def new_tensor(like: torch.Tensor, data: Any, **options: Any) -> torch.Tensor:
+        if not needs_ops(data):
+            return stock_new_tensor(like, data, **options)
+        given = {name: each for name, each in options.items() if each is not None}
+        return build(data, **{"dtype": like.dtype, "device": like.device, **given})
+
+    stock_tensor, _ = map(replace, ("tensor", "as_tensor"))
+    stock_new_tensor = overrides.method(symbolic.FakeTensor, "new_tensor", new_tensor)
 
 
 def _index_by_symbols(overrides: Overrides) -> None:

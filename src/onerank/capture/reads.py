@@ -14,18 +14,16 @@ from collections.abc import Callable, Iterator
 from sys import settrace  # the stock one
 from typing import Any
 
-import torch
-
-from onerank._torch import meshes
+from onerank._torch import compiler, meshes
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides, override_imports
 from onerank.capture import numbers
+from onerank.capture.caches import Caches
 from onerank.capture.fakes import Fakes
 from onerank.capture.rank_queries import RankQueries
-from onerank.graph.ir import map_leaves
 from onerank.program import sources
 from onerank.program.sources import Read
-from onerank.signature import code, memoised
+from onerank.signature import code
 from onerank.signature.holders import ABSENT, attributes_of
 from onerank.signature.topology import own_rank
 
@@ -58,8 +56,8 @@ class Reads:
         self._used_as_values: set[tuple[str, str]] = set()
         self._thread: int | None = None  # while the step's own code may be running
         self._debugger: Any = None
-        self._memos: dict[Read, Any] = {}
-        fakes.on_noted, fakes.on_memoised_call = self._note, self._call_memoised
+        self._caches = Caches(fakes, self.read_now, self._not_following)
+        fakes.on_noted, fakes.on_memoised_call = self._note, self._caches.call
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -67,6 +65,7 @@ class Reads:
         with Overrides() as overrides:
             self._watch_environment(overrides)
             self._watch_imports(overrides)
+            compiler.override_is_compiling(overrides, code.called_by_user)
             overrides.method(sys, "settrace", lambda tracer: setattr(self, "_debugger", tracer))
             self._read_mentioned()
             self._thread = threading.get_ident()
@@ -83,6 +82,7 @@ class Reads:
             )
 
     def finish(self) -> None:
+        self._caches.finish()
         hashed = {nested for each in self._fakes.signature.hashed for nested in code.nested_code(each)}
         for module in dict.fromkeys(module for ran, module in self.users_code.items() if ran not in hashed):
             self.read(sources.SourceFile(module))  # no walk leads to this code, so its file must vouch for it
@@ -170,22 +170,6 @@ class Reads:
         self._read_mentioned()
         return True
 
-    def _call_memoised(self, function: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """What a cache already holds is state like any other. Otherwise bypass it, so that it keeps no fake."""
-        if function.cache_info().currsize:  # else a symbol need not be fixed to one value
-            args, kwargs = map_leaves(_known_value, (args, kwargs))
-        walk, text = self._fakes.signature, memoised.as_text(args, kwargs, self._fakes.path_of)
-        if text is not None:
-            with self._not_following(), meshes.real_tensors():
-                is_cached = memoised.is_cached(function, *memoised.from_text(text, walk.objects, walk.accelerator))
-            self.read_now(call := sources.MemoisedCall(path, text, is_cached))
-            if is_cached:
-                return self._fakes.of(walk.results[call], f"{path}({text})")
-            if call not in self._memos:
-                self._memos[call] = function.__wrapped__(*args, **kwargs)
-            return self._memos[call]
-        return function.__wrapped__(*args, **kwargs)
-
     def _offer_builtin(self, module: str, namespace: dict[str, Any], name: str, is_only_called: bool) -> None:
         """Shadow a builtin with one that knows fakes, until code turns up that uses it as a value."""
         if name in namespace and namespace[name] is not self._builtins[name]:
@@ -269,12 +253,6 @@ class Reads:
 
         stock_get = overrides.method(type(os.environ), "__getitem__", get)
         stock_set = overrides.method(type(os.environ), "__setitem__", set_)
-
-
-def _known_value(argument: Any) -> Any:
-    """A cache tells its entries apart by value."""
-    is_known = isinstance(argument, torch.SymInt | torch.SymFloat) and symbolic.hint_of(argument) is not None
-    return type(symbolic.hint_of(argument))(argument) if is_known else argument
 
 
 def _asked_by_user() -> bool:

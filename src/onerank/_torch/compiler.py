@@ -1,0 +1,37 @@
+"""What code asks of `torch.compile`, and tells it."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from onerank._torch.overrides import Overrides
+
+# Older names of `is_compiling` go through these modules.
+_ALIASES = ("torch._utils", "torch._dynamo.external_utils", "typing_extensions", "warnings", "_py_warnings")
+_DISABLING = frozenset(
+    torch.compiler.disable(lambda: None, recursive=is_recursive).__code__ for is_recursive in (True, False)
+)
+
+
+def override_is_compiling(overrides: Overrides, called_by_user: Callable[..., bool]) -> None:
+    """PyTorch's own code goes on to hear no: it would take paths that only Dynamo can follow."""
+    original: Any = overrides.function(torch.compiler, "is_compiling", lambda: called_by_user(*_ALIASES) or original())
+
+
+def is_disabling(code: types.CodeType) -> bool:
+    """Whether it is the wrapper that `torch.compiler.disable` puts around a callable."""
+    return code in _DISABLING
+
+
+def disabled_by_user(frame: types.FrameType) -> Any:
+    """What such a wrapper is about to call, or None if that is one of PyTorch's own uses."""
+    function = frame.f_locals["fn"]
+    if frame.f_back and frame.f_back.f_globals.get("__name__") == "torch._compile":
+        return None
+    if isinstance(owner := getattr(function, "__self__", function), torch.nn.Module):
+        return owner
+    plain = getattr(function, "__func__", function)
+    is_pytorchs = isinstance(plain, types.FunctionType) and plain.__globals__.get("__name__", "").startswith("torch.")
+    return None if is_pytorchs else function
