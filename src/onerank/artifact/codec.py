@@ -48,6 +48,8 @@ _TAGS: dict[type, str] = {
     sources.MemoisedCall: "memoised",
     sources.LibraryNames: "library",
     sources.LogLevel: "log_level",
+    sources.OperatorRules: "operator_rules",
+    sources.ShardingRules: "sharding_rules",
     results.Replicated: "replicate",
     results.Sharded: "shard",
     results.StridedSharded: "strided",

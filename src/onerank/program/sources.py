@@ -237,6 +237,8 @@ class ShardingRules:
 Read = (
     Contents
     | Length
+    | OperatorRules
+    | ShardingRules
     | Gradients
     | MemoisedCall
     | LibraryNames

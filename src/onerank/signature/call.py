@@ -20,7 +20,7 @@ from onerank._torch import tensors as torch_tensors
 from onerank.errors import Refusal
 from onerank.program import sources
 from onerank.program.program import VERSION
-from onerank.signature import code, memoised
+from onerank.signature import code, memoised, operators
 from onerank.signature.arguments import Arguments, Flattened
 from onerank.signature.holders import Fields, Measured
 from onerank.signature.tensors import ALL, Dims, FirstState, TensorInfo, describe
@@ -75,6 +75,8 @@ class Signature(Walk):
                 if path in self.unread and path in self.objects:
                     self.varying.add(name := f"len({path})")
                     self._entry(Fields(Measured(self.objects[path]), ()), "length", len(self.objects[path]), name)
+            case sources.OperatorRules() | sources.ShardingRules():
+                operators.read_rules(self, what)
             case sources.Gradients():
                 self._gradients()
             case sources.MemoisedCall():

@@ -29,7 +29,7 @@ from onerank._torch import fsdp, triton
 from onerank._torch.overrides import stock_code, unswitched
 from onerank.program import sources
 from onerank.program.program import VERSION, digest
-from onerank.signature import code, library, limits
+from onerank.signature import code, library, limits, own
 from onerank.signature.holders import ABSENT, Fields, Slot, attributes_of, items_of
 from onerank.signature.memoised import is_memoised
 from onerank.signature.values import (
@@ -346,6 +346,9 @@ class Walk:
     # Code and objects.
 
     def _function(self, function: types.FunctionType, path: str) -> None:
+        if self.version >= 3 and own.is_ours(function):
+            self.notes[path] = own.function_text(function)
+            return self.visit(getattr(function, "__wrapped__", None), f"{path}.__wrapped__")
         module, body = code.module_name(function.__globals__.get("__name__")), stock_code(function)
         self.notes[path] = f"function {body.co_qualname} with source code hash {code.code_hash(body)}"
         if code.is_library(module):
@@ -385,6 +388,9 @@ class Walk:
             self.probes.append(functools.partial(operator.attrgetter(*present), owner))
 
     def _class(self, kind: type) -> str:
+        if own.ORIGINAL in vars(kind) and id(kind) not in self._paths:
+            self.probes.append(functools.partial(own.attribute_ids, kind))
+            kind = own.class_in_version_2(kind) if self.version == 2 else kind
         name = class_name(kind)
         if all(map(self._is_library_class, kind.__mro__)):
             if issubclass(kind, torch.nn.Module) and id(kind) not in self._paths:  # its `forward` may be patched
@@ -407,7 +413,8 @@ class Walk:
 
     def _probe_class(self, kind: type, path: str) -> None:
         """A new attribute may override one that the trace read from a base."""
-        names = [name for name, value in vars(kind).items() if not name.startswith("__") or callable(value)]
+        attributes = own.class_attributes(kind) if self.version >= 3 else vars(kind)
+        names = [name for name, value in attributes.items() if not name.startswith("__") or callable(value)]
         self.notes[path] = f"attributes with hash {digest(sorted(names))}"
         self.probes += [vars(kind).__len__, functools.partial(getattr, kind, "__bases__")]
 
