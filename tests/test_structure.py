@@ -20,6 +20,7 @@ STAGES = [
     "capture",
     "lower",
     "runtime",
+    "parts",
     "step",
     "module",
     "cli",

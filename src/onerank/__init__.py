@@ -55,7 +55,7 @@ def compile(
     backend: _Backend = "inductor",
     cache_dir: _Folder = None,
     dynamic: bool | None = None,
-    fullgraph: bool = True,
+    fullgraph: bool = False,
     **others: Any,
 ) -> Any:
     """Wrap a module or a function so that one rank compiles it and every rank runs the result. Also a decorator.
@@ -65,14 +65,14 @@ def compile(
         backend: `"inductor"` builds fused kernels; `"eager"` replays the graph and needs no C++ compiler.
         cache_dir: Where artifacts are kept. The default is `ONERANK_CACHE_DIR`, or else the user's cache folder.
         dynamic: When sizes become symbols. `None`: once they are seen to differ; `True`: at once; `False`: never.
-        fullgraph: Accepted as `torch.compile` has it. No part of `fn` is ever left uncompiled.
+        fullgraph: Raise where a call cannot be compiled whole. By default it runs in parts, with one warning.
     """
     for name, value in others.items():
         if name not in ("mode", "options", "disable") or value not in (None, False, "default"):
             fix = "Set ONERANK_COMPILE=off instead." if name == "disable" else "Leave it out."
             raise error_like("builtins:TypeError", f"onerank.compile has no option `{name}`. {fix}")
     if fn is None:
-        return functools.partial(compile, backend=backend, cache_dir=cache_dir, dynamic=dynamic)
+        return functools.partial(compile, backend=backend, cache_dir=cache_dir, dynamic=dynamic, fullgraph=fullgraph)
     with (
         explaining_moved_names(),
         process.without_collections(),
@@ -80,6 +80,7 @@ def compile(
         import torch
 
         from onerank.module import compile_module
-        from onerank.step import Options, Step
-    options = Options(backend, cache_dir, dynamic)
+        from onerank.runtime.options import Options
+        from onerank.step import Step
+    options = Options(backend, cache_dir, dynamic, bool(fullgraph))
     return compile_module(fn, options) if isinstance(fn, torch.nn.Module) else Step(fn, options)

@@ -14,13 +14,15 @@ from torch.nn.parallel import DistributedDataParallel
 from onerank import settings
 from onerank._torch import ddp, fsdp
 from onerank.artifact.cache import Cache
-from onerank.step import Options, Step
+from onerank.parts import ORIGINAL_CLASS
+from onerank.runtime.options import Options
+from onerank.step import Step
 
 
 def compile_module(module: torch.nn.Module, options: Options) -> Any:
     if _needs_first_release(module, options):
         return Step(module, options)
-    original = vars(type(module)).get("_onerank_original", type(module))
+    original = vars(type(module)).get(ORIGINAL_CLASS, type(module))
     twin = _instance(original, options, module.module if isinstance(module, DistributedDataParallel) else None)
     object.__setattr__(twin, "__dict__", vars(module))
     fsdp.share_state(module, twin)
@@ -62,7 +64,29 @@ def _instance(original: Any, options: Options, wrapped: torch.nn.Module | None =
             return _instance, (original, options), *state
         return _instance, (original, options, self.module), *state
 
-    members = {"forward": forward} if inner is None else ddp.calling(inner)
-    members |= {"__getattr__": __getattr__, "__reduce_ex__": __reduce_ex__, "_onerank_original": original}
+    members = {"forward": forward, **_compiling_replacements(original, step)} if inner is None else ddp.calling(inner)
+    members |= {"__getattr__": __getattr__, "__reduce_ex__": __reduce_ex__, ORIGINAL_CLASS: original}
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
     return object.__new__(type(original)(original.__name__, (original,), members | names))
+
+
+def _compiling_replacements(original: Any, step: Step[..., Any]) -> dict[str, Any]:
+    """The methods that compile a `forward` which is later assigned to either handle, as trainers do."""
+
+    def compile_own(self: torch.nn.Module) -> None:
+        own = vars(self).get("forward")
+        if callable(own) and not isinstance(own, Step) and not step.is_traced():
+            is_the_classes = getattr(own, "__func__", None) is type(self).forward
+            vars(self)["forward"] = own if is_the_classes else step.with_function(own)
+
+    def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        compile_own(self)
+        return original.__call__(self, *args, **kwargs)
+
+    def assign(self: torch.nn.Module, name: str, value: Any) -> None:
+        original.__setattr__(self, name, value)
+        if name == "forward":
+            compile_own(self)
+
+    # A signature lists a class's callable attributes. These are not, so released artifacts still fit.
+    return {"__call__": functools.partialmethod(call), "__setattr__": functools.partialmethod(assign)}

@@ -3,48 +3,32 @@
 import copy
 import dataclasses
 import functools
-import os
 import types
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, ClassVar, Generic, ParamSpec, TypeVar
 
 import torch
 
 from onerank import process, settings
-from onerank.errors import error_like
+from onerank._torch import calls
+from onerank.errors import Refusal, error_like
+from onerank.parts import Parts
+from onerank.program.program import Verdict
 from onerank.report import log
+from onerank.runtime.backups import Backups
 from onerank.runtime.binding import Binding, Progress
 from onerank.runtime.fast_path import FastPath, FastPaths
+from onerank.runtime.options import Options
 from onerank.runtime.resolver import Resolver, Stats
+from onerank.runtime.verdicts import InParts, Streak
 from onerank.signature.arguments import Arguments, parameters_of
+from onerank.signature.code import definition_line
 from onerank.signature.tensors import FirstState
 from onerank.signature.topology import own_rank
 from onerank.signature.walk import CompiledCallable
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
-
-_BACKENDS = ("inductor", "eager")
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    backend: str = "inductor"
-    cache_dir: str | os.PathLike[str] | None = None
-    dynamic: bool | None = None
-
-    def __post_init__(self) -> None:
-        if self.backend not in _BACKENDS:
-            raise error_like("builtins:ValueError", f"`backend` is {self.backend!r}. Choose 'inductor' or 'eager'.")
-        if not isinstance(self.cache_dir, str | os.PathLike | None):
-            raise error_like("builtins:TypeError", f"`cache_dir` is a {type(self.cache_dir).__name__}. Pass a path.")
-        if not isinstance(self.dynamic, bool | None):
-            raise error_like("builtins:TypeError", f"`dynamic` is {self.dynamic!r}. Pass None, True or False.")
-
-    @property
-    def folder(self) -> Path | None:
-        return None if self.cache_dir is None else settings.as_path(self.cache_dir, "`cache_dir`").absolute()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,31 +55,29 @@ class Step(CompiledCallable, Generic[Params, Result]):
 
     resolver_class: ClassVar[type[Resolver]] = Resolver
 
-    def __init__(self, fn: Callable[Params, Result], options: Options, is_forward: bool = False) -> None:
+    def __init__(
+        self, fn: Callable[Params, Result], options: Options, is_forward: bool = False, outer: Resolver | None = None
+    ) -> None:
         if not callable(fn):
             raise error_like("builtins:TypeError", f"`fn` is a {type(fn).__name__}. Pass a function or a module.")
         functools.update_wrapper(self, fn, updated=())
         self.fn, self._options, self._parameters = fn, options, parameters_of(fn)
         is_forward = is_forward or isinstance(getattr(fn, "__self__", None), torch.nn.Module)
-        self._resolver = self.resolver_class(fn, options.backend, options.folder, options.dynamic, is_forward)
+        self._resolver = self.resolver_class(fn, options, is_forward, outer)
         self._fast_paths = FastPaths()
+        self._parts = Parts(functools.partial(Step, options=options, is_forward=True, outer=self._resolver))
+        self._is_disabled, self._has_run_whole = calls.is_disabled(fn), False
 
     @property
     def stats(self) -> Stats:
-        """How many programs this process has `compiled`, and how many it has `loaded` from a peer or the cache."""
+        """How many programs this process has `compiled` and `loaded`, and how many calls have run `in_parts`."""
         return self._resolver.stats
 
     def __call__(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Result:
         if self.is_traced() or _is_turned_off():
             return self.fn(*args, **kwargs)
-        if job := self._resolver.job():
-            job.calls[self._resolver.label] += 1
-        arguments = Arguments(self._parameters, args, kwargs)
-        if (calls := settings.calls_to_verify()) and self._resolver.runs_programs:
-            from onerank.runtime.checked import check
-
-            check(self._resolver, self._prepare, self._run, arguments, calls)
-        return self._run(arguments, Progress())
+        found = calls.call_with(None, self._whole, args, kwargs) if calls.depth() else self._whole(args, kwargs)
+        return self._in_parts(found, args, kwargs) if isinstance(found, InParts) else found
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """So that it can decorate a method."""
@@ -104,6 +86,12 @@ class Step(CompiledCallable, Generic[Params, Result]):
     def __deepcopy__(self, memo: dict[int, Any]) -> "Step[Params, Result]":
         """As in `block.forward = onerank.compile(block.forward)`, where a copy of the block must call its own."""
         return Step(copy.deepcopy(self.fn, memo), self._options)
+
+    def with_function(self, fn: Callable[..., Any]) -> "Step[..., Any]":
+        """A step for another `forward` of the same module, with the same options and stats."""
+        other = Step(fn, self._options, is_forward=True)
+        other._resolver.stats = self.stats
+        return other
 
     def capture(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Capture:
         """Trace only, up to the first branch on data: nothing is run, stored or sent, so any one rank may call it.
@@ -123,6 +111,58 @@ class Step(CompiledCallable, Generic[Params, Result]):
         programs = [CapturedProgram(draft.program.ranks, draft.text()) for draft in drafts]
         return Capture(tuple(sorted(programs, key=lambda program: program.ranks)))
 
+    def _whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The call's result, or else why it must run in parts, with nothing left of the attempt."""
+        resolver, streak, backups = self._resolver, self._resolver.streak, Backups()
+        resolver.begin_call()
+        # A checkpoint's second run must go as its first did, which only a step that never ran whole can promise.
+        if streak.last and streak.skips_check and not self._has_run_whole:
+            streak.calls += 1
+            return streak.last
+        arguments = Arguments(self._parameters, args, kwargs)
+        try:
+            if self._is_disabled:
+                self._refuse_disabled()
+            if (count := settings.calls_to_verify()) and resolver.runs_programs:
+                from onerank.runtime.checked import check
+
+                check(resolver, self._prepare, self._run, arguments, count)
+            may_undo = resolver.runs_programs and not resolver.fullgraph
+            result = self._run(arguments, Progress(backups=backups if may_undo else None))
+        except InParts as caught:
+            found = caught.anew()
+        else:
+            if streak.calls or streak.misses:
+                resolver.streak = Streak()
+            self._has_run_whole = True
+            return result
+        backups.restore()
+        resolver.leave(found, backups.obstacle)
+        return found
+
+    def _refuse_disabled(self) -> None:
+        refusal = Refusal("`torch.compiler.disable` is on this function. Take it off.").at(definition_line(self.fn))
+        raise refusal if self._resolver.fullgraph else InParts(Verdict(str(refusal)))
+
+    def _in_parts(self, found: InParts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        resolver, verdict = self._resolver, found.verdict
+        resolver.stats.in_parts += not resolver.is_part
+        if not verdict.is_error:
+            resolver.warn(verdict)
+            return calls.call_with(self._parts, self.fn, *args, **kwargs)
+        # Only a real run tells whose error it was. In a job the peers compile their parts, so this rank must too.
+        is_on_trial = resolver.streak.calls == 1 and resolver.runs_programs and not resolver.job()
+        try:
+            result = calls.call_with(None if is_on_trial else self._parts, self.fn, *args, **kwargs)
+        except Exception:
+            resolver.streak = Streak()
+            if found.program:
+                resolver.forget(found.program)
+                self._fast_paths.clear()
+            raise
+        resolver.warn(verdict)
+        return result
+
     def _run(self, arguments: Arguments, progress: Progress) -> Any:
         while True:
             result = self._prepare(arguments, progress)[1](progress)
@@ -133,14 +173,18 @@ class Step(CompiledCallable, Generic[Params, Result]):
         """Check the signature, and return what runs the call's next stretch."""
         for fast_path in self._fast_paths.after(progress):
             if run := fast_path.prepare(arguments):
+                self._resolver.admit(fast_path.binding)
                 return fast_path.binding, run
         found = self._resolver.resolve(arguments, progress)
         inputs = map(found.fit.signature.objects.get, found.binding.entry.inputs)
-        if found.is_repeat and self._resolver.runs_programs:
+        if found.binding.program.verdict and (progress.answers or not found.is_repeat):
+            self._fast_paths.clear()  # it overrules the programs that led up to it
+        elif found.is_repeat and self._resolver.runs_programs:
             with process.one_at_a_time():
                 is_settled = not any(isinstance(each, FirstState) for each in inputs)
                 earlier = self._fast_paths.after(progress)
                 self._fast_paths.update(progress, FastPath(found.binding, found.fit, earlier) if is_settled else None)
+        self._resolver.admit(found.binding)
         return found.binding, functools.partial(found.binding.run_fit, found.fit)
 
 

@@ -50,14 +50,21 @@ def saved_tensor_hooks() -> tuple[Any, Any] | None:
     return _native._top_saved_tensors_default_hooks(True)
 
 
+def all_saved_tensor_hooks() -> list[tuple[Any, Any]]:
+    if saved_tensor_hooks() is None:
+        return []
+    with without_saved_tensor_hooks() as suspended:
+        return suspended
+
+
 @contextlib.contextmanager
-def without_saved_tensor_hooks(down_to: tuple[Any, Any] | None = None) -> Iterator[None]:
+def without_saved_tensor_hooks(down_to: tuple[Any, Any] | None = None) -> Iterator[list[tuple[Any, Any]]]:
     suspended = []
     while (hooks := saved_tensor_hooks()) and hooks != down_to:
         suspended.append(hooks)
         _native._pop_saved_tensors_default_hooks()
     try:
-        yield
+        yield suspended
     finally:
         for hooks in reversed(suspended):
             _native._push_saved_tensors_default_hooks(*hooks)

@@ -41,7 +41,7 @@ from onerank.capture.write_only import WasRead
 from onerank.errors import RANK_AS_INDEX, Error, Refusal
 from onerank.graph.ir import Formula, Graph, Op, Suspend, Symbol, Value, variables_of
 from onerank.program import results, sources
-from onerank.program.program import Condition, Entry
+from onerank.program.program import Condition, Entry, Guards
 from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature
 from onerank.signature.code import called_by_user, was_raised_on_purpose
@@ -59,6 +59,7 @@ class Request:
     symbolic: Collection[str]  # numbers to take as inputs, beyond those that always are
     rank: int  # to trace as, which need not be this process's
     answers: tuple[int, ...] = ()  # to its branches on data so far
+    fullgraph: bool = True  # otherwise a real run can tell whose fault an error is
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,6 +158,11 @@ class Session:
 
     def symbolic_kinds(self) -> set[type]:
         return set(map(type, self._symbols.values.values()))
+
+    def assumed(self) -> tuple[Guards, dict[str, Any]]:
+        """After `run` has failed: what the trace had read and assumed by then, and its symbols' values."""
+        conditions = self._symbols.finish()
+        return Guards(tuple(self.reads.found), {}, {}, self._symbols.sources, conditions), self._symbols.values
 
     def run(self) -> Trace:
         contents = sources.Contents(tuple(sorted(self._attempt.unread)))

@@ -4,18 +4,29 @@ import contextlib
 import dataclasses
 import traceback
 import types
+from typing import Any
 
 from onerank._torch import explaining_moved_names
 from onerank._torch import symbols as symbolic
 from onerank.capture.effects import StateChange
 from onerank.capture.session import Attempt, Request, Session, Trace, TryAgain
 from onerank.errors import Error, Refusal, error_like, kind_of
-from onerank.signature.code import definition_line, quoted_line, user_line_of
+from onerank.program.program import Guards
+from onerank.program.sources import SourceFile
+from onerank.signature.code import definition_line, quoted_line, user_line_of, was_raised_on_purpose
+
+
+class Stopped(Exception):
+    """No attempt came to the step's end. `assumed` tells other calls that would fare alike."""
+
+    def __init__(self, error: Error, is_on_purpose: bool, assumed: Guards, values: dict[str, Any]) -> None:
+        self.error, self.is_on_purpose, self.assumed, self.values = error, is_on_purpose, assumed, values
 
 
 def trace(request: Request) -> Trace:
     """Code that cannot take a symbol is traced again with plain numbers, which costs programs but is never wrong."""
     attempts = [Attempt(frozenset(request.symbolic))]
+    failures: list[tuple[Exception, Attempt, Session]] = []  # the first and the last
     for attempt in attempts:  # which grows meanwhile
         session = Session(request, attempt)
         try:
@@ -26,13 +37,21 @@ def trace(request: Request) -> Trace:
         except Exception as error:
             if error is session.interruption:
                 raise
-            attempts += [each for each in _fallbacks(attempt, session, error) if each not in attempts]
-            failure = error, attempt
-    explained = _explained(*failure, request)
-    raise explained from (None if explained is failure[0] or isinstance(failure[0], StateChange) else failure[0])
+            attempts += [
+                each for each in _fallbacks(attempt, session, error, request.fullgraph) if each not in attempts
+            ]
+            failures[1:] = [(error, attempt, session)]
+    cause, attempt, session = failures[-1]
+    explained = _explained(cause, attempt, request)
+    explained.__cause__ = None if explained is cause or isinstance(cause, StateChange) else cause
+    # The first attempt has the most symbols, so its conditions serve the most calls.
+    assumed, values = (failures[0][2] if isinstance(explained, Refusal) else session).assumed()
+    files = map(SourceFile, dict.fromkeys(session.reads.users_code.values()))  # a fix may come anywhere in them
+    assumed = dataclasses.replace(assumed, reads=tuple(dict.fromkeys((*assumed.reads, *files))))
+    raise Stopped(explained, cause.__traceback__ is not None and was_raised_on_purpose(cause), assumed, values)
 
 
-def _fallbacks(attempt: Attempt, session: Session, error: Exception) -> list[Attempt]:
+def _fallbacks(attempt: Attempt, session: Session, error: Exception, fullgraph: bool) -> list[Attempt]:
     if isinstance(error, symbolic.NEEDS_DATA) and not attempt.branches_within_ops:
         return [dataclasses.replace(attempt, branches_within_ops=True)]
     if attempt.unread:
@@ -42,7 +61,11 @@ def _fallbacks(attempt: Attempt, session: Session, error: Exception) -> list[Att
         return [dataclasses.replace(attempt, symbolic=attempt.symbolic - sizes)] if sizes else []
     kinds = attempt.concrete | session.symbolic_kinds()
     choices = [frozenset(each) for each in ({float}, {int}, {float, int}) if each <= kinds]
-    last = [dataclasses.replace(attempt, concrete=frozenset(kinds), keeps_errors=True)] if session.has_branched else []
+    last = (
+        [dataclasses.replace(attempt, concrete=frozenset(kinds), keeps_errors=True)]
+        if session.has_branched and fullgraph
+        else []
+    )
     return [] if attempt.keeps_errors else [*(dataclasses.replace(attempt, concrete=each) for each in choices), *last]
 
 

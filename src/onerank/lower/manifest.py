@@ -63,8 +63,11 @@ def _completed(entry: Entry, pruned: Graph, bucketed: Graph) -> Entry:
     buckets = {result: number for number, op in enumerate(joined, first_bucket) for result in op.values}
     last_lines = {each: op.origin.line for op in pruned.ops for each in op.writes}
     tensors = mutated | {str(position): each for position, each in enumerate(pruned.outputs) if isinstance(each, Value)}
+    touched = {value.base for op in pruned.ops for value in op.written}
+    at_risk = tuple(path for path, value in pruned.inputs.items() if value in touched)
     return dataclasses.replace(
         entry,
+        branch=entry.branch and dataclasses.replace(entry.branch, written=at_risk),
         inputs=tuple(pruned.inputs),
         mutated=tuple(mutated),
         collectives=tuple(_collective(op, buckets) for op in pruned.ops if op.collective),

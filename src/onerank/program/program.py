@@ -17,6 +17,7 @@ VERSION = 3  # of the artifact's format, and of the signature that goes with it
 REVISION = 3  # raise it with every fix that cached programs must not outlive
 MAIN = "step"  # the entry point that a call starts in
 BACKWARD = "backward"
+BRANCHES = "branches on data"  # the fact that tells apart the programs for the two sides of a branch
 
 
 def tangent_name(position: int) -> str:
@@ -88,6 +89,7 @@ class Branch:
     kept: tuple[str, ...]  # the names of all that a program for what follows may take over
     trail: str  # a hash of the ops so far, which that program must have traced alike
     has_two_sides: bool
+    written: tuple[str, ...] = ()  # the paths of the inputs that any op or kernel before it may write
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,14 @@ class Memory:
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """Why a call runs in parts."""
+
+    cause: str  # with the line, and how to get a whole program
+    is_error: bool = False  # compiling it raised something other than a refusal
+
+
+@dataclass(frozen=True)
 class Program:
     name: str
     key: str
@@ -151,6 +161,7 @@ class Program:
     revision: int = 1  # of the compiler that made it
     script: str = ""  # a hash of the path of the script that was running
     memory: Memory | None = None
+    verdict: Verdict | None = None  # it then has no code
 
     @property
     def version(self) -> int:

@@ -10,9 +10,10 @@ import torch
 
 from onerank._torch import meshes
 from onerank._torch import tensors as torch_tensors
-from onerank.program.program import BACKWARD, MAIN, Program
+from onerank.program.program import BACKWARD, MAIN, Branch, Program
 from onerank.program.results import SetGradient
 from onerank.program.sources import GPU_SEED, SEED
+from onerank.runtime.backups import Backups
 from onerank.runtime.channels import Channel
 from onerank.runtime.effects import replay
 from onerank.runtime.groups import Group
@@ -38,13 +39,15 @@ class Progress:
     last: Program | None = None  # which ended at a branch
     carried: dict[str, Any] = dataclasses.field(default_factory=dict)
     seeds: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
+    lines: tuple[str, ...] = ()  # of its branches so far
+    backups: Backups | None = None  # for a call that may yet run in parts
     is_finished: bool = False
     on_outputs: Callable[[Program, list[Any], Mapping[str, Any]], None] | None = None
 
 
 class Binding:
     def __init__(self, program: Program, code: Code, fit: Fit, channels: list[Channel], job: Job | None) -> None:
-        self.program, self.entry, self._code, self._channels, self._job = program, program.main, code, channels, job
+        self.program, self.entry, self._code, self.channels, self._job = program, program.main, code, channels, job
         topology, self.device = fit.signature.topology, fit.signature.accelerator
         for flat in program.flattened:  # the ranks make these groups together, now that all are ready
             find_mesh(topology, flat)
@@ -61,10 +64,11 @@ class Binding:
         unread = {*program.facts, *program.guards.read_facts} - set(self.entry.inputs) - self.entry.objects_needed
         replaced = [effect.path for effect in self.entry.effects if isinstance(effect, SetGradient)]
         self._unread_gradients = [path for path in replaced if f"{path}.grad" in unread]
+        self._has_run = False
         self.calls_verified = self.ways_verified = 0
 
     def _bucketing(self, group: str) -> Callable[[], bool]:
-        channel = next((each for each in self._channels if group in each.groups), None)
+        channel = next((each for each in self.channels if group in each.groups), None)
         return lambda: channel is None or channel.may_bucket
 
     def run_fit(self, fit: Fit, progress: Progress) -> Any:
@@ -94,6 +98,8 @@ class Binding:
         entry = self.entry
         for path in self._unread_gradients:  # free them first, as a `zero_grad` at the step's start does
             objects[path].grad = None
+        if entry.branch and progress.backups:
+            self._back_up(entry.branch, inputs, progress.backups)
         torch.autograd.graph.increment_version(mutated)
         outputs = self._call(MAIN, inputs, values, progress.carried)
         if progress.on_outputs:
@@ -104,6 +110,7 @@ class Binding:
                 entry.branch.trail,
                 self.program,
             )
+            progress.lines += (entry.branch.line,)
             progress.carried = dict(zip(entry.branch.kept, outputs[1:]))
             return None
         progress.is_finished = True
@@ -114,6 +121,13 @@ class Binding:
             saved = outputs[len(outputs) - len(link.saved) :]
             connect(self.program, link, builder, saved, functools.partial(self._run_backward, values, progress.seeds))
         return self._finish(MAIN, builder)
+
+    def _back_up(self, branch: Branch, inputs: list[Any], backups: Backups) -> None:
+        written = {*branch.written, *self.entry.mutated}
+        if any(each.op == "exchange" for each in self.entry.collectives):
+            backups.obstacle = "sent or received a message"
+        backups.take([each for path, each in zip(self.entry.inputs, inputs) if path in written], not self._has_run)
+        self._has_run = True
 
     def _run_backward(
         self,
@@ -129,13 +143,13 @@ class Binding:
 
     def _call(self, name: str, inputs: list[Any], values: Mapping[str, Any], carried: dict[str, Any]) -> list[Any]:
         """Empties `carried`."""
-        for channel in self._channels:
+        for channel in self.channels:
             channel.history.position += channel.counts[name]
         taken = [carried[each] for each in self.program.entries[name].carried]
         carried.clear()
         symbols = [*map(values.__getitem__, self.program.guards.symbols), *[taken] * bool(taken)]
         patiently = (
-            waiting_for_compiles(self._job, self._backends)
+            waiting_for_compiles(self._job, self._backends, [each.history for each in self.channels])
             if self._job and self._backends
             else contextlib.nullcontext()
         )

@@ -173,6 +173,8 @@ class Claims:
         if left_out := set(claim.entries("left out")) & set(program.ranks):
             reasons.append(f"what the step ({self.line}) reads differs on {name_ranks(left_out)}")
         sharing = set(program.ranks) - left_out
+        if program.verdict:
+            return
         if len(sharing) < program.world_size:
             log.info("The program for `%s` is shared by %s: %s.", program.name, name_ranks(sharing), "; ".join(reasons))
         elif (others := self.rendezvous.busy_ranks() - claim.count("present")) > 0:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
 
 from onerank import process
 from onerank._torch import ambient, explaining_moved_names
@@ -13,11 +15,11 @@ from onerank.artifact.cache import file_name
 from onerank.artifact.format import Artifact
 from onerank.errors import ArtifactError, Error, Refusal
 from onerank.program.differences import Difference
-from onerank.program.program import Program
+from onerank.program.program import Guards, Program, Verdict
 from onerank.report import Progress, log
-from onerank.runtime import binding, misses
+from onerank.runtime import binding, misses, verdicts
 from onerank.runtime.claims import Survey
-from onerank.signature.code import definition_line, running_script
+from onerank.signature.code import definition_line, running_script, user_line_of
 from onerank.signature.fit import Call
 from onerank.signature.topology import own_rank
 
@@ -32,25 +34,36 @@ class Compiler:
     def __init__(self, resolver: Resolver, progress: binding.Progress) -> None:
         self._resolver, self._progress, self._name = resolver, progress, resolver.name
         self.call: Call | None = None  # as it was when it was compiled
+        self._assumed: tuple[Guards, dict[str, Any]] | None = None  # by the last trace, with its symbols' values
+        self._fault: Error | None = None  # that tracing or lowering has met
 
     @process.without_collections()
     def draft(self, call: Call, rank: int) -> Draft:
         """Trace the call as `rank`."""
         with explaining_moved_names(), ambient.without_modes():
             from onerank.capture.session import Request
-            from onerank.capture.trace import trace
+            from onerank.capture.trace import Stopped, trace
             from onerank.lower.build import Draft
             from onerank.lower.manifest import StateMoved
         resolver, progress = self._resolver, self._progress
         symbolic = resolver.symbolic(call)
         for _ in range(_MOST_TRIES):
-            traced = trace(Request(resolver.fn, call.arguments, symbolic, rank, progress.answers))
+            self.call, self._assumed = call, None
+            try:
+                traced = trace(
+                    Request(resolver.fn, call.arguments, symbolic, rank, progress.answers, resolver.fullgraph)
+                )
+            except Stopped as stopped:
+                # Its peers may be within a program, and can only be told of the error.
+                if not (stopped.is_on_purpose and resolver.communicates):
+                    self._assumed, self._fault = (stopped.assumed, stopped.values), stopped.error
+                raise stopped.error from stopped.error.__cause__
+            self._assumed = Guards(traced.reads, {}, {}, traced.symbols, traced.conditions), traced.values
             if traced.trail != progress.trail and progress.last:  # with other symbols, PyTorch may choose other ops
                 symbolic, moved = set(progress.last.guards.varying), "the ops before a branch on data"
                 continue
             try:
                 with self._own_work():
-                    self.call = call
                     return Draft(self._name, call, traced)
             except StateMoved as error:
                 call, moved = resolver.describe(call.arguments, progress), f"`{error}`"
@@ -79,20 +92,42 @@ class Compiler:
         with Progress(
             f"Rank {rank} compiles `{self._name}`" + (f" from its branch at {branch.line}" if branch else "")
         ) as progress:
-            progress.stage("tracing")
-            draft = self.draft(call, rank)
-            if differing := resolver.symbolic(call, reported := survey(draft.program)).intersection(reported):
-                progress.stage(f"tracing again, with {', '.join(sorted(differing)[:3])} as inputs")
-                draft = self.draft(self.call or call, rank)
-            for warning in draft.warnings:
-                log.warning("%s", warning)
-            progress.stage("lowering")
-            with self._own_work(), ambient.without_modes(), process.without_collections():
-                artifact = draft.lower(isa, progress.stage)
+            try:
+                artifact = self._build(call, survey, isa, progress)
+            except Exception as error:
+                if not self._assumed or not self._may_fall_back(error):
+                    raise
+                verdict = Verdict(str(error)) if isinstance(error, Refusal) else verdicts.describe_error(error)
+                artifact = verdicts.as_artifact(self._name, self.call or call, verdict, *self._assumed)
             cache.save(file_name(artifact.program), data := artifact.to_bytes())
-        log.info("Rank %d compiled `%s` in %.1f s.", rank, self._name, progress.elapsed)
-        resolver.stats.compiled += not artifact.program.main.branch
+        if not artifact.program.verdict:
+            log.info("Rank %d compiled `%s` in %.1f s.", rank, self._name, progress.elapsed)
+            resolver.stats.compiled += not artifact.program.main.branch
         return artifact, data
+
+    def _build(self, call: Call, survey: Survey, isa: toolchain.InstructionSet, progress: Progress) -> Artifact:
+        progress.stage("tracing")
+        draft = self.draft(call, own_rank())
+        if (reason := draft.program.main.no_backward) and not self._resolver.fullgraph:
+            raise Refusal(f"no backward pass could go through it: {reason}")
+        if differing := self._resolver.symbolic(call, reported := survey(draft.program)).intersection(reported):
+            progress.stage(f"tracing again, with {', '.join(sorted(differing)[:3])} as inputs")
+            draft = self.draft(self.call or call, own_rank())
+        for warning in draft.warnings:
+            log.warning("%s", warning)
+        progress.stage("lowering")
+        with self._own_work(), ambient.without_modes(), process.without_collections():
+            return draft.lower(isa, progress.stage)
+
+    def _may_fall_back(self, error: Exception) -> bool:
+        """Not from a fault of the set-up, such as a lost Store, nor from what a signal's handler has raised."""
+        if isinstance(error, Refusal):
+            error.at(definition_line(self._resolver.fn))
+        if self._resolver.fullgraph:
+            return False
+        if isinstance(error, Refusal) or error is self._fault:
+            return True
+        return not isinstance(error, Error | dist.DistError | OSError) and not user_line_of(error)
 
     @staticmethod
     def _is_same_step(program: Program) -> bool:
@@ -105,7 +140,8 @@ class Compiler:
         try:
             yield
         except (LookupError, NameError, StopIteration) as error:
-            raise Error(
+            self._fault = Error(
                 f"{definition_line(self._resolver.fn)}: onerank failed on `{self._name}` ({error!r}). "
                 "Set ONERANK_COMPILE=off to run it uncompiled, and report this."
-            ) from error
+            )
+            raise self._fault from error

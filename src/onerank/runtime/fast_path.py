@@ -74,6 +74,9 @@ class FastPaths:
     def after(self, progress: Progress) -> list[FastPath]:
         return (self._table() or {}).get((progress.answers, progress.trail), [])
 
+    def clear(self) -> None:
+        (self._table() or {}).clear()
+
     def update(self, progress: Progress, new: FastPath | None) -> None:
         if (table := self._table()) is None:
             table = _Table()

@@ -9,6 +9,7 @@ Ranks exchange only counts and hashes. One of them reads the list of ranks, and 
 import dataclasses
 import itertools
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 from onerank.errors import Error
@@ -17,6 +18,7 @@ from onerank.report import name_ranks
 from onerank.runtime.channels import Channel
 from onerank.runtime.job import Heartbeat
 from onerank.runtime.rendezvous import Rendezvous
+from onerank.runtime.verdicts import InParts
 
 _LAST_CHANCE = 3.0  # seconds, before an earlier failure of this call is taken to be why a member is absent
 _GRACE = 5.0  # for members to come with a schedule that these ranks have never run
@@ -50,7 +52,8 @@ def _mismatch(at: int, *calls: str) -> str:
 class _Attempt:
     """This rank's part in settling one channel. The verdict, posted once, is the same for every member."""
 
-    def __init__(self, rendezvous: Rendezvous, channel: Channel, needs_everyone: bool) -> None:
+    def __init__(self, rendezvous: Rendezvous, channel: Channel, needs_everyone: bool, is_patient: bool) -> None:
+        self._is_patient = is_patient
         self._rendezvous, self._job, self.channel = rendezvous, rendezvous.job, channel
         self.is_first = not channel.history.identity
         self.needs_everyone = needs_everyone or self.is_first
@@ -62,6 +65,8 @@ class _Attempt:
         )
         self._hash = digest([self._side.schedule, self._side.buckets])
         self._home = self._job.keys / "channels" / (channel.history.identity or channel.id)
+        if rendezvous.depth:  # a member may still wait to run the enclosing call whole
+            self._home /= f"depth {rendezvous.depth}"
         self._own, self._number, self._has_confirmed = f"rank {self._job.rank}", 0, False
         self.is_settled = False
 
@@ -101,7 +106,7 @@ class _Attempt:
         if self._keys.post_first("verdict", {"error": message}) == {"error": message}:
             self._rendezvous.announce(Error(message))
 
-    def poll(self) -> None:
+    def poll(self, may_confirm: bool) -> None:
         if self.is_settled:
             return
         is_void = self.is_first and self._home.count("attempt") != self._number
@@ -110,7 +115,7 @@ class _Attempt:
             error = Error(verdict["error"])
             error.is_announced = True  # type: ignore[attr-defined]
             raise error
-        if verdict and self.is_first and not self._has_confirmed:  # which a dead rank, whose post counted, cannot do
+        if verdict and self.is_first and may_confirm and not self._has_confirmed:  # which a dead rank cannot do
             self._has_confirmed = bool(self._keys.add("confirmed"))
         if verdict and (not self.is_first or self._keys.count("confirmed") >= len(self.channel.members)):
             self.channel.history.identity = self.channel.history.identity or verdict["identity"]
@@ -126,7 +131,7 @@ class _Attempt:
         if without in channel.members and self.is_first and not self._keys.peek(f"rank {without}"):
             self.give_up(_mismatch(0, self._side.describe(0, [job.rank]), f"on rank {without} it is missing"))
         elif not self.needs_everyone:
-            if channel.outline in channel.history.may_bucket or silence > _GRACE:
+            if (channel.outline in channel.history.may_bucket and not self._is_patient) or silence > _GRACE:
                 self.decide()
         elif (lost := sorted(job.lost.intersection(channel.members))) and silence > job.patience:
             self.give_up(
@@ -142,9 +147,9 @@ class _Attempt:
                 "group must call the step."
             )
 
-    def withdraw(self) -> None:
+    def withdraw(self, is_error: bool) -> None:
         """This rank will not run, so the next call must start afresh on every member."""
-        self.channel.history.errors += 1
+        self.channel.history.errors += is_error
         if self.is_first:
             self.channel.history.identity = ""
             self._home.advance("attempt", self._number)
@@ -157,22 +162,30 @@ class _Attempt:
             keys.delete("hashes", "ranks", "posted", "confirmed", "explainer", "verdict", "present")
 
 
-def shake_hands(rendezvous: Rendezvous, channels: list[Channel], needs_everyone: bool) -> None:
-    """Returns once this rank may run."""
+def shake_hands(
+    rendezvous: Rendezvous, channels: list[Channel], needs_everyone: bool, is_patient: bool, follow: Callable[[], None]
+) -> None:
+    """Returns once this rank may run. `follow` raises `InParts` if a member has chosen that.
+
+    With `is_patient`, absent members are given time to choose even for a schedule that these ranks have run before.
+    """
     job, attempts = rendezvous.job, []
     members = {rank for channel in channels for rank in channel.members}
     rendezvous.arrive()
     try:
-        for channel in channels:
-            (attempt := _Attempt(rendezvous, channel, needs_everyone)).post()
+        follow()
+        # They settle one mesh dimension after another, so no rank runs while a member's member may still leave.
+        for channel in sorted(channels, key=lambda each: (each.members[1] - each.members[0], each.members)):
+            (attempt := _Attempt(rendezvous, channel, needs_everyone, is_patient)).post()
             attempts.append(attempt)
         rendezvous.leave()
         heartbeat = Heartbeat(job.keys)
         for _ in job.polls():
             silence = heartbeat.silence()
             is_quiet = not rendezvous.busy_ranks() or silence > job.patience
-            for attempt in attempts:
-                attempt.poll()
+            follow()
+            for at, attempt in enumerate(attempts):
+                attempt.poll(may_confirm=all(each.is_settled for each in attempts[:at]))
             # Waiting for the others' verdicts too lets a mismatch stop even the ranks whose own groups agree.
             is_settled = all(each.is_settled for each in attempts)
             rendezvous.raise_any_failure(() if is_settled else members)
@@ -183,9 +196,10 @@ def shake_hands(rendezvous: Rendezvous, channels: list[Channel], needs_everyone:
                     rendezvous.raise_earlier_failure()
                 attempt.look_into_absence(silence)
     except BaseException as error:
-        rendezvous.announce(error)
+        if is_error := not isinstance(error, InParts):
+            rendezvous.announce(error)
         for attempt in attempts:
-            attempt.withdraw()
+            attempt.withdraw(is_error)
         raise
     finally:
         for attempt in attempts:

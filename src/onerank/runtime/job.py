@@ -37,6 +37,7 @@ class Job:
         self.keys, self.rank, self.world_size = Keys(store, "onerank"), rank, world_size
         self.incarnation = uuid.uuid4().hex[:12]  # tells this process from an earlier one of its rank
         self.calls: collections.Counter[str] = collections.Counter()  # of each step function
+        self.steps: collections.Counter[str] = collections.Counter()  # how many have been made of each
         self.histories: dict[str, History] = collections.defaultdict(History)
         self.taken: set[str] = set()  # the claims whose programs it has had
         self.finished_with: set[str] = set()  # the claims that it has told so
@@ -56,6 +57,13 @@ class Job:
                 return None
             cls._by_group[world] = cls(default_store(), dist.get_rank(), dist.get_world_size())
         return cls._by_group[world]
+
+    def post_position(self, history: History) -> None:
+        """Tell the other members that this rank waits within a program."""
+        (self.keys / "channels" / history.identity).post("position", history.position)
+
+    def position_of_peers(self, history: History) -> int:
+        return (self.keys / "channels" / history.identity).count("position")
 
     def polls(self) -> Iterator[float]:
         """Yields the seconds since the first poll. Polls grow sparser with time, and with the size of the job."""

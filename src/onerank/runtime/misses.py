@@ -1,12 +1,9 @@
 """Says how a call differs from the programs that come nearest to it."""
 
-import collections
 import contextlib
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from onerank import settings
 from onerank.artifact import toolchain
 from onerank.artifact.cache import Cache, reading
 from onerank.errors import ArtifactError, Error
@@ -41,7 +38,7 @@ def nearest_cached(
     found = []
     for path in cache.newest(name)[:_NEWEST]:
         with contextlib.suppress(ArtifactError), reading(path) as reader:
-            if is_relevant(reader.program):
+            if is_relevant(reader.program) and not reader.program.verdict:
                 found.append((path, compare(reader.program, call)))
     return min(found, key=lambda pair: len(pair[1]), default=None)
 
@@ -62,21 +59,3 @@ def forbidden(cache: Cache, name: str, call: Call, problems: list[ArtifactError]
         lines.append("The folder holds no artifact.")
     lines.append("Run `onerank precompile` with this job's script and arguments, or unset ONERANK_COMPILE.")
     return (ArtifactError if problems else Error)("\n".join(lines))
-
-
-class Recompiles:
-    """Stops a step that would compile for ever."""
-
-    def __init__(self) -> None:
-        self._counts: collections.Counter[str] = collections.Counter()
-
-    def count(self, name: str, found: list[Difference]) -> None:
-        # A container that grows differs in another item each time.
-        for field, each in {re.sub(r"\[[^]]*\]$", "[...]", each.field): each for each in found}.items():
-            self._counts[field] += 1
-            if self._counts[field] > settings.recompile_limit():
-                raise Error(
-                    f"`{name}` has needed {self._counts[field]} programs because `{each.field}` keeps changing "
-                    f"({each}). Pass it as a tensor, leave `dynamic` at None, keep it out of the "
-                    "step's reach, or raise ONERANK_RECOMPILE_LIMIT."
-                )

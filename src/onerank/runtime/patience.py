@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from onerank._torch import meshes
 from onerank.errors import Error
-from onerank.runtime.job import Heartbeat, Job
+from onerank.runtime.job import Heartbeat, History, Job
 
 _NO_TIMEOUT = datetime.timedelta(days=30)
 _LOOK_EVERY = 0.5  # seconds
@@ -23,8 +23,8 @@ _SHORTEST_SILENCE = 3.0  # a heartbeat comes once a second
 
 
 class _Run:
-    def __init__(self, job: Job, backends: Sequence[Any]) -> None:
-        self.job, self.backends = job, backends
+    def __init__(self, job: Job, backends: Sequence[Any], histories: list[History]) -> None:
+        self.job, self.backends, self.unposted = job, backends, histories
         self.timeouts = list(map(meshes.backend_timeout, backends))
         self.limit = min(self.timeouts).total_seconds()
         self.heartbeat: Heartbeat | None = None
@@ -37,11 +37,11 @@ _watchers: list[threading.Thread] = []
 
 
 @contextlib.contextmanager
-def waiting_for_compiles(job: Job, backends: Sequence[Any]) -> Iterator[None]:
+def waiting_for_compiles(job: Job, backends: Sequence[Any], histories: list[History]) -> Iterator[None]:
     if not (_watchers and _watchers[0].is_alive()):
         _watchers[:] = [threading.Thread(target=_watch, name="onerank-timeouts", daemon=True)]
         _watchers[0].start()
-    run = _runs[threading.get_ident()] = _Run(job, backends)
+    run = _runs[threading.get_ident()] = _Run(job, backends, histories)
     try:
         for backend in backends:
             meshes.set_backend_timeout(backend, _NO_TIMEOUT)
@@ -64,6 +64,9 @@ def _watch() -> None:
         time.sleep(_LOOK_EVERY)
         for thread, run in list(_runs.items()):
             waited = time.monotonic() - waiting_since.get(thread, time.monotonic())
+            while waited > _SHORTEST_SILENCE and run.unposted:  # for a peer that wants to run the call in parts
+                with contextlib.suppress(dist.DistError):
+                    run.job.post_position(run.unposted.pop())
             if waited > run.limit / 2 and not run.has_expired:
                 run.heartbeat = run.heartbeat or Heartbeat(run.job.keys)
                 run.has_expired = _silence(run.heartbeat) > max(run.limit / 2, _SHORTEST_SILENCE) and waited > run.limit

@@ -17,7 +17,9 @@ _RECENT_FAILURES = 4  # that a rank which comes late looks through
 class Rendezvous:
     """Ranks may have made unequal numbers of calls. They then miss each other here, which costs only time."""
 
-    def __init__(self, job: Job, step: str, answers: tuple[int, ...] = ()) -> None:
+    def __init__(self, job: Job, step: str, answers: tuple[int, ...] = (), depth: int = 0) -> None:
+        """`depth` is the number of calls in parts that this one is within."""
+        self.depth = depth
         self.job, self.step, self.is_first_call = job, step, job.calls[step] == 1 and not answers
         self.keys = job.keys / "calls" / step / job.calls[step]
         self._arrived_at: float | None = None

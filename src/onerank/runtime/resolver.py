@@ -8,42 +8,43 @@ import functools
 import inspect
 import re
 import weakref
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from onerank import process, settings
-from onerank._torch import ambient
+from onerank._torch import ambient, calls
 from onerank._torch.tensors import dynamic_dims
 from onerank.artifact import toolchain
 from onerank.artifact.cache import Cache, file_name, reading
 from onerank.artifact.format import Artifact
 from onerank.errors import ArtifactError, Error, Refusal
 from onerank.program.differences import size_path
-from onerank.program.program import REVISION, VERSION, Program, digest
+from onerank.program.program import BRANCHES, REVISION, VERSION, Program, Verdict, digest
+from onerank.program.results import Constant, SetOptimizerState
+from onerank.program.sources import Environment
 from onerank.report import log
-from onerank.runtime import misses
+from onerank.runtime import limits, misses, verdicts
+from onerank.runtime.agreement import Agreement
 from onerank.runtime.binding import Binding, Code, Progress
-from onerank.runtime.channels import channels_of
+from onerank.runtime.channels import Channel, channels_of
 from onerank.runtime.claims import Claims, found_in_cache
 from onerank.runtime.handshake import shake_hands
 from onerank.runtime.job import Job
 from onerank.runtime.loader import load
+from onerank.runtime.options import Options
 from onerank.runtime.rendezvous import Rendezvous
 from onerank.runtime.store import explaining_lost_store
+from onerank.runtime.verdicts import InParts, Streak, fit_of
 from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature
-from onerank.signature.code import definition_line, user_line
+from onerank.signature.code import definition_line, user_line, user_line_of
 from onerank.signature.fit import Call, Fit
 
 if TYPE_CHECKING:
     from onerank.runtime.compiler import Compiler
 
-BRANCHES = "branches on data"  # the fact that tells a step's later stretches apart
-_MOST_PATHS = 64
-_MOST_BRANCHES = 256  # in one call
 _MOST_TRIES = 3  # while other threads change what the step reads
 
 
@@ -53,6 +54,7 @@ class Stats:
 
     compiled: int = 0
     loaded: int = 0  # from a peer or the cache
+    in_parts: int = 0  # calls that ran so
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +78,7 @@ class _Memory:
 
     loaded: list[_Loaded] = dataclasses.field(default_factory=list)
     changing: set[str] = dataclasses.field(default_factory=set)  # numbers that have been seen to differ
+    warned: set[str] = dataclasses.field(default_factory=set)  # the causes of parts
 
 
 _shared: weakref.WeakValueDictionary[Any, _Memory] = weakref.WeakValueDictionary()
@@ -84,26 +87,75 @@ _shared: weakref.WeakValueDictionary[Any, _Memory] = weakref.WeakValueDictionary
 class Resolver:
     runs_programs = True  # `onerank precompile` has a subclass that only compiles them
 
-    def __init__(
-        self, fn: Callable[..., Any], backend: str, folder: Path | None, dynamic: bool | None, is_forward: bool
-    ) -> None:
-        self.fn, self._backend, self._folder, self.dynamic = fn, backend, folder, dynamic
+    def __init__(self, fn: Callable[..., Any], options: Options, is_forward: bool, outer: Resolver | None) -> None:
+        """`outer` is that of the step whose parts this one is among."""
+        self.fn, self._backend, self._folder, self.dynamic = fn, options.backend, options.folder, options.dynamic
+        self.fullgraph, self.is_part = options.fullgraph, outer is not None
         body = inspect.unwrap(getattr(fn, "func", fn))
         self.name = getattr(body, "__name__", type(body).__name__)
         line = getattr(getattr(body, "__code__", None), "co_firstlineno", 0)
         self.label = f"{getattr(body, '__qualname__', self.name)}:{line}"
-        self.stats, self.is_forward = Stats(), is_forward
-        self._sharers = (type(self), getattr(body, "__code__", body), backend, dynamic) if is_forward else None
+        self.stats, self.is_forward = outer.stats if outer else Stats(), is_forward
+        sharers = type(self), getattr(body, "__code__", body), self._backend, self.dynamic, self.fullgraph
+        self._sharers = sharers if is_forward else None
         self._memory = _Memory()
         self._used: list[_Loaded] = []  # by this step itself
         self._marked: dict[str, frozenset[int]] = {}  # a mark on one batch holds for the later ones
-        self._recompiles = misses.Recompiles()
+        self._recompiles = limits.Recompiles()
+        self._agreement: Agreement | None = None
+        self.streak = Streak()
 
     def cache(self) -> Cache:
         return Cache(self._folder or settings.cache_dir())
 
     def job(self) -> Job | None:
         return Job.current()
+
+    def begin_call(self) -> None:
+        if job := self.job():
+            job.calls[self.label] += 1
+        if job is not (self._agreement and self._agreement.job) and not self.fullgraph:
+            self._agreement = job and Agreement(job, self.label)
+
+    @property
+    def communicates(self) -> bool:
+        """Whether the step has run a program with collectives."""
+        return self._agreement is not None and self._agreement.communicates
+
+    def admit(self, binding: Binding) -> None:
+        """Raises `InParts` unless the program may run."""
+        if binding.program.verdict:
+            raise InParts(binding.program.verdict, binding.program)
+        if self._agreement:
+            self._agreement.enter(binding.channels)
+
+    def leave(self, found: InParts, obstacle: str) -> None:
+        """Returns once the call may run in parts. `obstacle` is what it has done that cannot be undone."""
+        with explaining_lost_store():
+            if obstacle:
+                why = f"the call has {obstacle} before its branch on data"
+            elif self._agreement is None or self._agreement.leave(found.verdict):
+                self.streak.last, self.streak.calls = found, self.streak.calls + 1
+                return
+            else:
+                why = "ranks that this one communicates with have gone on into a program"
+        error = Refusal(f"{found} It is too late to run `{self.name}` in parts, since {why}.")
+        if job := self.job():
+            Rendezvous(job, self.label).announce(error)
+        raise error from None
+
+    def warn(self, verdict: Verdict) -> None:
+        """Once for each line. A part's causes come to light when the call around it no longer hides them."""
+        if (line := verdict.cause.partition(": ")[0]) not in self._memory.warned and not self.is_part:
+            self._memory.warned.add(line)
+            verdicts.warn(self.name, verdict)
+
+    def forget(self, program: Program) -> None:
+        """Drop a verdict whose error has proved to be the step's own."""
+        for kept in (self._memory.loaded, self._used):
+            kept[:] = [each for each in kept if each.program is not program]
+        with contextlib.suppress(OSError):
+            (self.cache().folder / file_name(program)).unlink()
 
     @process.without_collections()
     def describe(self, arguments: Arguments, progress: Progress | None = None, version: int = VERSION) -> Call:
@@ -152,53 +204,60 @@ class Resolver:
         return Compiler(self, progress)
 
     def resolve(self, arguments: Arguments, progress: Progress) -> Resolution:
+        """Raises `InParts` where the call cannot even be given a verdict to keep."""
         job = self.job()
-        rendezvous = Rendezvous(job, self.label, progress.answers) if job else None
+        rendezvous = Rendezvous(job, self.label, progress.answers, calls.depth()) if job else None
         if self._sharers:
             self._memory = _shared.setdefault(
                 (self._sharers, self.cache().folder), self._memory if not self._used else _Memory()
             )
         try:
             with process.one_at_a_time(), explaining_lost_store():
-                loaded, fit = self._find(arguments, progress, rendezvous)
-                self._used += [loaded] * (loaded not in self._used)
-                if binding := loaded.bindings.get(_groups_of(fit)):
-                    return Resolution(binding, fit, is_repeat=True)
-                channels = channels_of(loaded.program, fit, job) if job else []
-                if rendezvous:
-                    self._agree(rendezvous, loaded.program, channels)
-                binding = loaded.bindings[_groups_of(fit)] = Binding(loaded.program, loaded.code, fit, channels, job)
-                return Resolution(binding, fit, is_repeat=False)
+                return self._bind(*self._find(arguments, progress, rendezvous), rendezvous)
         except BaseException as error:
             if isinstance(error, Refusal):
                 error.at(user_line(quote=True) or definition_line(self.fn))
+            falls_back = isinstance(error, InParts | Refusal) and not self.fullgraph
             if rendezvous:
-                rendezvous.announce(error)
+                rendezvous.leave() if falls_back else rendezvous.announce(error)
+            if falls_back and isinstance(error, Refusal):
+                raise InParts(Verdict(str(error))) from None
             raise
 
-    def _agree(self, rendezvous: Rendezvous, program: Program, channels: list[Any]) -> None:
+    def _bind(self, loaded: _Loaded, fit: Fit, rendezvous: Rendezvous | None) -> Resolution:
+        self._used += [loaded] * (loaded not in self._used)
+        if binding := loaded.bindings.get(_groups_of(fit)):
+            return Resolution(binding, fit, is_repeat=True)
+        job = rendezvous.job if rendezvous else None
+        channels = channels_of(loaded.program, fit, job) if job else []
+        if rendezvous:
+            self._agree(rendezvous, loaded.program, channels)
+        binding = loaded.bindings[_groups_of(fit)] = Binding(loaded.program, loaded.code, fit, channels, job)
+        return Resolution(binding, fit, is_repeat=False)
+
+    def _agree(self, rendezvous: Rendezvous, program: Program, channels: list[Channel]) -> None:
         if channels:
-            return shake_hands(rendezvous, channels, needs_everyone=bool(program.flattened))
-        if (
-            len(program.ranks) < program.world_size
-            and program.guards.conditions
-            and not program.main.branch
-            and not program.groups
-        ):
-            rendezvous.keys.post(
-                "without collectives", rendezvous.job.rank
-            )  # in case the other side of its branch has some
+            agreement = self._agreement
+            follow = functools.partial(agreement.follow, channels) if agreement else lambda: None
+            is_new = agreement is not None and not agreement.communicates
+            return shake_hands(rendezvous, channels, bool(program.flattened), is_new, follow)
+        is_one_side = len(program.ranks) < program.world_size and program.guards.conditions
+        if is_one_side and not (program.main.branch or program.groups or program.verdict):
+            rendezvous.keys.post("without collectives", rendezvous.job.rank)  # in case the other side has some
         rendezvous.leave()
 
     def _find(self, arguments: Arguments, progress: Progress, rendezvous: Rendezvous | None) -> tuple[_Loaded, Fit]:
         for _ in range(_MOST_TRIES):
-            call = self.describe(arguments, progress)
-            if known := self._in_memory(call, progress):
-                return known
+            with self._falling_back():
+                call = self.describe(arguments, progress)
+                if known := self._in_memory(call, progress):
+                    return known
             artifact, call, was_compiled = self._obtain(call, progress, rendezvous)
+            if artifact.program.verdict and progress.answers:
+                artifact, call = self._from_the_start(artifact.program, call)
             program = artifact.program
-            self.stats.loaded += not was_compiled and not program.main.branch
-            if (fit := call.fit(program)) and program.key == call.key:
+            self.stats.loaded += not (was_compiled or program.main.branch or program.verdict)
+            if (fit := fit_of(call, program)) and program.key == call.key:
                 self._memory.changing.update(program.guards.varying)
                 with rendezvous.job.beating() if rendezvous else contextlib.nullcontext(), ambient.without_modes():
                     loaded = _Loaded(
@@ -211,6 +270,25 @@ class Resolver:
             f"{misses.listed(fit.differences, 5, ' | ')}. Keep these still during the call."
         )
 
+    @contextlib.contextmanager
+    def _falling_back(self) -> Iterator[None]:
+        """From a fault in the walk. What the user's own code raises there, as in a signal's handler, is no such."""
+        try:
+            yield
+        except Exception as error:
+            if self.fullgraph or isinstance(error, Error) or user_line_of(error):
+                raise
+            raise InParts(verdicts.describe_error(error)) from error
+
+    def _from_the_start(self, program: Program, call: Call) -> tuple[Artifact, Call]:
+        """A verdict after a branch on data then holds for the whole call, which need not run up to there again."""
+        assert program.verdict
+        values, call = fit_of(call, program).values, self.describe(call.arguments)
+        artifact = verdicts.as_artifact(self.name, call, program.verdict, program.guards, values)
+        if settings.may_compile():
+            self.cache().save(file_name(artifact.program), artifact.to_bytes())
+        return artifact, call
+
     def _in_memory(self, call: Call, progress: Progress) -> tuple[_Loaded, Fit] | None:
         changed, by_version = set(), {VERSION: call}
         for loaded in reversed(self._memory.loaded):
@@ -218,7 +296,7 @@ class Resolver:
                 by_version[version] = self.describe(call.arguments, progress, version)
             described = by_version[version]
             if loaded.program.key == described.key:
-                if (fit := described.fit(loaded.program)) and loaded.device == fit.signature.accelerator:
+                if (fit := fit_of(described, loaded.program)) and loaded.device == fit.signature.accelerator:
                     return loaded, fit
                 changed.update(fit.changed_numbers)
         self._memory.changing |= changed
@@ -230,11 +308,15 @@ class Resolver:
         alike = [
             each.program
             for each in reversed(self._used)
-            if each.program.facts.get(BRANCHES) == call.facts.get(BRANCHES)
+            if each.program.facts.get(BRANCHES) == call.facts.get(BRANCHES) and not each.program.verdict
         ]
+        if self.streak.last and self.streak.skips_trace:
+            raise self.streak.last.anew()
+        self.streak.misses += not progress.answers
         changed = misses.nearest(alike, call)
         self._recompiles.count(self.name, changed)
-        self._check_paths(progress)
+        if verdict := self._past_limits(call, progress):
+            return verdict, call, False
         problems: list[ArtifactError] = []
         if artifact := self._from_cache(call, cache, problems, REVISION):
             if rendezvous:
@@ -243,7 +325,10 @@ class Resolver:
         outdated = self._outdated(call, cache, progress)
         if not may_compile:
             if outdated is None:
+                if found := self._like_a_verdict(call, cache):
+                    raise found
                 raise misses.forbidden(cache, self.name, call, problems)
+            _refuse_known_faults(outdated[0].program)
             log.warning(
                 "The artifact for `%s` was made by an earlier onerank, with faults that are now known. Precompile it "
                 "again.",
@@ -265,17 +350,27 @@ class Resolver:
             artifact, _ = build(lambda _: ())
         return artifact, compiler.call or call, compiler.call is not None
 
-    def _check_paths(self, progress: Progress) -> None:
-        if progress.last and progress.last.main.branch:
-            paths = {each.program.facts.get(BRANCHES) for each in self._used if not each.program.main.branch}
-            most = max(_MOST_PATHS, settings.recompile_limit())
-            if len(paths) >= most or len(progress.answers) > max(_MOST_BRANCHES, most):
-                raise Error(
-                    f"{progress.last.main.branch.line}: the branches on data in `{self.name}` have led to {len(paths)} "
-                    "paths, and this call to "
-                    f"{len(progress.answers)} branches. Choose with `torch.where`, decide outside the step, or raise "
-                    "ONERANK_RECOMPILE_LIMIT."
-                )
+    def _past_limits(self, call: Call, progress: Progress) -> Artifact | None:
+        """The verdict for a call whose branches on data have needed too many programs."""
+        if progress.last is None:
+            return None
+        may_leave = not self.fullgraph and not (progress.backups and progress.backups.obstacle)
+        used = [each.program for each in self._used if not each.program.verdict]
+        try:
+            return limits.check_branches(self.name, used, progress.lines, may_leave, alone=not self.communicates)
+        except Refusal as refusal:
+            if self.fullgraph:
+                raise
+            reads = (*progress.last.guards.reads, Environment("ONERANK_RECOMPILE_LIMIT"))
+            assumed = dataclasses.replace(progress.last.guards, reads=reads)
+            return verdicts.as_artifact(self.name, call, Verdict(str(refusal)), assumed, call.fit(progress.last).values)
+
+    def _like_a_verdict(self, call: Call, cache: Cache) -> InParts | None:
+        """Where nothing may be traced. The state that such a step changes is not what `precompile` made up."""
+        for program in () if self.fullgraph else cache.programs(cache.paths(self.name, call.key), []).values():
+            if program.verdict and program.revision == REVISION and fit_of(call, program).changed_numbers:
+                return InParts(program.verdict)
+        return self.streak.last and self.streak.last.anew()
 
     def _outdated(self, call: Call, cache: Cache, progress: Progress) -> tuple[Artifact, Call] | None:
         """An artifact that fits, but is of an earlier revision of the compiler."""
@@ -287,20 +382,33 @@ class Resolver:
                 return artifact, described
         return None
 
+    def _suits(self, program: Program) -> bool:
+        """Without `fullgraph`, a call that no backward pass could go through runs in parts."""
+        if self.fullgraph:
+            return program.verdict is None
+        return not program.main.no_backward or program.revision < REVISION
+
     def _may_use(self, call: Call, program: Program) -> bool:
         """For a peer's program. Numbers that it pinned otherwise will be inputs of the next."""
-        self._memory.changing.update((fit := call.fit(program)).changed_numbers)
-        return bool(fit) and program.key == call.key and not toolchain.mismatches(program.toolchain)
+        self._memory.changing.update((fit := fit_of(call, program)).changed_numbers)
+        return (
+            bool(fit)
+            and self._suits(program)
+            and program.key == call.key
+            and not toolchain.mismatches(program.toolchain)
+        )
 
     @process.without_collections()
     def _from_cache(self, call: Call, cache: Cache, problems: list[ArtifactError], revision: int) -> Artifact | None:
         programs = cache.programs(cache.paths(self.name, call.key), problems)
-        for path, program in sorted(programs.items(), key=lambda pair: len(pair[1].guards.pins)):  # most general first
+        suitable = [pair for pair in programs.items() if self._suits(pair[1])]
+        # A verdict overrules the program that led up to it. Otherwise the most general comes first.
+        for path, program in sorted(suitable, key=lambda pair: (not pair[1].verdict, len(pair[1].guards.pins))):
             if (program.key, program.revision) != (call.key, revision) or toolchain.mismatches(
                 program.toolchain, must_run_here=self.runs_programs
             ):
                 continue
-            if fit := call.fit(program):
+            if fit := fit_of(call, program):
                 try:
                     with reading(path) as reader:
                         artifact = reader.artifact()
@@ -315,6 +423,14 @@ class Resolver:
 
     def _code(self, artifact: Artifact, device: torch.device | None) -> Code:
         return load(artifact, device)
+
+
+def _refuse_known_faults(program: Program) -> None:
+    if any(isinstance(each, SetOptimizerState) and each.parameter == Constant(None) for each in program.main.effects):
+        raise ArtifactError(
+            f"The artifact for `{program.name}` was made by an earlier onerank, and gives wrong results: it puts the "
+            "optimizer's state under `state[None]`. Precompile it again, or unset ONERANK_COMPILE."
+        )
 
 
 def _groups_of(fit: Fit) -> Any:
