@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from onerank._torch import ambient, autograd, modules, ops, sharding
+from onerank._torch import ambient, autograd, modules, ops, packed, sharding
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides, log_with_stock_functions
 from onerank.capture import numbers
@@ -190,6 +190,7 @@ class Session:
         numbers.install(overrides, recorder)
         symbolic.allow_symbolic_products(overrides)
         autograd.watch_gradients(overrides, self._before_grad, self._before_backward)
+        packed.override_packed_sequences(overrides, self._refuse_packed)
         self._sharded.install(overrides, self._read_gradients, self._output.log)
         for part in (
             self._origins,
@@ -212,6 +213,9 @@ class Session:
         sharding.override_shard_rules(overrides, self._rules)
         modules.update_one_tensor_at_a_time(overrides, Updates(recorder).run)
         self._fakes.interception.wrap_signal_handlers()
+
+    def _refuse_packed(self) -> NoReturn:
+        raise self._recorder.refuse("how many ops a packed sequence takes depends on data. Pad it, and use a mask.")
 
     def _note_anomaly_mode(self, is_on: bool, checks_nans: bool = True) -> None:
         self._checks_for_nans |= is_on and checks_nans

@@ -82,6 +82,7 @@ class Compiler:
             find_compiler()  # before minutes are spent on tracing
         if (
             not changed
+            and not resolver.is_part  # other parts have the same name
             and not self._progress.answers
             and (closest := misses.nearest_cached(cache, self._name, call, self._is_same_step))
         ):

@@ -92,7 +92,7 @@ class Resolver:
         self.fn, self._backend, self._folder, self.dynamic = fn, options.backend, options.folder, options.dynamic
         self.fullgraph, self.is_part = options.fullgraph, outer is not None
         body = inspect.unwrap(getattr(fn, "func", fn))
-        self.name = getattr(body, "__name__", type(body).__name__)
+        self.name = getattr(body, "__qualname__" if outer else "__name__", type(body).__name__)
         line = getattr(getattr(body, "__code__", None), "co_firstlineno", 0)
         self.label = f"{getattr(body, '__qualname__', self.name)}:{line}"
         self.stats, self.is_forward = outer.stats if outer else Stats(), is_forward
