@@ -21,7 +21,7 @@ from onerank.capture.ddp import Replicas
 from onerank.capture.effects import Effects
 from onerank.capture.fakes import Fakes
 from onerank.capture.fsdp import ShardedModules
-from onerank.capture.libraries import library_reads
+from onerank.capture.libraries import Operators, library_reads
 from onerank.capture.memory import DirectAccess
 from onerank.capture.origins import Origins
 from onerank.capture.output import Output
@@ -130,7 +130,8 @@ class Session:
         self._texts = Texts(recorder, is_concrete=str in attempt.concrete)
         self._output = output = Output(self._texts, self._overrides)
         self.reads = reads = Reads(fakes, self._ranks, self._overrides)
-        self.effects = Effects(fakes, output.log, reads.read)
+        self._operators = Operators(recorder, reads.read_now)
+        self.effects = Effects(fakes, output.log, reads.read_now)
         schedulers = Schedulers(fakes, output.log, self._overrides)
         reads.on_noted, reads.before_attribute = schedulers.note, schedulers.check_read
         output.read, output.path_of, output.on_file_read = (
@@ -346,6 +347,7 @@ class Session:
             reads=(
                 *reads.found,
                 *library_reads(self._signature, reads.users_code, reads.library_code),
+                *self._operators.sharding_reads(self._signature),
                 sources.Settings(),
             ),
             symbols=symbols.sources,
