@@ -23,11 +23,11 @@ from onerank.capture.fakes import Fakes
 from onerank.capture.rank_queries import RankQueries
 from onerank.program import sources
 from onerank.program.sources import Read
-from onerank.signature import code
+from onerank.signature import code, own
 from onerank.signature.holders import ABSENT, attributes_of
 from onerank.signature.topology import own_rank
 
-_CALLED_BY_TORCH = ("forward", "step")
+_CALLED_BY_TORCH = ("forward", "step", "setup_context", "backward", "vjp", "jvp", "vmap")
 _UNREAD_NAMES = frozenset({"__builtins__", "__doc__", "__file__", "__loader__", "__path__", "__spec__", "__cached__"})
 _READ_ALL_ATTRIBUTES = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__", "__copy__", "__deepcopy__")
 _SET_BY_NAME = frozenset({"globals", "vars", "setattr", "delattr", "exec", "__dict__", "cell_contents"})
@@ -129,7 +129,12 @@ class Reads:
             meets_symbol = isinstance(argument[1], TypeError) and any(
                 isinstance(each, symbolic.SYMBOLIC) for each in frame.f_locals.values()
             )
-            if meets_symbol or isinstance(argument[1], (*symbolic.NEEDS_DATA, symbolic.NO_SHAPE_RULE)):
+            meets_container = isinstance(argument[1], TypeError) and "WriteOnly" in str(argument[1])
+            if (
+                meets_symbol
+                or meets_container
+                or isinstance(argument[1], (*symbolic.NEEDS_DATA, symbolic.NO_SHAPE_RULE))
+            ):
                 self.swallowed = argument[1]
         if self.on_line:
             self.on_line(frame)
@@ -199,7 +204,8 @@ class Reads:
             )
             self._fakes.snapshots.take(vars(value), name)
         elif isinstance(value, type):
-            names = [name for name, each in vars(value).items() if not name.startswith("__") or callable(each)]
+            attributes = own.class_attributes(value)
+            names = [name for name, each in attributes.items() if not name.startswith("__") or callable(each)]
             self._names.update(name for name in names if name.startswith("__") or name in _CALLED_BY_TORCH)
             self._namespaces.append((functools.partial(sources.Attribute, path), dict.fromkeys(names)))
         else:
