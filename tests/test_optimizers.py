@@ -1,3 +1,4 @@
+import copy
 import math
 import warnings
 
@@ -8,6 +9,8 @@ from support import assert_matches_eager, mlp, train_step
 from torch import optim
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import lr_scheduler
+
+import onerank
 
 OPTIMIZERS = {
     "adamw": (1, lambda p: optim.AdamW(p, 0.01, weight_decay=0.1)),
@@ -191,3 +194,189 @@ def test_equal_parameters_keep_their_own_state_and_step_counts(name):
         return model.state_dict(), optimizer.state_dict()["state"]
 
     assert_matches_eager(scenario, tolerance=1e-4)
+
+
+SCRIPT = """
+import collections, copy, functools, math, types, torch
+from torch import nn, optim
+from torch.optim.lr_scheduler import *
+model = nn.Linear(2, 2)
+model.unused = nn.Parameter(torch.ones(1))
+run = types.SimpleNamespace(count=0, losses=[], table={}, tokens=torch.zeros(()))
+optimizer = optim.AdamW(model.parameters(), 0.1, eps=1e-3)
+def loss_of(x): return (model(x) - x).square().mean()
+def descend(x): loss_of(x).backward(); optimizer.step(); optimizer.zero_grad()
+def rate(): return optimizer.param_groups[0]["lr"]
+def schedulers(): return [each for each in globals().values() if isinstance(each, LRScheduler)]
+def seen():
+    state = [(key if isinstance(key, str) else key.shape, entry) for key, entry in optimizer.state.items()]
+    groups = [{name: each for name, each in group.items() if name != "params"} for group in optimizer.param_groups]
+    steps = [(each.last_epoch, each.get_last_lr()) for each in schedulers() if hasattr(each, "last_epoch")]
+    return copy.deepcopy((model.state_dict(), [each.grad for each in model.parameters()], state, groups, steps, vars(run)))
+"""
+
+
+def script_matches_eager(setup, body, most):
+    def scenario(compile):
+        exec(f"{SCRIPT}{setup}\ndef step(x, restart):\n {body}", script := {"__name__": "script"})
+        step = compile(script["step"])
+        return [(copy.deepcopy(step(torch.randn(3, 2), call == 2)), script["seen"]()) for call in range(6)]
+
+    with warnings.catch_warnings(action="ignore"):
+        (step,) = assert_matches_eager(scenario, programs=None)
+    assert step.stats.compiled <= most
+
+
+SUBCLASS = """
+class Own(optim.AdamW):
+    {}
+optimizer = Own(model.parameters(), 0.1, eps=1e-3)
+"""
+# What is set up, the step's body, and the most programs that it may take. Half of those are for `restart`.
+STATES = {
+    "optimizer met first": ("", "loss_of(x).backward(); optimizer.step(); optimizer.zero_grad()", 2),
+    "groups met first": ("groups = optimizer.param_groups", "len(groups); descend(x)", 2),
+    "cleared after": ("", "descend(x); restart and optimizer.state.clear()", 4),
+    "cleared before": ("", "restart and optimizer.state.clear(); descend(x)", 4),
+    "cleared between": ("", "descend(x); optimizer.state.clear(); descend(x)", 4),
+    "entry popped": ("", "descend(x); return optimizer.state.pop(model.bias)", 4),
+    "entry emptied": ("", "descend(x); restart and optimizer.state[model.bias].clear()", 4),
+    "entry replaced": ("", "descend(x); optimizer.state[model.bias] = {}", 4),
+    "moment replaced": ("", "descend(x); optimizer.state[model.bias]['exp_avg'] = x[0] * 2", 4),
+    "state replaced": ("", "descend(x)\n if restart: optimizer.state = collections.defaultdict(dict)", 4),
+    "new state replaced": (
+        "optimizer = optim.RMSprop(model.parameters())",
+        "descend(x); optimizer.state = collections.defaultdict(dict)",
+        2,
+    ),
+    "own key": ("", "optimizer.state['n'] = optimizer.state.get('n', 0) + 1; descend(x)", 4),
+    "looked at": ("", "n = len(optimizer.state); descend(x); return n, len(optimizer.state)", 4),
+    "asked for": ("", "descend(x); return [each in optimizer.state for each in model.parameters()]", 4),
+    "looked at before a branch": ("", "n = len(optimizer.state); descend(x); return n if x.sum() < 99 else -1", 4),
+    "looked at by an alias": ("state = optimizer.state", "n = len(state); descend(x); return n, len(state)", 4),
+    "cleared by a later alias": ("state = optimizer.state\ndef drop(): state.clear()", "descend(x); drop()", 2),
+    "subclass": (SUBCLASS.format("pass"), "descend(x)", 2),
+    "subclass with its own state": (
+        SUBCLASS.format(
+            "def step(self):\n"
+            "        for p in (model.weight, model.bias): p.grad.mul_(2 if self.state.get(p) else 1)\n"
+            "        super().step()\n"
+            "        self.state[model.bias]['calls'] = self.state[model.bias].get('calls', 0) + 1"
+        ),
+        "descend(x)",
+        4,
+    ),
+    "subclass that makes other state": (
+        SUBCLASS.format(
+            "def _init_group(self, *lists):\n"
+            "        is_new, found = not self.state, super()._init_group(*lists)\n"
+            "        is_new and self.state[model.bias]['exp_avg_sq'].add_(1)\n"
+            "        return found"
+        ),
+        "descend(x)",
+        4,
+    ),
+    "closure": ("", "optimizer.zero_grad(); optimizer.step(lambda: loss_of(x).backward())", 4),
+    "nesterov": (
+        "optimizer = optim.SGD(model.parameters(), 0.1, 0.9, nesterov=True, foreach=True)",
+        "optimizer.zero_grad(); loss_of(x).backward(); optimizer.step()",
+        4,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_state_is_eagers(name):
+    script_matches_eager(*STATES[name])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", ["AdamW", "SGD", "Adagrad"])
+def test_a_fused_update_in_half_precision_is_exact(name, dtype):
+    def step(weight, optimizer, gradient):
+        weight.grad = gradient * 1e-4
+        optimizer.step()
+
+    def scenario(compile):
+        weight, compiled = torch.nn.Parameter(torch.randn(64, dtype=dtype) / 100), compile(step)
+        optimizer = getattr(optim, name)([weight], 0.01, weight_decay=0.1, fused=True)
+        for _ in range(4):
+            compiled(weight, optimizer, torch.randn(64, dtype=dtype))
+            optimizer.param_groups[0]["lr"] *= 0.9
+        return weight, optimizer.state_dict()["state"]
+
+    assert_matches_eager(scenario, programs=2, tolerance=0)
+
+
+OTHER = "other = optim.SGD([model.unused], 0.3)\n"
+BY_COUNT = "a = LambdaLR(optimizer, lambda _: 1 / (1 + run.count))"
+ORDERS = {
+    "two optimizers": (
+        OTHER + "a, b = ExponentialLR(optimizer, 0.5), CosineAnnealingLR(other, 8)",
+        "descend(x); a.step(); b.step(); a.step(); return rate(), b.get_last_lr(), other.param_groups[0]['lr']",
+    ),
+    "two on one optimizer": (
+        "a, b = ExponentialLR(optimizer, 0.5), StepLR(optimizer, 2, 0.9)",
+        "b.step(); descend(x); a.step(); descend(x); return a.get_last_lr(), b.get_last_lr()",
+    ),
+    "chained": (
+        "a = ChainedScheduler([ConstantLR(optimizer, 0.5, 3), ExponentialLR(optimizer, 0.9)])",
+        "descend(x); a.step(); return a.get_last_lr()",
+    ),
+    "counter changed before": (BY_COUNT, "descend(x); run.count += 1; a.step(); return rate()"),
+    "counter changed after": (BY_COUNT, "descend(x); a.step(); run.count += 1; return rate()"),
+    "counter changed around": (BY_COUNT, "run.count += 1; a.step(); descend(x); run.count += 2; a.step(); descend(x)"),
+    "counter changed and changed back": (BY_COUNT, "n = run.count; run.count = 5; a.step(); run.count = n; descend(x)"),
+    "global": ("n = 0; a = LambdaLR(optimizer, lambda _: 0.9**n)", "global n; n += 1; a.step(); n += 1; descend(x)"),
+    "growing list": (
+        "a = LambdaLR(optimizer, lambda _: 1 / (1 + sum(run.losses)))",
+        "run.losses.append(loss_of(x).item()); a.step(); descend(x); run.losses.append(1.0)",
+    ),
+    "tensor written before": (
+        "a = LambdaLR(optimizer, lambda _: 1 / (1 + run.tokens.item()))",
+        "run.tokens += x.numel(); a.step(); descend(x)",
+    ),
+    "rate set around": (
+        "a = ExponentialLR(optimizer, 0.5)",
+        "group = optimizer.param_groups[0]; group['lr'] *= 1.5; a.step(); descend(x); group['lr'] += 0.01",
+    ),
+    "rate in a tensor": (
+        "optimizer = optim.SGD(model.parameters(), torch.tensor(0.1)); a = ExponentialLR(optimizer, 0.5)",
+        "a.step(); descend(x); a.step(); descend(x); return a.get_last_lr()",
+    ),
+    "plateau": ("a = ReduceLROnPlateau(optimizer, patience=0)", "a.step(loss_of(x).item()); descend(x)"),
+    "own step": (
+        "class Own(ExponentialLR):\n"
+        "    def step(self):\n"
+        "        super().step()\n"
+        "        for group in self.optimizer.param_groups: group['weight_decay'] = self.last_epoch / 10\n"
+        "a = Own(optimizer, 0.5)",
+        "a.step(); descend(x); return a.get_last_lr()",
+    ),
+    "own formula": (
+        "class Own(LRScheduler):\n"
+        "    def get_lr(self): return [0.1 * np.cos(self.last_epoch / 9) / (1 + run.count) for _ in self.base_lrs]\n"
+        "import numpy as np; a = Own(optimizer)",
+        "run.count += 1; a.step(); descend(x)",
+    ),
+    "function with an effect": (
+        "def factor(n):\n    run.count += 1\n    return 1 / (1 + n)\na = LambdaLR(optimizer, factor)",
+        "a.step(); descend(x); return run.count",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ORDERS)
+def test_schedulers_step_in_eagers_order(name):
+    script_matches_eager(*ORDERS[name], most=4 if "effect" in name else 2)
+
+
+def test_a_scheduler_that_would_see_a_later_write_to_a_tensor_is_refused():
+    with pytest.raises(onerank.Error, match="scheduler may read a tensor that the step writes to afterwards"):
+        script_matches_eager(ORDERS["tensor written before"][0], "a.step(); run.tokens += 1", 2)
+
+
+def test_another_function_in_a_scheduler_is_another_program():
+    body = "run.count += 1; a.step(); descend(x)"
+    for setup in ("a = LambdaLR(optimizer, lambda _: 0.5)", BY_COUNT):
+        script_matches_eager(setup, body, 2)

@@ -67,10 +67,28 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
 
 def first_state(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> tuple[str, ...]:
     """The state that the Adam family creates, all zeros, in a parameter's first step. Empty for others."""
-    initialise: Any = getattr(type(optimizer), "_init_group", None)
-    if inspect.unwrap(initialise) is not inspect.unwrap(torch.optim.Adam._init_group):  # `torch.compile` wraps both
+    if class_that_makes_first_state(optimizer) is None:
         return ()
     return ("step", "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else []))
+
+
+def around_first_state(
+    overrides: Overrides, kind: type, context: Callable[[Any, dict[str, Any]], contextlib.AbstractContextManager[Any]]
+) -> None:
+    """`context(optimizer, group)` encloses the method in which optimizers of the Adam family use their state."""
+
+    def initialise(optimizer: Any, group: dict[str, Any], *lists: Any, **options: Any) -> Any:
+        with context(optimizer, group):
+            return original(optimizer, group, *lists, **options)
+
+    original = overrides.method(kind, "_init_group", initialise)
+
+
+def class_that_makes_first_state(optimizer: torch.optim.Optimizer) -> type | None:
+    """None unless it is of the Adam family."""
+    kind: Any = next((base for base in type(optimizer).__mro__ if "_init_group" in vars(base)), None)
+    stock = inspect.unwrap(torch.optim.Adam._init_group)  # `torch.compile` wraps both
+    return kind if kind and inspect.unwrap(kind._init_group) is stock else None
 
 
 def step_counter(group: dict[str, Any], parameter: torch.Tensor) -> torch.Tensor:
@@ -117,17 +135,26 @@ def around_total_norm(overrides: Overrides, context: Callable[[], contextlib.Abs
     original = overrides.method(clip_grad, "_get_total_norm", total_norm)
 
 
+def _is_as_defined(update: str, parameters: list[torch.Tensor], options: dict[str, Any]) -> bool:
+    if options.get("found_inf") is not None or options.get("grad_scale") is not None:
+        return False
+    if update.startswith("_fused"):  # it computes in single precision at least
+        return not any(each.dtype in (torch.float16, torch.bfloat16) for each in parameters)
+    return not options.get("nesterov")  # which adds the momentum to the gradients themselves
+
+
 def update_one_tensor_at_a_time(overrides: Overrides, run: Callable[..., None]) -> None:
     """Trace `foreach` and `fused` updates by their plain definitions; lowering does the fusing.
 
     `run(update, lists, options)` calls such a definition.
 
     On a GPU fused updates keep their kernels, and so do the foreach updates of Adam and SGD: there each launch counts.
+    So do those that differ from their plain definitions.
     """
 
     def plain_on_cpu(module: Any, name: str, plain: Callable[..., None]) -> None:
         def update(parameters: list[torch.Tensor], *args: Any, **kwargs: Any) -> None:
-            is_plain = all(each.is_cpu for each in parameters) and kwargs.get("found_inf") is None
+            is_plain = all(each.is_cpu for each in parameters) and _is_as_defined(name, parameters, kwargs)
             (plain if is_plain else stock)(parameters, *args, **kwargs)
 
         stock = overrides.method(module, name, update)

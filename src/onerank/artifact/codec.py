@@ -44,6 +44,7 @@ _TAGS: dict[type, str] = {
     sources.Settings: "settings",
     sources.Contents: "contents",
     sources.Length: "length",
+    sources.Item: "selected",
     sources.Gradients: "gradients",
     sources.MemoisedCall: "memoised",
     sources.LibraryNames: "library",

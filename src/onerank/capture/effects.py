@@ -2,23 +2,29 @@
 
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from onerank._torch import ambient, devices, modules
 from onerank._torch import tensors as torch_tensors
+from onerank.capture.effect_log import Change, EffectLog, Invocation, copy_of_data
 from onerank.capture.fakes import Fakes
-from onerank.capture.output import Deferred, invocation
+from onerank.capture.optimizers import OptimizerStates
 from onerank.capture.results import ResultDescriber
 from onerank.capture.snapshots import Snapshot
-from onerank.capture.write_only import WriteOnly
+from onerank.capture.write_only import Uses, WriteOnly, indexed_containers, write_only
 from onerank.errors import Refusal
 from onerank.program import results, sources
-from onerank.signature.holders import ABSENT, Fields, Items, items_of
+from onerank.signature.holders import ABSENT, Fields, Items, Selected, are_identical, attributes_if_any, items_of, put
 from onerank.signature.values import is_number
 
 _FIX = "That cannot be replayed on other ranks. Make the change outside the step, or keep it in a tensor."
+
+
+class _Place(NamedTuple):
+    path: str
+    table: results.Table
 
 
 class StateChange(Refusal):
@@ -30,25 +36,38 @@ class StateChange(Refusal):
 
 
 class Effects:
-    def __init__(self, fakes: Fakes, log: list[Deferred], read: Callable[[sources.Read], None]) -> None:
+    def __init__(self, fakes: Fakes, log: EffectLog, read: Callable[[sources.Read], None]) -> None:
         self._fakes, self._walk, self._log, self._read = fakes, fakes.signature, log, read
         self._device, self._ambient = devices.current_device(), ambient.ambient_state()
         self.was_read: str | None = None  # the path of a container that was taken to be only written
-        fakes.write_only = self._write_only
+        self._states = OptimizerStates(fakes, read)
+        fakes.write_only, fakes.on_optimizer = self._write_only, self._states.note
+        log.fakes, log.record_changes = fakes, self._record_so_far
 
     def _write_only(self, container: Any, path: str) -> WriteOnly:
+        walk, fakes = self._walk, self._fakes
+
         def on_read() -> None:
             self.was_read = self.was_read or path
 
         def on_write(*call: Any) -> None:
-            self._log.append(invocation(sources.Object(path), *call))
+            self._log.append(Invocation(sources.Object(path), *call))
 
         def length() -> Any:
             self._read(sources.Length(path))
-            return self._fakes.of(len(container), f"len({path})")
+            return fakes.of(len(container), f"len({path})")
 
-        is_lasting_list = type(container) is list and path not in self._walk.arguments.containers
-        return WriteOnly(type(container), on_write, on_read, length if is_lasting_list else None)
+        def item(key: torch.SymInt) -> Any:
+            source = fakes.recorder.symbols.source_of(key)
+            if not isinstance(source, sources.Number) or source.path in walk.sizes:
+                return ABSENT
+            if walk.indices.get(path, source.path) != source.path:  # two numbers may or may not select one item
+                return ABSENT
+            self._read(sources.Item(path, source.path))
+            return fakes.of(Selected(container, walk.numbers[source.path]).item, f"{path}[{source.path}]")
+
+        is_lasting_list = type(container) is list and path not in walk.arguments.containers
+        return write_only(type(container), Uses(on_write, on_read, item, length if is_lasting_list else None))
 
     def counters(self) -> set[str]:
         """The paths of the pinned numbers that the step replaces. The next call would need another program."""
@@ -64,11 +83,12 @@ class Effects:
         return found
 
     def grown(self) -> set[str]:
-        """The paths of the containers that the step changes, and may never read."""
-        places = self._places()
+        """The paths of the containers that the step may never read whole: it changes them, or selects one item."""
+        walk, places = self._walk, self._places()
         changed = (places.get(key) for key, each in self._fakes.snapshots.by_holder.items() if each.changes())
-        paths = (place[0] for place in changed if place and not place[1])
-        return {path for path in paths if path in self._walk.postponed_paths or path in self._fakes.arguments}
+        paths = {place.path for place in changed if place and not place.table}
+        candidates = {*walk.postponed_paths, *walk.arguments.containers}
+        return (paths & candidates) | indexed_containers(walk, candidates, self._fakes.fixed_numbers())
 
     def so_far(self) -> Any:
         """Equal at two moments unless the step has had an effect in between."""
@@ -80,8 +100,8 @@ class Effects:
         self._refuse_what_cannot_be_replayed()
         effects = list(self._tensor_effects(describer))
         effects += [results.MarkStepped(self._path(optimizer)) for optimizer in dict.fromkeys(stepped)]
+        self._record_all()
         effects += [each(describer) for each in self._log]
-        effects += self._container_effects(describer)
         self._log.clear()
         stepped.clear()
         return effects
@@ -89,6 +109,8 @@ class Effects:
     def _refuse_what_cannot_be_replayed(self) -> None:
         if path := next(iter(self._fakes.snapshots.changed_arrays()), None):
             raise StateChange(f"the array `{path}`", lambda again: path in again._fakes.snapshots.changed_arrays())
+        if path := next(iter(self._fakes.changed_objects()), None):
+            raise StateChange(f"the object `{path}`", lambda again: path in again._fakes.changed_objects())
         if name := next(filter(self._has_changed, self._ambient.keys() - {"loss_parallel"}), ""):
             raise StateChange(f"the {name} and leaves it changed", lambda again: again._has_changed(name))
         if self._device and devices.current_device() != self._device:
@@ -129,93 +151,80 @@ class Effects:
 
     # Containers.
 
-    def _container_effects(self, describer: ResultDescriber) -> Iterator[results.Effect]:
-        places, handled = self._places(), set()
-        for path, owner in list(self._walk.objects.items()):
-            if isinstance(owner, torch.optim.Optimizer) and "param_groups" in vars(owner):
-                handled |= {id(owner.state), *map(id, owner.state.values())}
-                yield from self._state_effects(path, owner, describer)
+    def _changed(self) -> Iterator[tuple[int, Snapshot, _Place | None, Items]]:
+        """Each container with writes that are not yet in the log, with its number."""
+        self._states.settle()
+        places = None
         for number, (key, snapshot) in enumerate(list(self._fakes.snapshots.by_holder.items())):
-            place = places.get(key)
-            owner = place and self._walk.objects[place[0]]
-            changes = (
-                []
-                if key in handled
-                else [pair for pair in snapshot.changes() if not _is_harmless(snapshot, *pair, owner)]
-            )
-            is_reordered = key not in handled and isinstance(snapshot.holder, dict) and snapshot.is_reordered()
-            if not changes and not is_reordered:
-                continue
-            if place is None or self._is_aliased_argument(owner, place[0]):
+            if writes := snapshot.unrecorded():
+                places = places or self._places()
+                owner = self._walk.objects[places[key].path] if key in places else None
+                if writes := [pair for pair in writes if not _is_harmless(snapshot, *pair, owner)]:
+                    yield number, snapshot, places.get(key), writes
+
+    def _record_all(self) -> None:
+        for number, snapshot, place, writes in self._changed():
+            if place is None:
                 raise StateChange(f"`{snapshot.path}`", lambda again, number=number: again._has_changes(number))  # type: ignore[misc]
-            yield self._change(snapshot, changes, is_reordered, *place, describer)
+            self._record(snapshot, place, writes if _has_keys(snapshot.holder) else items_of(snapshot.holder))
             snapshot.accept()
+
+    def _record_so_far(self) -> list[tuple[Any, Any]]:
+        """For an effect that may look at them. Returns the holder and the key of each change that it leaves for later.
+
+        A new container may still change, so the log gets a copy now, and the container itself at the end.
+        """
+        left: list[tuple[Any, Any]] = []
+        for _, snapshot, place, writes in self._changed():
+            holder, has_keys = snapshot.holder, _has_keys(snapshot.holder)
+            pairs = [(key, copy_of_data(each, self._fakes)) for key, each in (writes if has_keys else items_of(holder))]
+            copied = [(key, each) for key, each in pairs if each is not NotImplemented]
+            if place is None or (not has_keys and len(copied) < len(pairs)):
+                left += [(holder, key) for key, _ in writes]
+                continue
+            left += [(holder, key) for key, each in pairs if each is NotImplemented]
+            self._record(snapshot, place, copied)
+            snapshot.recorded = dict(snapshot.baseline) if has_keys else {}
+            for key, value in copied:
+                put(snapshot.recorded, key, value)
+        return left
+
+    def _record(self, snapshot: Snapshot, place: _Place, items: Items) -> None:
+        holder, before = snapshot.holder, snapshot.baseline
+        if place.table == modules.UNSAVED_BUFFERS:  # which no guard covers, so the rest of it may differ
+            added = [(each, None) for _, each in items if each not in before.values()]
+            self._log.append(Change(holder, *place, added))
+        elif type(holder) is list and are_identical(before.items(), items[: len(before)]):
+            added = [each for _, each in items[len(before) :]]  # a log's handler may add to the list too
+            self._log.append(Invocation(sources.Object(place.path), "extend", (added,), {}))
+        else:
+            self._log.append(Change(holder, *place, items, is_whole=not _has_keys(holder)))
 
     def _has_changes(self, number: int) -> bool:
         return any(each.changes() for each in list(self._fakes.snapshots.by_holder.values())[number : number + 1])
 
-    def _is_aliased_argument(self, container: Any, path: str) -> bool:
-        """The trace has one copy for each way that leads to it."""
-        same = [each for each, value in self._walk.arguments.containers.items() if value is container]
-        return bool(same) and len(same) + (self._walk.path_of(container) is not None) > 1
-
-    def _change(
-        self,
-        snapshot: Snapshot,
-        changes: Items,
-        is_reordered: bool,
-        path: str,
-        table: results.Table,
-        describer: ResultDescriber,
-    ) -> results.Effect:
-        def pairs(items: Items) -> tuple[tuple[results.Result, results.Result], ...]:
-            return tuple(
-                (
-                    describer.describe(key, path),
-                    describer.describe(value, f"`{path}[{key!r:.40}]`" if not table else f"`{path}.{key}`"),
-                )
-                for key, value in items
-            )
-
-        holder = snapshot.holder
-        if isinstance(holder, dict | Fields) and not is_reordered:
-            removed = tuple(describer.describe(key, path) for key, value in changes if value is ABSENT)
-            return results.Update(path, table, removed, pairs([pair for pair in changes if pair[1] is not ABSENT]))
-        if table == modules.UNSAVED_BUFFERS:  # which no guard covers, so the rest of it may differ
-            added = [each for each in holder if each not in snapshot.given.values()]
-            return results.Update(path, table, (), pairs([(each, None) for each in added]))
-        return results.Refill(path, table, pairs(items_of(holder)))
-
-    def _places(self) -> dict[int, tuple[str, results.Table]]:
+    def _places(self) -> dict[int, _Place]:
         """How any rank finds each container that the trace was given."""
-        fakes, places = self._fakes, dict[int, tuple[str, Any]]()
+        fakes, places = self._fakes, dict[int, _Place]()
         paths = {id(value): path for path, value in self._walk.objects.items()}
         for path, real in self._walk.objects.items():
-            if isinstance(real, torch.Tensor) or path in self._walk.unread:
+            if isinstance(real, torch.Tensor) or isinstance(fakes.copy_of(real), WriteOnly):
                 continue
-            given = fakes.arguments.get(path) if path in fakes.arguments else fakes.of(real)
-            places[id(given)] = path, ""
-            if not isinstance(real, type) and isinstance(table := getattr(given, "__dict__", None), dict):
-                places.setdefault(id(table), (path, "__dict__"))
-            if isinstance(real, torch.nn.Module):
-                names = vars(given).keys() & {*modules.REGISTRIES, modules.UNSAVED_BUFFERS}
-                places.update({id(vars(given)[name]): (path, name) for name in names})
+            given = fakes.of(real)
+            places[id(given)] = _Place(path, "")
+            if not isinstance(real, type) and (table := attributes_if_any(given)) is not None:
+                places.setdefault(id(table), _Place(path, "__dict__"))
+                if isinstance(real, torch.nn.Module):
+                    names: Any = table.keys() & {*modules.REGISTRIES, modules.UNSAVED_BUFFERS}
+                    places.update({id(table[name]): _Place(path, name) for name in names})
         for key, snapshot in fakes.snapshots.by_holder.items():
             if isinstance(snapshot.holder, Fields) and id(snapshot.holder.owner) in paths:
-                places[key] = paths[id(snapshot.holder.owner)], "fields"
+                places[key] = _Place(paths[id(snapshot.holder.owner)], "fields")
         return places
 
-    def _state_effects(self, path: str, optimizer: Any, describer: ResultDescriber) -> Iterator[results.Effect]:
-        for parameter, table in list(optimizer.state.items()):
-            snapshot = self._fakes.snapshots.by_holder.get(id(table))
-            for key, value in snapshot.changes() if snapshot else table.items():
-                where = f"`{path}.state[{key!r}]`"
-                if value is ABSENT:
-                    raise StateChange(f"{where} by deleting it")
-                yield results.SetOptimizerState(
-                    path, describer.describe(parameter, where), key, describer.describe(value, where)
-                )
-            self._fakes.snapshots.take(table, path, is_copy=True).accept()
+
+def _has_keys(holder: Any) -> bool:
+    return isinstance(holder, dict | Fields)
 
 
 def _is_harmless(snapshot: Snapshot, key: Any, value: Any, owner: Any) -> bool:

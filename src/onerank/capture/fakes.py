@@ -31,6 +31,7 @@ from onerank.capture.concurrency import Interception
 from onerank.capture.fake_tensors import FakeInput, fake_input
 from onerank.capture.recorder import Recorder
 from onerank.capture.snapshots import Snapshot, Snapshots, is_namespace
+from onerank.capture.write_only import WasRead, WriteOnly
 from onerank.errors import Refusal
 from onerank.program.sources import Contents, Read
 from onerank.signature import holders
@@ -38,8 +39,15 @@ from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature
 from onerank.signature.holders import attributes_of
 from onerank.signature.memoised import is_memoised
-from onerank.signature.tensors import FirstState
-from onerank.signature.values import VIEWS_OF_DICTS, behind_proxy, current_value, is_extended, is_number
+from onerank.signature.values import (
+    VIEWS_OF_DICTS,
+    behind_proxy,
+    class_name,
+    current_value,
+    is_extended,
+    is_number,
+    pickled_text,
+)
 
 T = TypeVar("T")
 
@@ -48,68 +56,65 @@ _STATEFUL = (collections.abc.Iterator, random.Random, np.random.Generator, np.ra
 
 
 class Forbidden:
-    """Stands for something that the step must not use."""
+    """Stands for something that the step may pass around, but not use."""
 
-    def __init__(self, refuse: Callable[[], Refusal]) -> None:
-        self._refuse = refuse
+    __slots__ = ("_kind", "_refuse")
 
-    def __getattr__(self, name: str) -> "Forbidden":
+    def __init__(self, kind: type, refuse: Callable[[], Refusal]) -> None:
+        object.__setattr__(self, "_kind", kind)
+        object.__setattr__(self, "_refuse", refuse)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._kind
+
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return self
+        raise self._refuse()
 
     def _use(self, *_: Any, **__: Any) -> Any:
         raise self._refuse()
 
-    __call__ = __iter__ = __next__ = __bool__ = __float__ = __neg__ = __format__ = _use
+    __call__ = __iter__ = __next__ = __bool__ = __len__ = __getitem__ = __setitem__ = __delitem__ = _use
+    __setattr__ = __delattr__ = __enter__ = __exit__ = __repr__ = __reduce_ex__ = __int__ = __float__ = __neg__ = _use
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __lt__ = __gt__ = _use
 
 
 class Fakes:
     on_noted: Callable[[Any, str], None]
     on_memoised_call: Callable[..., Any]
+    on_optimizer: Callable[[Any, str], None]
     write_only: Callable[[Any, str], Any]
     stand_ins: Sequence[Callable[[Any, str], Any]]  # each gives what a trace gets for a kind of object, or that object
 
     def __init__(self, signature: Signature, recorder: Recorder, overrides: Overrides) -> None:
-        self.signature, self.recorder, self._overrides = signature, recorder, overrides
+        self.signature, self.recorder, self.overrides = signature, recorder, overrides
         self.tensors: dict[str, FakeInput] = {}
         self.snapshots = Snapshots()
         self.interception = Interception(overrides, self.snapshots)
-        self.arguments: dict[str, Any] = {}  # the trace's copy of each list and dict among them
+        self._unpickled: dict[str, tuple[Any, str | None]] = {}  # copies, each with its state when it was made
         self._made: dict[int, Any] = {}  # by the id of what each stands for
         self._originals: dict[int, Any] = {}
         self._symbols: dict[str, Any] = {}
         self._entry_paths: dict[tuple[int, Any], str] = {}
         self._in_place = set(map(id, ambient.GLOBAL_HOOKS.values()))
+        self._filled: set[int] = set()
         self._handled: collections.Counter[int] = collections.Counter()
         overrides.callback(self.snapshots.restore)
 
     def call(self, fn: Callable[..., Any], arguments: Arguments, contents: Contents) -> Callable[[], Any]:
         """The call of `fn`, on fakes."""
-
-        def replacement(value: Any, path: str) -> Any:
-            is_copied = path not in walk.arguments.leaves and path not in walk.unread
-            return (
-                NotImplemented
-                if is_copied
-                else self._made.get(id(value))
-                if path in walk.unread
-                else self.of(value, path)
-            )
-
-        def copied(copy: Any, path: str) -> None:
-            if path in walk.arguments.containers:
-                self.arguments[path] = copy
-                self.snapshots.take(copy, path, is_copy=True)
-
         walk = self.signature
         with _outside_the_trace():
             walk.walk(fn, arguments)
             walk.read(contents)
-            self._catch_up(walk.arguments.leaves)
-            args, kwargs = arguments.rebuilt(replacement, copied)
-            return functools.partial(self.of(fn), *args, **kwargs)
+            try:
+                self._catch_up()
+                args, kwargs = arguments.rebuilt(self.of)
+                return functools.partial(self.of(fn), *args, **kwargs)
+            except WasRead:  # as by a view of it
+                return _raise_was_read
 
     def read(self, what: Read) -> None:
         with _outside_the_trace():
@@ -119,6 +124,10 @@ class Fakes:
     def copy_of(self, holder: T) -> T:
         return self._made.get(id(holder), holder)
 
+    def is_lasting(self, value: Any) -> bool:
+        """Whether it is, or stands for, something that the call has reached."""
+        return id(value) in self._originals or self.signature.path_of(value) is not None
+
     def snapshot_of(self, holder: Any) -> Snapshot | None:
         return self.snapshots.by_holder.get(id(self.copy_of(holder)))
 
@@ -127,9 +136,19 @@ class Fakes:
 
     def path_of(self, value: Any) -> str | None:
         """Where any rank finds the object that this stands for."""
-        path = self.signature.path_of(self.original(value))
-        path = path or next((each for each, copy in self.arguments.items() if copy is value), None)
+        real = self.original(value)
+        path = self.signature.path_of(real) or self.signature.states.get(id(real))
         return path if path in self.signature.objects else None
+
+    def fixed_numbers(self) -> list[int]:
+        """The values of the ints that are inputs, but which the step has needed as plain numbers."""
+        symbols, numbers = self.recorder.symbols, self.signature.numbers
+        ints = {path: each for path, each in self._symbols.items() if type(each) is torch.SymInt}
+        return [int(numbers[path]) for path, each in ints.items() if not symbols.source_of(each)]
+
+    def changed_objects(self) -> list[str]:
+        """Of those that can be seen only by pickling them."""
+        return [path for path, (twin, state) in self._unpickled.items() if pickled_text(twin) != state]
 
     def of(self, value: Any, path: str = "") -> Any:
         """Only a number or a tuple needs its path."""
@@ -137,8 +156,8 @@ class Fakes:
             return self._made[id(value)]
         if (referent := behind_proxy(value)) is not value:
             return self.of(referent, path)
-        if id(value) in self._overrides.switches:  # imported by name
-            return self._overrides.switches[id(value)]
+        if id(value) in self.overrides.switches:  # imported by name
+            return self.overrides.switches[id(value)]
         if is_number(value):
             return self._number(value, path)
         if isinstance(value, tuple | frozenset):
@@ -147,10 +166,19 @@ class Fakes:
                 return value
             return tuple.__new__(cast(Any, type(value)), items) if hasattr(value, "_fields") else type(value)(items)
         if isinstance(value, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
-            return value if (owner := self.of(value.__self__)) is value.__self__ else getattr(owner, value.__name__)
+            return self._method(value)
         if (first := self.signature.path_of(value)) is None:
             return value
         return self._stands_for(value, self._rebuilt(value, first))
+
+    def _method(self, method: Any) -> Any:
+        if (owner := self.of(method.__self__)) is method.__self__:
+            return method
+        if type(owner) is Forbidden:
+            return owner
+        if isinstance(method, types.MethodType):  # which its owner may not have under that name
+            return types.MethodType(method.__func__, owner)
+        return getattr(owner, method.__name__)
 
     def _number(self, value: float, path: str) -> Any:
         if path not in self.signature.varying or path not in self.signature.numbers or not math.isfinite(value):
@@ -188,7 +216,14 @@ class Fakes:
             return functools.wraps(value)(lambda *args, **kwargs: self.on_memoised_call(value, path, args, kwargs))
         if isinstance(value, _STATEFUL) and not isinstance(value, io.IOBase):
             problem = f"the step draws from `{path}`, but its body runs only once. Pass the drawn value as an argument."
-            return Forbidden(lambda: self.recorder.refuse(problem))
+            return Forbidden(type(value), lambda: self.recorder.refuse(problem))
+        if path in self.signature.opaque:
+            problem = f"the step uses `{path}`, a {class_name(type(value))}, which onerank cannot watch."
+            return Forbidden(type(value), lambda: self.recorder.refuse(f"{problem} Use it outside the step."))
+        if path in self.signature.pickled and type(value).__hash__ in (None, object.__hash__):  # else it never changes
+            holders.attributes_if_any(twin := copy.deepcopy(value))  # which may make its `__dict__`, and so its state
+            self._unpickled[path] = twin, pickled_text(twin)
+            return twin
         return functools.reduce(lambda found, stand_in: stand_in(found, path), self.stand_ins, value)
 
     def _stands_for(self, real: Any, fake: T) -> T:
@@ -200,22 +235,27 @@ class Fakes:
         start, self._handled[id(found)] = self._handled[id(found)], len(found)
         return list(itertools.islice(found, start, None)) if start < len(found) else []
 
-    def _catch_up(self, leaves: Collection[str] = ()) -> None:
+    def _catch_up(self) -> None:
         """First make every fake and every copy, and then fill them, since they may refer to one another."""
         walk = self.signature
         objects = {path: walk.objects[path] for path in self._new(walk.objects)}
         containers, tensors, noted = self._new(walk.containers), self._new(walk.infos), self._new(walk.noted)
+        for path in self._new(walk.argument_containers):
+            if path not in walk.unread:
+                containers.append((holder := walk.objects[path], path))
+                self._entry_paths |= {(id(holder), key): f"{path}[{key!r}]" for key, _ in holders.items_of(holder)}
         self._entry_paths.update(
             {(id(walk.homes[path].holder), walk.homes[path].key): path for path in self._new(walk.homes)}
         )
         for path in self._new(walk.numbers):  # so that symbols are numbered in the walk's order
-            if path in leaves or path in walk.homes:
+            if path in walk.arguments.leaves or path in walk.homes:
                 self._number(walk.numbers[path], path)
         for path in tensors:
             self.tensors[path] = fake_input(self.recorder, walk, path)
             self._stands_for(walk.objects[path], self.tensors[path].tensor)
         for path, value in objects.items():
             self._prepare(value, path, path in noted)
+        containers = [pair for pair in containers if not isinstance(self.copy_of(pair[0]), WriteOnly)]
         snapshots = [(holder, self._copy(holder, path)) for holder, path in containers]
 
         for holder, snapshot in snapshots:
@@ -230,8 +270,10 @@ class Fakes:
             self._complete(value, path)
         if walk.has_gradients:
             self._give_gradients()
+        for path in self._new(walk.optimizers):
+            self.on_optimizer(walk.objects[path], path)
         for path in self._new(walk.units):
-            walk.units[path].keep_switches(self._overrides)
+            walk.units[path].keep_switches(self.overrides)
         for path in noted:
             if self.of(walk.objects[path]) is walk.objects[path]:
                 self.on_noted(walk.objects[path], path)
@@ -248,7 +290,8 @@ class Fakes:
         if path in self.signature.unread:
             self._stands_for(value, self.write_only(value, path))
         elif isinstance(value, types.SimpleNamespace):  # whose `__dict__` cannot be replaced
-            twin = self._stands_for(value, copy.copy(value))
+            twin = self._stands_for(value, types.SimpleNamespace.__new__(type(value)))
+            attributes_of(twin).update(attributes_of(value))
             self.snapshots.take(self._stands_for(vars(value), vars(twin)), path, is_copy=True)
         elif isinstance(value, np.ndarray | bytearray | array.array | memoryview):
             self.snapshots.take_array(value, path)
@@ -278,27 +321,30 @@ class Fakes:
             yield self.of(key), self.of(value, self._entry_paths.get((id(holder), key), ""))
 
     def _fill(self, holder: Any, snapshot: Snapshot) -> None:
+        """The walk may come to a container by a second path, once the step has changed the copy."""
+        if id(holder) in self._filled:
+            return
+        self._filled.add(id(holder))
         pairs = list(zip(holders.items_of(holder), self._items_of(holder)))
         if isinstance(holder, set) or any(old[0] is not new[0] for old, new in pairs if isinstance(holder, dict)):
             holders.refill(snapshot.holder, [new for _, new in pairs])
             return snapshot.accept()
+        now = dict(holders.items_of(snapshot.holder))
         for (key, old), (_, new) in pairs:
-            if new is not old:
+            if new is not old and (snapshot.holder is holder or now.get(key) is old):
                 snapshot.put(key, new)
 
     def _complete(self, value: Any, path: str) -> None:
         if isinstance(value, torch.Tensor):
             self.tensors[path].take_attributes(value, path, self.of)
-        elif isinstance(value, FirstState):
-            state = self.snapshots.take(value.optimizer.state, path)
-            parameter = self.of(value.parameter)
-            if parameter not in state.holder:
-                state.put(parameter, {})
-            self.snapshots.take(state.holder[parameter], state.path, is_copy=True).put(value.name, self.of(value))
         elif isinstance(value, contextvars.ContextVar) and (new := self.of(current_value(value))) is not current_value(
             value
         ):
-            self._overrides.callback(value.reset, value.set(new))
+            self.overrides.callback(value.reset, value.set(new))
+
+
+def _raise_was_read() -> None:
+    raise WasRead
 
 
 @contextlib.contextmanager

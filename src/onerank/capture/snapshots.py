@@ -19,23 +19,40 @@ class Snapshot:
     real: dict[Any, Any] | None  # None if the holder is the trace's own copy
     given: dict[Any, Any]
     is_steps: Callable[[Any], bool]  # whether a change of this entry is the step's, and not another thread's
+    recorded: dict[Any, Any] | None = None  # what it holds once the effects so far are replayed, if not `given`
 
     def changes(self) -> Items:
-        found = holders.changes(list(self.given.items()), holders.items_of(self.holder))
-        return [(key, value) for key, value in found if self.is_steps(key)]
+        return self._steps_own(holders.changes(list(self.given.items()), holders.items_of(self.holder)))
 
-    def is_reordered(self) -> bool:
-        """Whether the changes, made one by one, would leave a dict in another order."""
-        now = dict(holders.items_of(self.holder))
-        return not self._is_shared and list(now) != [key for key in {**self.given, **now} if key in now]
+    @property
+    def baseline(self) -> dict[Any, Any]:
+        return self.given if self.recorded is None else self.recorded
+
+    def unrecorded(self) -> Items:
+        """The writes that lead from `baseline` to what it holds now. A key that has moved is first removed."""
+        before, now = self.baseline, holders.items_of(self.holder)
+        if holders.are_identical(before.items(), now):
+            return []
+        changes = self._steps_own(holders.changes(list(before.items()), now))
+        if self._is_shared or not isinstance(self.holder, dict):
+            return changes
+        positions, last, at = {key: position for position, key in enumerate(before)}, -1, 0
+        while at < len(now) and positions.get(now[at][0], -1) > last:
+            last, at = positions[now[at][0]], at + 1
+        added = dict(now[at:])
+        removed = [(key, ABSENT) for key in added if key in before]
+        return [*removed, *(pair for pair in changes if pair[0] not in added), *added.items()]
+
+    def _steps_own(self, changes: Items) -> Items:
+        return [(key, value) for key, value in changes if self.is_steps(key)]
 
     def put(self, key: Any, value: Any) -> None:
         """Make a change that is not the step's."""
         holders.put(self.holder, key, value)
-        self.given[key] = value
+        self.given[key] = self.baseline[key] = value
 
     def accept(self) -> None:
-        self.given = dict(holders.items_of(self.holder))
+        self.given, self.recorded = dict(holders.items_of(self.holder)), None
 
     def restore(self) -> Items:
         """Returns the entries that it has overwritten."""
@@ -44,7 +61,7 @@ class Snapshot:
         now = dict(holders.items_of(self.holder))
         changed = holders.changes(list(now.items()), list(self.real.items()))
         if not self._is_shared:
-            if changed or list(now) != list(self.real):
+            if not holders.are_identical(now.items(), self.real.items()):
                 holders.refill(self.holder, list(self.real.items()))
             return list(now.items())
         # A module's globals must never be empty, even briefly.

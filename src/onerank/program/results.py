@@ -197,6 +197,8 @@ class SetLayout:
 
 @record
 class SetOptimizerState:
+    """Of format versions 1 and 2."""
+
     path: str
     parameter: Result
     name: str | int
@@ -275,7 +277,7 @@ class Caller:
 class Log:
     logger: Result
     level: int
-    arguments: Result  # the message, its arguments, and `extra`
+    arguments: Result  # the message, its arguments, `extra`, and pairs of a tensor in those and its `grad_fn`'s name
     caller: Caller
 
 

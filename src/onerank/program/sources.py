@@ -237,6 +237,7 @@ class ShardingRules:
 Read = (
     Contents
     | Length
+    | Item
     | OperatorRules
     | ShardingRules
     | Gradients

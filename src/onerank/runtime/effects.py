@@ -3,12 +3,15 @@
 import logging
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any, assert_never
+
+import torch
 
 from onerank._torch import modules
 from onerank._torch import tensors as torch_tensors
 from onerank.program import results
-from onerank.runtime.results import ResultBuilder
+from onerank.runtime.results import ResultBuilder, _shown_as
 from onerank.signature import holders
 
 
@@ -29,11 +32,11 @@ def replay(effect: results.Effect, builder: ResultBuilder) -> None:
             objects[path].step(*args, **kwargs)
         case results.Update(path, table, removed, items):
             _update(
-                _holder(objects[path], table),
+                holders.holder_of(objects[path], table),
                 [*((build(key), holders.ABSENT) for key in removed), *_pairs(items, builder)],
             )
         case results.Refill(path, table, items):
-            holders.refill(_holder(objects[path], table), _pairs(items, builder))
+            holders.refill(holders.holder_of(objects[path], table), _pairs(items, builder))
         case results.Invoke(owner, method, arguments):
             args, kwargs = build(arguments)
             getattr(build(owner), method)(*args, **kwargs)
@@ -56,12 +59,6 @@ def _pairs(items: tuple[tuple[results.Result, results.Result], ...], builder: Re
     return [(builder.build(key), builder.build(value)) for key, value in items]
 
 
-def _holder(owner: Any, table: results.Table) -> Any:
-    if table in ("", "fields"):
-        return holders.Fields(owner, ()) if table else owner
-    return holders.attributes_of(owner) if table == "__dict__" else holders.attributes_of(owner)[table]
-
-
 def _update(holder: Any, items: holders.Items) -> None:
     for key, value in items:
         holder.add(key) if isinstance(holder, set) else holders.put(holder, key, value)
@@ -76,11 +73,30 @@ def _file(caller: results.Caller) -> str:
 
 
 def _log(
-    logger: logging.Logger, level: int, caller: results.Caller, message: str, args: tuple[Any, ...], extra: Any
+    logger: logging.Logger,
+    level: int,
+    caller: results.Caller,
+    message: Any,
+    args: tuple[Any, ...],
+    extra: Any,
+    histories: Sequence[tuple[torch.Tensor, str]] = (),
 ) -> None:
-    if logger.isEnabledFor(level):
-        logger.handle(
-            logger.makeRecord(
-                logger.name, level, _file(caller), caller.line, message, args, None, caller.function, extra
-            )
-        )
+    if not logger.isEnabledFor(level):
+        return
+    if histories:
+        shown = {id(tensor): _with_grad_fn(tensor, name) for tensor, name in histories}
+        message, args, extra = _replaced((message, args, extra), shown)
+    logger.handle(
+        logger.makeRecord(logger.name, level, _file(caller), caller.line, message, args, None, caller.function, extra)
+    )
+
+
+def _with_grad_fn(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    with torch.enable_grad():
+        return _shown_as(name).apply(tensor, [tensor.detach()], "")
+
+
+def _replaced(value: Any, replacements: dict[int, Any]) -> Any:
+    if type(value) in (list, tuple, dict):
+        return type(value)(_replaced(each, replacements) for each in (value.items() if type(value) is dict else value))
+    return replacements.get(id(value), value)

@@ -14,18 +14,20 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import LRScheduler
 
 from onerank._torch import ambient, autograd, ddp, devices, flags, fsdp, meshes, modules
 from onerank._torch import tensors as torch_tensors
 from onerank.errors import Refusal
 from onerank.program import sources
-from onerank.program.program import VERSION
+from onerank.program.program import VERSION, digest
 from onerank.signature import code, memoised, operators
 from onerank.signature.arguments import Arguments, Flattened
-from onerank.signature.holders import Fields, Measured
+from onerank.signature.holders import ABSENT, Fields, Measured, Selected, Slot
+from onerank.signature.reach import scheduler_reach
 from onerank.signature.tensors import ALL, Dims, FirstState, TensorInfo, describe
 from onerank.signature.topology import Topology, world_size
-from onerank.signature.values import indexed_device, is_number, script_text
+from onerank.signature.values import indexed_device, is_number, plain_text, script_text
 from onerank.signature.walk import Walk, is_left_out_of_key
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
@@ -39,6 +41,9 @@ class Signature(Walk):
         self.dynamic = dict(marked or {})  # of each tensor, the dimensions whose sizes are numbers
         self.topology = Topology()
         self.arguments = Flattened()
+        self.argument_containers: list[str] = []  # their paths, in the order in which they were met
+        self.indices: dict[str, str] = {}  # for a container of which one item is read, the path of its index
+        self.selected: list[Slot] = []  # those items, unless they are among the arguments
         self.varying: set[str] = set()  # numbers that are expected to change
         self.sizes: set[str] = set()  # the numbers that are sizes or strides
         self.infos: dict[str, TensorInfo] = {}
@@ -49,6 +54,9 @@ class Signature(Walk):
         self.device: torch.device | None = None
         self.named_devices: dict[str, torch.device] = {}  # values such as "cuda:1", whose facts leave out the index
         self.units: dict[str, fsdp.Unit] = {}
+        self.optimizers: list[str] = []  # the paths of those that have groups and state of their own
+        self.states: dict[int, str] = {}  # the paths of their states, by id
+        self._state_keys: dict[str, str] = {}  # of those whose state has been visited
         self._storages: dict[int, str] = {}
         self._infos_with_accumulators = 0
         self._given: list[Arguments] = []
@@ -77,12 +85,19 @@ class Signature(Walk):
                     self._entry(Fields(Measured(self.objects[path]), ()), "length", len(self.objects[path]), name)
             case sources.OperatorRules() | sources.ShardingRules():
                 operators.read_rules(self, what)
+            case sources.Item(path, index):
+                if path in self.unread and path in self.objects and index in self.numbers:
+                    self._item(path, index)
             case sources.Gradients():
                 self._gradients()
             case sources.MemoisedCall():
                 self._memoised_call(what)
+            case sources.Attribute(path, "state") if path in self._state_keys:
+                self.notes[f"the keys of {path}.state"] = self._state_keys[path]
             case _:
                 super().read(what)
+        if not self._depth:
+            self._states()
         if self.has_gradients and not self.is_legacy:
             self._accumulators()
 
@@ -103,12 +118,13 @@ class Signature(Walk):
         module = self.name_of_namespace(body.__globals__) if isinstance(body, types.FunctionType) else None
         if module and not code.is_library(module):
             for name in code.global_names(body.__code__):
-                self.read(sources.Global(module, name))
+                super().read(sources.Global(module, name))
         for name, table in ambient.GLOBAL_HOOKS.items():
             self._hooks(table, name)
         self.visit(tuple(meshes.entered_meshes()), "entered meshes")
         if modes := ambient.function_modes():
             self.visit(modes, "function modes")
+        self._states()
 
     def _arguments(self, flat: Flattened, suffix: str = "") -> None:
         """Visit those that are not yet visited."""
@@ -117,6 +133,12 @@ class Signature(Walk):
             {path + suffix: text for path, text in flat.structure.items() if known.structure.get(path) != text}
         )
         self.objects.update(flat.containers)
+        for path, container in flat.containers.items() if self.version >= 3 else ():
+            if path not in known.containers:
+                self.argument_containers.append(path)
+                if (first := self._paths.setdefault(id(container), path)) != path:
+                    self.notes[f"{path} itself"] = f"the same object as {first}"
+                    self.revisited.update((first, path))
         leaves = {path: leaf for path, leaf in flat.leaves.items() if path not in known.leaves}
         self.varying.update(path for path, leaf in leaves.items() if isinstance(leaf, float))
         # Optimizers go last, so that each parameter is named by its place in a module.
@@ -124,6 +146,19 @@ class Signature(Walk):
             leaves, key=lambda path: not self.is_legacy and isinstance(leaves[path], torch.optim.Optimizer)
         ):
             self.visit(leaves[path], path)
+
+    def _item(self, path: str, index: str) -> None:
+        """It is named by the number's path, so that equal blocks which each have their own item share a program."""
+        self.indices[path], name = index, f"{path}[{index}]"
+        holder = Fields(Selected(self.objects[path], self.numbers[index]), ("item",))
+        if (value := holder.get("item")) is ABSENT:
+            self.notes[name] = "absent"
+        elif path in self.arguments.containers:
+            (flat := self.arguments.copy()).add(value, name, lambda _, path: path in self.unread)
+            self._arguments(flat)
+        else:
+            self.selected.append(Slot(holder, "item", name))
+            self._entry(holder, "item", value, name)
 
     def _settings_of_kernels(self) -> None:
         self.probes += [flags.kernel_flags, devices.current_device]
@@ -207,6 +242,8 @@ class Signature(Walk):
     def _object(self, value: Any, path: str) -> None:
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
+        if self.version >= 3 and isinstance(value, LRScheduler):  # what capture decides about it rests on this code
+            self.notes[f"the functions of {path}"] = f"with hash {scheduler_reach(value).code_hash()}"
         if not isinstance(value, torch.nn.Module | torch.optim.Optimizer):
             return super()._object(value, path)
         self.notes[path] = self._class(type(value))
@@ -372,8 +409,46 @@ class Signature(Walk):
             cycled = ("['momentum']", "['betas'][0]") if "max_momentum" in group else ()
             self.varying.update(home + each for each in (*(f"[{rate!r}]" for rate in _RATES), *cycled))
             self._settings(group, home)
-            for parameter in group["params"]:
+            for parameter in group["params"] if self.version < 3 else ():
                 self._state(optimizer, group, parameter, f"{path}.state[{self.path_of(parameter)}]")
+        if self.version >= 3:
+            self.optimizers.append(path)
+            self.objects[f"{path}.state"] = optimizer.state
+            self.states.setdefault(id(optimizer.state), f"{path}.state")
+
+    def _states(self) -> None:
+        """They come last, so that a parameter is named by its place in a module wherever the walk has met one."""
+        while len(self._state_keys) < len(self.optimizers):
+            path = self.optimizers[len(self._state_keys)]
+            self._state_keys[path] = ""
+            with self._fixed_sizes():
+                self._state_keys[path] = self._whole_state(self.objects[path], path)
+
+    def _whole_state(self, optimizer: Any, path: str) -> str:
+        """Returns which keys it has. That is a fact only for a step that looks at the state itself."""
+        names: dict[int, str] = {}
+
+        def name(key: Any) -> str:
+            if (found := plain_text(key) or self.path_of(key)) is None:
+                self.visit(key, found := f"{path} parameter {len(names)}")
+            return names.setdefault(id(key), f"{path}.state[{found}]")
+
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if id(parameter) not in names and parameter not in optimizer.state:
+                    self._state(optimizer, group, parameter, name(parameter))
+                elif id(parameter) not in names:
+                    self._state_entry(optimizer.state, parameter, name(parameter))
+        for key in optimizer.state:
+            if id(key) not in names:
+                self._state_entry(optimizer.state, key, name(key))
+        return f"{len(optimizer.state)} with hash {digest([names[id(key)] for key in optimizer.state])}"
+
+    def _state_entry(self, state: dict[Any, Any], key: Any, path: str) -> None:
+        if type(value := state[key]) is dict and value and all(type(name) is str for name in value):
+            self._settings(value, path)
+        else:
+            self._entry(state, key, value, path)
 
     def _settings(self, table: dict[str, Any], path: str) -> None:
         if self._paths.setdefault(id(table), path) != path:

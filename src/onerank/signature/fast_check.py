@@ -14,6 +14,7 @@ from onerank._torch import ambient, autograd, meshes
 from onerank._torch import tensors as torch_tensors
 from onerank.signature.arguments import Arguments, Flattened
 from onerank.signature.call import Signature
+from onerank.signature.holders import Selected
 from onerank.signature.tensors import describe
 from onerank.signature.topology import mesh_identity
 from onerank.signature.values import indexed_device, is_number, plain_text
@@ -47,6 +48,14 @@ class FastCheck:
         homes = [signature.tensor_homes[path] for path in replaced if path in fresh]
         self._tensors, self._containers = TensorWatch(kept), ContainerWatch(signature, varying, homes, tables)
         self._accumulators = signature.accumulators  # a node that nothing holds would be made anew, unwatched
+        self._indices = signature.indices
+        self._lasting = {*map(id, self.objects.values()), *(id(holder) for holder, _ in signature.containers)}
+        self._tied = {
+            path: each
+            for path, each in arguments.containers.items()
+            if path in signature.revisited or id(each) in self._lasting
+        }
+        self._lasting.update(map(id, self._tied.values()))
         self.stale = False
 
     def match(self, arguments: Arguments) -> tuple[dict[str, Any], dict[str, Any]] | None:
@@ -55,17 +64,39 @@ class FastCheck:
         numbers: dict[str, Any] = {}
         if _ambient() != self._ambient or autograd.is_transforming():
             return None
-        flat = arguments.flattened(lambda _, path: path in self._unread)
-        if not self._take_arguments(flat, tensors, numbers):
+        flat = arguments.flattened(self._is_unread)
+        if not self._indices and not self._take_arguments(flat, tensors, numbers):
             return None
         self.stale = not (self._containers.unchanged() and self._tensors.unchanged())
-        tensors |= {} if self.stale else {path: get() for path, get in self._containers.tensors.items()}
+        if self.stale or (self._indices and not (self._select(flat) and self._take_arguments(flat, tensors, numbers))):
+            return None
+        tensors |= {path: get() for path, get in self._containers.tensors.items()}
         if not all(isinstance(each, torch.Tensor) for each in tensors.values()):
             return None
-        if self.stale or not self._take_gradients(tensors) or not self._check_fresh(tensors, numbers):
+        if not self._take_gradients(tensors) or not self._check_fresh(tensors, numbers):
             return None
         stored = all(self._take_number(path, get(), numbers) for path, get in self._containers.numbers.items())
         return (tensors | flat.containers, numbers) if stored else None
+
+    def _is_unread(self, _: Any, path: str) -> bool:
+        return path in self._unread
+
+    def _select(self, arguments: Flattened) -> bool:
+        """Add the items that numbers select among the arguments. Elsewhere they must select what they did."""
+        for path, index in self._indices.items():
+            get = self._containers.numbers.get(index)
+            key = get() if get else arguments.leaves.get(index, self._numbers[index])
+            if type(key) is not int or (path not in arguments.containers and key != self._numbers[index]):
+                return False
+            if path in arguments.containers:
+                arguments.add(Selected(arguments.containers[path], key).item, f"{path}[{index}]", self._is_unread)
+        return True
+
+    def _are_tied_alike(self, containers: dict[str, Any]) -> bool:
+        """Whether each list and dict among the arguments is reached by the same other paths as before, if by any."""
+        free = [id(each) for path, each in containers.items() if path not in self._tied]
+        are_same = all(containers[path] is each for path, each in self._tied.items())
+        return are_same and len(set(free)) == len(free) and self._lasting.isdisjoint(free)
 
     def _take_number(self, path: str, value: Any, numbers: dict[str, Any]) -> bool:
         kind = type(self._numbers[path])
@@ -75,6 +106,8 @@ class FastCheck:
 
     def _take_arguments(self, arguments: Flattened, tensors: dict[str, Any], numbers: dict[str, Any]) -> bool:
         if arguments.structure != self._structure or arguments.leaves.keys() != self._leaves.keys():
+            return False
+        if arguments.containers and not self._are_tied_alike(arguments.containers):
             return False
         for path, leaf in arguments.leaves.items():
             before = self._leaves[path]

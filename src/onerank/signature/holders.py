@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 
@@ -41,6 +42,23 @@ class Measured:
         return len(self.container)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Selected:
+    """Shows one item of a list or a dict as an attribute."""
+
+    container: Any
+    key: Any
+
+    @property
+    def item(self) -> Any:
+        if isinstance(self.container, dict):
+            return dict.get(self.container, self.key, ABSENT)
+        try:
+            return self.container[self.key]
+        except (IndexError, TypeError):
+            return ABSENT
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Slot:
     """One entry of a container."""
@@ -58,6 +76,14 @@ class Slot:
 def attributes_of(owner: Any) -> dict[str, Any]:
     """`vars(owner)`, without running any of the owner's code."""
     return object.__getattribute__(owner, "__dict__")
+
+
+def attributes_if_any(owner: Any) -> dict[str, Any] | None:
+    try:
+        table = attributes_of(owner)
+    except AttributeError:
+        return None
+    return table if isinstance(table, dict) else None
 
 
 def _plain_type(mapping: dict[Any, Any]) -> Any:
@@ -98,6 +124,23 @@ def refill(holder: Any, items: Items) -> None:
     else:
         holder.clear()
         (holder.update if isinstance(holder, set) else holder.extend)(value for _, value in items)
+
+
+def are_identical(one: Collection[tuple[Any, Any]], other: Collection[tuple[Any, Any]]) -> bool:
+    """Whether they have the same keys in the same order, and the very same values."""
+    if len(one) != len(other):
+        return False
+    for (key, value), (other_key, other_value) in zip(one, other):
+        if value is not other_value or (key is not other_key and not (type(key) is int and key == other_key)):
+            return False
+    return True
+
+
+def holder_of(owner: Any, table: str) -> Any:
+    """Where an object keeps its entries, by the name that an effect has for that."""
+    if table in ("", "fields"):
+        return Fields(owner, ()) if table else owner
+    return attributes_of(owner) if table == "__dict__" else attributes_of(owner)[table]
 
 
 def changes(before: Items, now: Items) -> Items:

@@ -87,6 +87,7 @@ class Walk:
         self.instances: list[Any] = []  # whose class and `__dict__` may be swapped
         self.noted: list[str] = []  # the paths of what counts only as far as it is read
         self.opaque: set[str] = set()  # the paths of objects whose insides cannot be seen
+        self.pickled: set[str] = set()  # of those whose insides can be seen only by pickling them
         self.strings: set[str] = set()
         self.hashed: set[types.CodeType] = set()
         self._paths: dict[int, str] = {}
@@ -455,6 +456,7 @@ class Walk:
         elif pickled_text(value) is None:
             self.opaque.add(path)
         else:
+            self.pickled.add(path)
             self._probe(f"{path} state", lambda: pickled_text(value) or "unknown")
 
     def _subclass_attributes(self, value: Any, path: str) -> None:

@@ -66,7 +66,7 @@ class ContainerWatch:
         self.tensors = {slot.path: _getter(slot.holder, slot.key) for slot in replaced}
         inputs = {(id(slot.holder), slot.key) for slot in (*homes, *replaced)}
         with_inputs = {holder for holder, _ in inputs}
-        lookups = [(slot.holder, slot.key) for slot in signature.lookups]
+        lookups = [(slot.holder, slot.key) for slot in (*signature.lookups, *signature.selected)]
         dicts, others, self._probes = [], [], list(signature.probes)
         for holder in (*(holder for holder, _ in signature.containers), *more):
             if isinstance(holder, Fields):

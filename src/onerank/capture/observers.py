@@ -1,0 +1,55 @@
+"""Some effects run the user's code when they are replayed. That code must find the state as it was at their turn."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from onerank._torch import symbols as symbolic
+from onerank._torch.tensors import local_of
+from onerank.capture.effect_log import EffectLog
+from onerank.capture.fakes import Fakes
+from onerank.errors import Refusal
+from onerank.signature.code import user_line
+from onerank.signature.reach import Reach
+
+
+def current_in(fakes: Fakes) -> Callable[[Any], Any]:
+    """Gives the copy or the fake tensor that the trace has for an object, and otherwise the object."""
+
+    def current(value: Any) -> Any:
+        real = fakes.original(value)
+        given = fakes.copy_of(real)
+        is_copy = type(given) is type(real) or issubclass(type(given), torch.Tensor)
+        return given if is_copy else real
+
+    return current
+
+
+class Observation:
+    """Changes to Python state are replayed in order. Writes to tensors have all been made by then."""
+
+    def __init__(self, log: EffectLog, reach: Reach, who: str, ignored: Collection[Any] = ()) -> None:
+        fakes = log.fakes
+        self._fakes, self._recorder, self._who, self._line = fakes, fakes.recorder, who, user_line(quote=True)
+        self._tensors = [each for each in reach.tensors if id(each) not in set(map(id, ignored))]
+        self._start = len(self._recorder.ops)
+        if any(reach.includes(*each) for each in log.record_changes()):
+            raise self._recorder.refuse(
+                f"{who} may read an object that the step has just stored. Store numbers and tensors, or do this "
+                "outside the step."
+            )
+
+    def tensors(self) -> list[torch.Tensor]:
+        """The local ones that the trace knows by now."""
+        found = (local_of(self._fakes.copy_of(each)) for each in self._tensors)
+        return list(filter(symbolic.is_fake, found))
+
+    def check(self) -> None:
+        """When the trace has ended."""
+        bases = {self._recorder.value(each).base for each in self.tensors()}
+        if bases and any(each.base in bases for op in self._recorder.ops[self._start :] for each in op.written):
+            raise Refusal(
+                f"{self._who} may read a tensor that the step writes to afterwards. Write to it first, or do this "
+                "outside the step."
+            ).at(self._line)
