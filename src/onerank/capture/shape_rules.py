@@ -10,6 +10,7 @@ from onerank._torch import symbols as symbolic
 from onerank._torch.ops import Operator, Traits, override_grouped_mm
 from onerank._torch.overrides import Overrides
 from onerank.capture.recorder import Recorder
+from onerank.capture.zeros import SymbolicZeros
 from onerank.errors import Refusal
 from onerank.graph.ir import Op, leaves
 from onerank.spmd.grouped import grouped_mm
@@ -23,7 +24,7 @@ class ShapeRules:
         self._recorder = recorder
 
     def install(self, overrides: Overrides) -> None:
-        self._recorder.rules.append(self._rule)
+        self._recorder.rules += SymbolicZeros(self._recorder).rule, self._rule
         override_grouped_mm(overrides, self._grouped_mm)
         self._stock_one_hot = overrides.method(F, "one_hot", self._one_hot)
         for kind in (symbolic.FakeTensor, DTensor):
