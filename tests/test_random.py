@@ -7,6 +7,7 @@ import torch.distributed.tensor as dtensor
 import torch.nn.functional as F
 from cluster import on_ranks, run_on
 from support import (
+    assert_matches_eager,
     assert_same,
     both_backends,
     from_all_ranks,
@@ -157,6 +158,44 @@ def test_checkpointing_recomputes_the_same_values(reentrant):
 
     x = torch.ones(64, requires_grad=True)
     assert torch.equal(replayed(step)(x), x.grad)
+
+
+@torch.library.custom_op("tests::untagged_mask", mutates_args=())
+def untagged_mask(x: torch.Tensor) -> torch.Tensor:
+    return torch.rand_like(x)
+
+
+untagged_mask.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_custom_op_draws_what_it_draws_in_eager(reentrant, is_whole):
+    def step(x):
+        untagged_mask(x.detach())
+        torch.cond(x.sum() > 0, untagged_mask, torch.clone, (x.detach(),))
+        y = checkpoint(lambda x: x * untagged_mask(x.detach()), x, use_reentrant=reentrant)
+        number = untagged_mask(torch.tensor(1.0)).item()
+        if is_whole:
+            y.sum().backward()
+        return y.detach() if is_whole else y, number
+
+    def scenario(compile):
+        x, compiled, found = torch.ones(8, requires_grad=True), compile(step), []
+        for _ in range(2):
+            found += compiled(x)
+            if not is_whole:
+                found[-2].backward(torch.rand(8))
+        return found, x.grad, torch.rand(2)
+
+    assert_matches_eager(scenario, programs=None)
+
+
+def test_a_checkpoint_without_custom_ops_leaves_the_generator_alone():
+    def step(x):
+        checkpoint(torch.sin, x, use_reentrant=False).sum().backward()
+
+    assert "generator_state" not in str(replayed(step).capture(torch.ones(2, requires_grad=True)).programs[0])
 
 
 @on_ranks()

@@ -16,13 +16,8 @@ from onerank._torch.overrides import Overrides
 
 Operator = OpOverload
 
-# These update their running statistics, although their schemas do not say so.
-_BATCH_NORMS = (
-    "aten.native_batch_norm.",
-    "aten.cudnn_batch_norm.",
-    "aten.miopen_batch_norm.",
-    "aten.batch_norm_update",
-)
+_STOCK_NAMESPACES = ("aten", "prim", "prims", "onerank")
+_ONLY_READ_STATISTICS = ("backward", "no_training", "no_update", "functional")
 
 
 class DispatchMode(TorchDispatchMode):
@@ -40,6 +35,7 @@ class Traits:
     arguments: tuple[str, ...]
     defaults: dict[str, Any]
     written: tuple[str, ...]
+    is_stock: bool  # any other op may do more than its schema says, such as to draw random numbers
     is_view: bool
     changes_view: bool  # in place, as `t_` does
     is_composite: bool
@@ -55,8 +51,9 @@ class Traits:
 def traits_of(op: OpOverload) -> Traits:
     schema, name = op._schema, str(op)
     written = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
-    if name.startswith(_BATCH_NORMS):
-        written += ["running_mean", "running_var"]
+    if op.namespace == "aten" and not any(each in name for each in _ONLY_READ_STATISTICS):
+        # Batch norms update these, although most of their schemas do not say so.
+        written += [each.name for each in schema.arguments if each.name.startswith("running_") and not each.alias_info]
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     return Traits(
         name=name,
@@ -65,6 +62,7 @@ def traits_of(op: OpOverload) -> Traits:
         arguments=tuple(each.name for each in schema.arguments),
         defaults={each.name: each.default_value for each in schema.arguments if each.has_default_value()},
         written=tuple(written),
+        is_stock=op.namespace in _STOCK_NAMESPACES,
         is_view=op.is_view or op._opname.startswith(("_unsafe_view", "unsafe_split")),
         changes_view=torch.Tag.inplace_view in op.tags,
         is_composite=op.namespace == "aten"

@@ -1,6 +1,7 @@
 """Turns random ops into draws from a counter-based generator, keyed by the call and indexed by global position."""
 
 import collections
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from onerank._torch.overrides import Overrides
 from onerank.capture.collectives import Collectives
 from onerank.capture.rank_queries import RankQueries
 from onerank.capture.recorder import Recorder
-from onerank.graph.ir import leaves
+from onerank.graph.ir import Helper, Op, leaves
 from onerank.program.sources import GPU_SEED, SEED
 from onerank.signature.topology import mesh_identity
 from onerank.spmd.random import Draw, flat_index
@@ -37,19 +38,33 @@ _DISTRIBUTIONS: dict[str, Callable[[Draw, Named, torch.dtype], Tensor]] = {
 }
 
 
+_GPU_STATE_BYTES = 16  # a seed and an offset
 _KEYS_AT_ONCE = 256  # on a GPU, where one launch makes them all
 _SECOND_GENERATOR = 2**20  # where its ops' numbers start, since `manual_seed` gives both generators one seed
 
 
+@dataclasses.dataclass(frozen=True)
+class _SavedState:
+    given: Tensor  # to the step, which may only hand it back
+    kind: str
+    count: int
+    custom_ops: int
+    real: Tensor  # stands for the stock generator's state when the program runs
+
+
 class Randomness:
-    """The CPU and the GPU each have a generator, as in eager. In a trace its state is the number of its last op."""
+    """The CPU and the GPU each have a generator, as in eager. In a trace its state is the number of its last op.
+
+    A custom op may draw from the stock generators unseen, so the program saves and restores those around any such op.
+    """
 
     def __init__(self, recorder: Recorder, ranks: RankQueries, collectives: Collectives) -> None:
         self._recorder, self._ranks, self._collectives = recorder, ranks, collectives
         self._counts: collections.Counter[str] = collections.Counter()  # by device type
         self._first_numbers: dict[str, int] = {}
         self._made: dict[Any, Any] = {}  # seeds, and blocks of keys
-        self._saved: list[tuple[Tensor, str, int]] = []
+        self._saved: list[_SavedState] = []
+        self._custom_ops = 0  # so far
 
     def install(self, overrides: Overrides) -> None:
         def no_seeding(*_: Any, **__: Any) -> None:
@@ -67,17 +82,22 @@ class Randomness:
     def _save(self, kind: str) -> Tensor:
         """Activation checkpointing replays a mask by saving and restoring the generators."""
         with meshes.real_tensors():
-            self._saved.append((torch.get_rng_state(), kind, self._counts[kind]))
-        return self._saved[-1][0]
+            given = torch.get_rng_state()
+        real = self._recorder.fake(given.shape if kind == "cpu" else (_GPU_STATE_BYTES,), (1,), torch.uint8, "cpu")
+        self._recorder.record(Op(Helper("generator_state", is_pure=True), (kind,)), real)
+        self._saved.append(_SavedState(given, kind, self._counts[kind], self._custom_ops, real))
+        return given
 
     def _restore(self, new_state: Tensor) -> None:
-        found = [(kind, count) for state, kind, count in self._saved if state is new_state]
-        if not found:
+        saved = next((each for each in self._saved if each.given is new_state), None)
+        if saved is None:
             raise self._recorder.refuse("this generator state was not taken in the step. Restore it outside the step.")
-        kind, count = found[0]
-        self._counts[kind] = count
+        self._counts[saved.kind] = saved.count
+        if saved.custom_ops != self._custom_ops:
+            self._recorder.append(Op(Helper("set_generator_state"), (saved.kind, self._recorder.value(saved.real))))
 
     def _rule(self, op: Operator, traits: Traits, args: Any, kwargs: Any) -> Any:
+        self._custom_ops += not traits.is_stock
         if not traits.is_random:
             return NotImplemented
         named = traits.bind(args, kwargs)

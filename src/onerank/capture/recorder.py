@@ -265,13 +265,16 @@ class Recorder(DispatchMode):
             return self._lift(args[0])
         tensors = [each for each in leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         if not all(map(symbolic.is_fake, tensors)):
-            if all(storage_id(each) in self._literals for each in tensors) and not traits.written:
+            if all(storage_id(each) in self._literals for each in tensors) and traits.is_stock and not traits.written:
                 return self._fold(op, args, kwargs)
             args, kwargs = map_leaves(self._fake_operand, (args, kwargs))
         return self._run(op, traits, args, kwargs, tensors, seed)
 
     def _run(self, op: Operator, traits: Traits, args: Any, kwargs: Any, tensors: list[Any], seed: Any) -> Any:
         node = Op(op, self.operands(args), self.operands(kwargs), seed=self.operands(seed))
+        if not traits.is_stock:  # given only known values, its kernel would run now, and its result would be frozen
+            for tensor in tensors:
+                symbolic.forget_known_value(tensor)
         if not traits.is_view and not traits.is_pointwise:
             self.record_flags()
         if traits.written:
@@ -294,7 +297,7 @@ class Recorder(DispatchMode):
         is_in_place = traits.written and any(each is tensor for each in leaves(result) for tensor in tensors)
         if traits.returns_tensors and not traits.is_view and not is_in_place:
             result = real_kernels.corrected(op, traits, args, kwargs, result)
-        if result is None or traits.returns_tensors or traits.family == "_local_scalar_dense":
+        if result is None or traits.returns_tensors or not traits.is_stock or traits.family == "_local_scalar_dense":
             return self._add(node, traits, result)
         return result
 
@@ -369,7 +372,7 @@ class Recorder(DispatchMode):
                 raise self.refuse(
                     f"this tensor is on {device}, and this rank uses {self.device}. Use one device a rank."
                 )
-        value = Value(shape, strides, tensor.dtype, device.type, view)
+        value = Value(shape, strides, tensor.dtype, device.type, view, is_negated=tensor.is_neg())
         value.is_aligned = device.type != "cuda" or symbolic.is_aligned(tensor)
         if view is None:
             self._storages[storage_id(tensor)] = symbolic.watch_storage(tensor)

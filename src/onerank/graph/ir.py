@@ -61,6 +61,7 @@ class Value:
     alias: str | None = None  # shared by inputs that may overlap in memory
     twin: Value | None = None  # an earlier value with the same elements
     is_aligned: bool = True  # it starts a multiple of 16 bytes into its storage
+    is_negated: bool = False  # its elements are minus what its memory holds, as in `z.conj().imag`
 
     @functools.cached_property
     def base(self) -> Value:
@@ -229,6 +230,16 @@ class Op:
         return traits_of(self.target) if isinstance(self.target, Operator) else None
 
     @property
+    def is_opaque(self) -> bool:
+        """Whether it may use state that is not among its operands, such as a generator. Such ops keep their order."""
+        return isinstance(self.target, Helper) or self.runs_a_custom_op
+
+    @property
+    def runs_a_custom_op(self) -> bool:
+        inner = (op for each in self.args if isinstance(each, Subgraph) for op in each.graph.ops)
+        return not self.traits.is_stock if self.traits else any(op.runs_a_custom_op for op in inner)
+
+    @property
     def is_attention(self) -> bool:
         return isinstance(self.target, Helper) and self.target.name in (ATTENTION, ATTENTION_BACKWARD)
 
@@ -282,13 +293,16 @@ class Footprint:
     def __init__(self) -> None:
         self.reads: set[Hashable] = set()
         self.writes: set[Hashable] = set()
+        self._is_opaque = False
 
-    def add(self, other: Op | Footprint) -> None:
-        self.reads |= other.reads
-        self.writes |= other.writes
+    def add(self, op: Op) -> None:
+        self.reads |= op.reads
+        self.writes |= op.writes
+        self._is_opaque |= op.is_opaque
 
     def conflicts(self, op: Op) -> bool:
-        return not (self.writes.isdisjoint(op.reads) and self.reads.isdisjoint(op.writes))
+        is_apart = self.writes.isdisjoint(op.reads) and self.reads.isdisjoint(op.writes)
+        return not is_apart or (self._is_opaque and op.is_opaque)
 
 
 def needs(operand: Value | Formula) -> frozenset[Hashable]:

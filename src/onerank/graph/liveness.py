@@ -17,8 +17,5 @@ def live_ops(graph: Graph) -> list[Op]:
 
 
 def _must_run(op: Op) -> bool:
-    if isinstance(op.target, Helper):
-        return not op.target.is_pure
-    return (
-        op.is_barrier or op.traits is None or op.traits.namespace not in ("aten", "prims", "onerank") or not op.writes
-    )
+    is_pure = op.target.is_pure if isinstance(op.target, Helper) else op.traits and op.writes
+    return not is_pure or op.is_barrier or op.runs_a_custom_op

@@ -21,7 +21,7 @@ from onerank.errors import ArtifactError, Error, error_like
 from onerank.runtime import control_flow, gpu
 from onerank.runtime.debugging import LoadedCode
 from onerank.runtime.schedulers import rates_after
-from onerank.runtime.seeds import seeded
+from onerank.runtime.seeds import generator_state, seeded, set_generator_state
 
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
 
@@ -39,6 +39,8 @@ def load(artifact: Artifact, device: Any) -> LoadedCode:
         "restrided": _restrided,
         "scalar": lambda number, device: torch.scalar_tensor(number, dtype=torch.float64, device=device),
         "seeded": functools.partial(seeded, device),
+        "generator_state": functools.partial(generator_state, device),
+        "set_generator_state": functools.partial(set_generator_state, device),
         "cpp_kernel": functools.partial(_cpp_kernel, library),
         "gpu_kernel": functools.partial(gpu.Kernel, artifact.members.get(GPU_KERNELS, b""), device),
         "triton_kernel": kernel_from_source,

@@ -21,6 +21,21 @@ def draw_gpu_seed(device: torch.device) -> torch.Tensor:
     return draw_seed(torch.Generator().manual_seed((generator.initial_seed() + offset // 4 * _GOLDEN_RATIO) % 2**64))
 
 
+def _generator(device: torch.device | None, kind: str) -> torch.Generator:
+    if kind == "cpu" or device is None:
+        return torch.default_generator
+    torch.cuda.init()
+    return torch.cuda.default_generators[device.index]
+
+
+def generator_state(device: torch.device | None, kind: str) -> torch.Tensor:
+    return _generator(device, kind).get_state()
+
+
+def set_generator_state(device: torch.device | None, kind: str, state: torch.Tensor) -> None:
+    _generator(device, kind).set_state(state)
+
+
 def seeded(device: torch.device | None, key: torch.Tensor, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run a stock random op from a key, leaving the generators as they were."""
     low, high = (word & 0xFFFFFFFF for word in key.tolist())
