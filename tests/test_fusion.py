@@ -5,10 +5,12 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches_eager
+from support import assert_matches_eager, both_backends
+from torch._inductor import lowering
+from torch.autograd import forward_ad
 
 import onerank
-from onerank.lower import fusible, regions
+from onerank.lower import fusible, kernels, regions
 
 FINITE = [0.0, -0.0, 1e-30, -1e-30, 1e-6, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -3.0, 20.0, -20.0, 100.0, -100.0, 1e4]
 FLOATS = [*FINITE, 1e30, -1e30, math.inf, -math.inf, math.nan]
@@ -58,7 +60,7 @@ OF_ANY = {
 OF_FLOATS = {
     **named("ceil floor cos sin erf exp expm1 log log1p reciprocal rsqrt sqrt sigmoid tanh", lambda op, a, b: op(a)),
     **named("softmax log_softmax sum mean", lambda op, a, b: op(torch.stack([a, b], -1), -1)),
-    **named("addcmul addcdiv", lambda op, a, b: op(a, a, b, value=0.5)),
+    **named("addcmul addcdiv", lambda op, a, b: [op(a, a, b, value=each) for each in (0.5, 1e-30)]),
     "activations": lambda a, b: (F.silu(a), F.gelu(a), F.gelu(a, approximate="tanh"), F.leaky_relu(a)),
     "pow": lambda a, b: (a**1.0, a**2, a**3, a**-1),
     "lerp": lambda a, b: (a.lerp(b, 0.1), a.lerp(b, 0.9), a.lerp(b, torch.ones_like(a) / 4)),
@@ -137,6 +139,78 @@ def test_in_other_float_types(dtype, tolerance, monkeypatch):
 
 def test_in_32_bit_ints(monkeypatch):
     assert compare(OF_ANY | OF_INTS, INTS, torch.int32, 1e-6, monkeypatch)
+
+
+def test_in_booleans(monkeypatch):
+    cases = {name: case for name, case in OF_ANY.items() if name not in ("abs", "neg", "relu", "sub", "with numbers")}
+    cases |= named("bitwise_and bitwise_or bitwise_xor", lambda op, a, b: op(a, b))
+    cases["others"] = lambda a, b: (~a, torch.add(a, b, alpha=2), a.clone().add_(b, alpha=2), a.sum(0, dtype=a.dtype))
+    del cases["clamp"]
+    assert compare(cases, INTS * 2, torch.bool, 0, monkeypatch) >= fusible.GIVE_BOOLEANS
+
+
+def test_a_kernel_that_would_overrun_its_buffer_is_left_out_alone(monkeypatch, caplog):
+    def step(b, x):
+        return torch.add(b, b, alpha=2).clone(), x.sin() + 1
+
+    monkeypatch.setattr(fusible, "GIVE_BOOLEANS", {"add", "clone"})
+    arguments = torch.ones(17, 1, dtype=torch.bool), torch.randn(4)
+    torch.testing.assert_close(onerank.compile(step, fullgraph=True)(*arguments), step(*arguments))
+    assert all("['add', 'clone'] (its C++" in each for each in caplog.messages if "cannot fuse" in each)
+    caplog.clear()
+
+
+def test_a_compiler_that_builds_nothing_is_blamed(monkeypatch):
+    monkeypatch.setenv("CXX", "false")
+    with pytest.raises(onerank.Error, match=r"The C\+\+ compiler .*false failed"):
+        onerank.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.ones(4))
+
+
+@pytest.mark.parametrize("fault", ["formula", "dtype", "size"])
+def test_an_op_that_inductor_gives_another_type_runs_unfused(fault, monkeypatch, caplog):
+    if fault == "formula":
+        monkeypatch.setitem(kernels._AS_IN_EAGER, "neg", lambda x: -x[:1])
+    else:
+        wrong = {"dtype": lambda x: lowering.to_dtype(x, torch.int64), "size": lambda x: lowering.slice_(x, 0, 0, 1)}
+        monkeypatch.setitem(lowering.lowerings, aten.neg.default, wrong[fault])
+    x = torch.randn(4)
+    assert torch.equal(onerank.compile(lambda x: x * -x, fullgraph=True)(x), x * -x)
+    assert "where eager gives torch.float32 [4]" in caplog.text
+    caplog.clear()
+
+
+def test_negated_views_cancellation_and_comparisons_of_bits():
+    def step(z, small, x):
+        peaks = (y := x[:, ::2].erf()) == y.amax(1, keepdim=True)
+        return z.conj().imag * 2 + 1, torch.autograd.grad(small.sinc().sum(), small), peaks
+
+    def scenario(compile):
+        small = torch.logspace(-8, 0, 200).requires_grad_()
+        return compile(step)(torch.randn(20, dtype=torch.cfloat), small, torch.randn(67, 130))
+
+    assert_matches_eager(scenario, "inductor")
+
+
+@both_backends
+def test_forward_mode_gradients(backend):
+    def step(norms, x, tangent, mask):
+        def layers(x):
+            return [F.gelu(each(x)) for each in norms]
+
+        with forward_ad.dual_level():
+            masked = (forward_ad.make_dual(x, tangent) + mask) * norms[0].weight.exp()
+            found = [forward_ad.unpack_dual(masked).tangent]
+        found += torch.func.jvp(layers, (x,), (tangent,))
+        return found + ([torch.func.jacfwd(layers)(x)] if backend == "eager" else [])
+
+    def scenario(compile):
+        norms = [torch.nn.LayerNorm(6), torch.nn.GroupNorm(2, 6), torch.nn.RMSNorm(6)][: 3 if backend == "eager" else 1]
+        with torch.no_grad():
+            for each in torch.nn.ModuleList(norms).parameters():
+                each.normal_()
+            return compile(step)(norms, torch.randn(4, 6), torch.randn(4, 6), torch.full((4, 6), -math.inf).triu())
+
+    assert_matches_eager(scenario, backend, tolerance=1e-4)
 
 
 def swap(a, b):

@@ -14,10 +14,11 @@ from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.graph import GraphLowering
-from torch._inductor.ir import Pointwise
+from torch._inductor.ir import Pointwise, TensorBox
 from torch._inductor.virtualized import V, ops
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
 
 from onerank._torch import releases
 from onerank._torch.overrides import Overrides
@@ -40,6 +41,7 @@ _SETTINGS = {
     "triton.cudagraphs": False,
 }
 _ROWS_AT_ONCE = 8
+_COMPARISONS = {getattr(torch.ops.aten, name).Tensor for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _VECTOR_UNITS = {"avx512": cpu_vec_isa.VecAVX512, "avx2": cpu_vec_isa.VecAVX2, "neon": cpu_vec_isa.VecNEON}
 
 
@@ -88,11 +90,42 @@ def generate(
             post_grad.view_to_reshape(module)
             post_grad.remove_noop_ops(module.graph)
             post_grad.post_grad_passes(module, is_inference=True)
-            graph = GraphLowering(module, examples, symbols.shape_env, layout_opt=False, is_inference=True)
+            graph = _CheckedLowering(module, examples, symbols.shape_env, layout_opt=False, is_inference=True)
             with V.set_graph_handler(graph), V.set_extern_kernel_nodes([]):
                 graph.run(*examples)
                 misplaced = _misplaced(graph, output_strides)
                 return graph.codegen()[0].value, misplaced
+
+
+def require_type(op: Any, dtype: torch.dtype, shape: Sequence[Any], traced: torch.dtype, sizes: Sequence[Any]) -> None:
+    """Symbolic sizes have too many equal forms to compare, so they count as equal."""
+    pairs = zip(map(expression, shape), map(expression, sizes))
+    if dtype != traced or len(shape) != len(sizes) or any(a != b and a.is_number and b.is_number for a, b in pairs):
+        raise TypeError(f"its {op} gives {dtype} {list(shape)}, where eager gives {traced} {list(sizes)}")
+
+
+class _CheckedLowering(GraphLowering):
+    """Holds every intermediate result to its traced type, whether or not it gets a buffer.
+
+    What is compared is computed once. Inductor might repeat it in a vector loop and a scalar one, which round apart.
+    """
+
+    @functools.cached_property
+    def _compared(self) -> set[torch.fx.Node]:
+        found: set[torch.fx.Node] = set()
+        for node in reversed(self.module.graph.nodes):
+            if node in found or (node.target in _COMPARISONS and node.args[0].meta["val"].is_floating_point()):
+                found.update(node.all_input_nodes)
+        return found
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        result = super().run_node(node)
+        for lowered, traced in zip(tree_leaves(result), tree_leaves(node.meta.get("val"))):
+            if isinstance(lowered, TensorBox) and isinstance(traced, torch.Tensor):
+                require_type(node.target, lowered.get_dtype(), lowered.get_size(), traced.dtype, traced.shape)
+        if node in self._compared and len(node.users) > 1 and isinstance(result, TensorBox):
+            result.realize()
+        return result
 
 
 def _functional_graph(function: Any, examples: list[Any], symbols: SymbolicEnv) -> torch.fx.GraphModule:

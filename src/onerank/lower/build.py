@@ -12,10 +12,8 @@ from onerank.artifact.format import BYTECODE, CODE, CONSTANTS, GPU_KERNELS, GRAP
 from onerank.capture.session import Trace
 from onerank.graph import ir
 from onerank.graph.printer import as_python
-from onerank.lower import native
 from onerank.lower.buckets import bucket_collectives
 from onerank.lower.entries import entry_points
-from onerank.lower.kernel_code import KernelCode
 from onerank.lower.listing import listing, named
 from onerank.lower.manifest import describe_program
 from onerank.lower.memory import estimate_memory
@@ -54,15 +52,17 @@ class Draft:
         regions = list(dict.fromkeys(each for each in calls if isinstance(each, ir.Call)))
         functions = {each.name + UNFUSED: run_passes(each.graph, passes_between(place_waits)) for each in regions}
         functions |= inner | {graph.name: named(graph) for graph in graphs}
-        members, needs, kernels = {GRAPH: self.text().encode()}, dict(self.program.toolchain), KernelCode()
+        members, needs = {GRAPH: self.text().encode()}, dict(self.program.toolchain)
         sources = [as_python(graph, name) for name, graph in functions.items()]
-        sources[len(regions) : len(regions)] = self._fuse(regions, isa, kernels, stage) if regions else []
-        if kernels.cpp_kernels:
-            stage(f"building {len(kernels.cpp_kernels)} C++ kernels")
-            members[KERNELS] = native.build_library(list(kernels.cpp_kernels.values()), isa)
-            needs["instruction set"] = isa.name
-        if kernels.gpu_binaries:
-            members[GPU_KERNELS] = bytes(kernels.gpu_binaries)
+        if regions:
+            with explaining_moved_names():
+                from onerank.lower.kernels import fuse  # imports Inductor, which takes seconds
+            fused = fuse(regions, self._values, isa, stage)
+            sources[len(regions) : len(regions)] = fused.sources
+            if fused.library:
+                members[KERNELS], needs["instruction set"] = fused.library, isa.name
+            if fused.gpu_binaries:
+                members[GPU_KERNELS] = fused.gpu_binaries
         if any(graph.uses_gpu for graph in graphs):  # the trace chose its attention kernels, say, for this architecture
             needs["gpu"] = toolchain.gpu()
         members[ORIGINS] = _origins(functions)
@@ -72,16 +72,6 @@ class Draft:
             members[CONSTANTS] = b"".join(map(_bytes_of, constants.values()))
         memory = estimate_memory(graphs, self._values)
         return Artifact(dataclasses.replace(self.program, toolchain=needs, memory=memory), members)
-
-    def _fuse(
-        self, regions: list[ir.Call], isa: toolchain.InstructionSet, kernels: KernelCode, stage: Callable[[str], None]
-    ) -> list[str]:
-        """The Python of the kernels, and of each distinct region."""
-        with explaining_moved_names():
-            from onerank.lower.kernels import region_source  # imports Inductor, which takes seconds
-        stage(f"generating kernels for {len(regions)} distinct regions")
-        sources = [region_source(region, self._values, isa, kernels) for region in regions]
-        return [kernels.source(), *sources]
 
 
 def _origins(functions: dict[str, ir.Graph]) -> bytes:

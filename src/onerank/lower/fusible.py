@@ -17,6 +17,14 @@ _NAMES = """
     tanh_backward threshold_backward tril triu where zero zeros zeros_like
 """
 FUSIBLE = frozenset(_NAMES.split())
+# Arithmetic stays out: Inductor does it on ints, and stores those in the buffer of booleans.
+_GIVE_BOOLEANS = """
+    _to_copy all amax amin any bitwise_and bitwise_not bitwise_or bitwise_xor cat clone constant_pad_nd copy empty
+    empty_like empty_strided eq fill flip full full_like ge gt isinf isnan le logical_and logical_not logical_or
+    lt masked_fill maximum minimum mul ne new_empty new_empty_strided new_full new_ones new_zeros ones ones_like repeat
+    stack tril triu where zero zeros zeros_like
+"""
+GIVE_BOOLEANS = frozenset(_GIVE_BOOLEANS.split())
 _TAKE_FLOATS = frozenset({"add", "addcdiv", "addcmul", "div", "lerp", "mul", "rsub", "sub"})
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool)
 _MOST_OPERANDS = 12
@@ -80,6 +88,10 @@ def is_fusible(op: Op) -> bool:
     if family_of(op) not in FUSIBLE or _is_scalar_work(op) or len(op.operands) > _MOST_OPERANDS:
         return False
     if any(each.dtype not in _DTYPES or 0 in each.shape or each.device != tensors[0].device for each in tensors):
+        return False
+    if any(each.is_negated for each in tensors):
+        return False
+    if family_of(op) not in GIVE_BOOLEANS and any(each.dtype == torch.bool for each in (*op.written, *op.values)):
         return False
     # A kernel writes whole tensors or nothing: through a view it would have to copy all the rest.
     if tensors[0].device not in ("cpu", "cuda") or any(value.view or value.alias for value in op.written):

@@ -4,6 +4,7 @@ import ast
 import builtins
 import dataclasses
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from onerank._torch.triton import GpuKernel, compile_kernel
@@ -18,6 +19,12 @@ class CppKernel:
     source: str
 
 
+@dataclasses.dataclass(frozen=True)
+class _Function:
+    text: str
+    cpp_kernels: list[str]
+
+
 class KernelCode:
     """The Python around the kernels of all of a program's regions. Equal kernels are kept once."""
 
@@ -26,10 +33,22 @@ class KernelCode:
         self.gpu_binaries = bytearray()
         self._gpu_kernels: dict[str, str] = {}  # their names, by source
         self._preamble: dict[str, None] = {}
-        self._functions: list[str] = []
+        self._functions: dict[str, _Function] = {}
 
     def source(self) -> str:
-        return "\n".join(self._preamble) + "".join(f"\n\n\n{each}" for each in self._functions) + "\n"
+        return "\n".join(self._preamble) + "".join(f"\n\n\n{each.text}" for each in self._functions.values()) + "\n"
+
+    def drop(self, rejected: Mapping[str, str]) -> dict[str, str]:
+        """Leave out C++ kernels, each given with a reason. Returns the functions that go with them, likewise."""
+        dropped = {
+            name: rejected[kernel]
+            for name, function in self._functions.items()
+            for kernel in function.cpp_kernels
+            if kernel in rejected
+        }
+        self._functions = {name: each for name, each in self._functions.items() if name not in dropped}
+        self._preamble = {line: None for line in self._preamble if line.partition(" = cpp_kernel(")[0] not in rejected}
+        return dropped
 
     def add(self, module: str) -> str:
         """Take in one module, and return the name of the function that stands for its `call`."""
@@ -58,8 +77,9 @@ class KernelCode:
             raise ValueError("its code calls an operator that only Inductor defines")
         self._preamble.update(preamble)
         call.name = f"fused{len(self._functions)}"
-        rewritten = _Rewriter({name: self._kernel(node) for name, node in kernels.items()}).visit(call)
-        self._functions.append(ast.unparse(ast.fix_missing_locations(rewritten)))
+        shared = {name: self._kernel(node) for name, node in kernels.items()}
+        text = ast.unparse(ast.fix_missing_locations(_Rewriter(shared).visit(call)))
+        self._functions[call.name] = _Function(text, [e.name for e in shared.values() if isinstance(e, CppKernel)])
         return call.name
 
     def _kernel(self, definition: Any) -> CppKernel | str:

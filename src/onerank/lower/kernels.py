@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+import traceback
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
@@ -15,6 +16,7 @@ from onerank.artifact.format import UNFUSED
 from onerank.artifact.toolchain import InstructionSet
 from onerank.graph.ir import ATTENTION, Call, Formula, Graph, Helper, Op, Subgraph, Value, map_leaves
 from onerank.graph.printer import as_python, literal
+from onerank.lower import native
 from onerank.lower.fusible import family_of
 from onerank.lower.kernel_code import KernelCode
 from onerank.lower.waits import place_waits
@@ -65,19 +67,49 @@ class _Compiled:
     misplaced: list[int]  # outputs that Inductor lays out otherwise than the trace, or shares with something else
 
 
-def region_source(region: Call, values: Mapping[str, Any], isa: InstructionSet, kernels: KernelCode) -> str:
+@dataclasses.dataclass(frozen=True)
+class Fused:
+    sources: list[str]  # the Python of the kernels, and of each region
+    library: bytes  # empty if there is no C++ kernel
+    gpu_binaries: bytes
+
+
+def fuse(regions: list[Call], values: Mapping[str, Any], isa: InstructionSet, stage: Callable[[str], None]) -> Fused:
+    """A region runs unfused if Inductor rejects it, strays from the traced types, or writes invalid C++."""
+    kernels, compiled, library = KernelCode(), dict[Call, _Compiled](), native.Library(b"", {})
+    stage(f"generating kernels for {len(regions)} distinct regions")
+    for region in regions:
+        try:
+            compiled[region] = _compile(region, values, isa, kernels)
+        except Exception as error:
+            _warn_unfused(region, str(error).partition("\n")[0], traceback.format_exc())
+    if kernels.cpp_kernels:
+        stage(f"building {len(kernels.cpp_kernels)} C++ kernels")
+        library = native.build_library(list(kernels.cpp_kernels.values()), isa)
+    complaints = kernels.drop(library.rejected)
+    for region, each in list(compiled.items()):
+        if complaint := complaints.get(each.function):
+            _warn_unfused(region, "its C++ for them does not compile", complaint)
+            del compiled[region]
+    sources = [
+        _region_source(each, compiled[each]) if each in compiled else f"{each.name} = {each.name}{UNFUSED}\n"
+        for each in regions
+    ]
+    return Fused([kernels.source(), *sources], library.image, bytes(kernels.gpu_binaries))
+
+
+def _warn_unfused(region: Call, reason: str, details: str) -> None:
+    names = sorted({op.traits.family if op.traits else ATTENTION for op in region.graph.ops})
+    log.warning("Inductor cannot fuse %s (%s), so these ops run one by one.", names, reason)
+    log.debug("Inductor's error:\n%s", details)
+
+
+def _region_source(region: Call, compiled: _Compiled) -> str:
     """Whatever Inductor assumes about sizes and addresses is tested on each call, so it never costs a program.
 
     The kernels write to no input. They give each written input's last value, which is copied in after them.
     """
     graph, unfused = region.graph, f"{region.name}{UNFUSED}"
-    try:
-        compiled = _compile(region, values, isa, kernels)
-    except Exception as error:
-        names = sorted({op.traits.family if op.traits else ATTENTION for op in graph.ops})
-        log.warning("Inductor cannot fuse %s (%s), so these ops run one by one.", names, str(error).partition("\n")[0])
-        log.debug("Inductor's error:", exc_info=True)
-        return f"{region.name} = {unfused}\n"
     parameters, device = [*graph.inputs, *(each.name for each in graph.symbols)], literal(torch.device(_device(graph)))
     arguments = [
         *graph.inputs,
@@ -172,15 +204,17 @@ def _replay(region: Call, *arguments: Any) -> list[torch.Tensor]:
 
     def run(op: Op) -> None:
         args, kwargs = map_leaves(operand, (op.args, op.kwargs))
-        has_floats = any(isinstance(each, Formula) and each.is_float for each in op.operands)
         if isinstance(op.target, Helper):
             result = getattr(attention, op.target.name)(*args, **kwargs)
-        elif formula := (_WITH_FLOATS if has_floats else _AS_IN_EAGER).get(family_of(op)):
+        elif formula := _own_formula(op):
             result = _run_widened(formula, op, args, kwargs)
         else:
             result = cast(Operator, op.target)(*args, **kwargs)
         for value, tensor in zip(op.results, result if op.returns_many else [result]):
             if isinstance(value, Value):
+                inductor.require_type(
+                    op.target, tensor.dtype, tensor.shape, value.dtype, map_leaves(operand, value.shape)
+                )
                 tensors[value] = (
                     _with_strides(tensor, map_leaves(operand, value.strides)) if value in viewed else tensor
                 )
@@ -190,6 +224,15 @@ def _replay(region: Call, *arguments: Any) -> list[torch.Tensor]:
     for op in graph.ops:
         run(op)
     return list(map(operand, _results(graph)))
+
+
+def _own_formula(op: Op) -> Any:
+    """None where Inductor's formula is the kernel's."""
+    family, result = family_of(op), (op.written or op.values)[0]
+    has_floats = any(isinstance(each, Formula) and each.is_float for each in op.operands)
+    # The CPU's kernels scale the first factor, so they overflow later than Inductor, which scales the product.
+    scales_first = family in ("addcmul", "addcdiv") and result.device == "cpu" and result.dtype.is_floating_point
+    return (_WITH_FLOATS if has_floats or scales_first else _AS_IN_EAGER).get(family)
 
 
 def _as_function(graph: Graph, device: str) -> Any:

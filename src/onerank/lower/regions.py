@@ -12,6 +12,7 @@ from typing import Any
 from onerank.graph.extraction import Body, Extraction, identity
 from onerank.graph.ir import Call, Graph, Op, Origin, needs
 from onerank.lower.fusible import is_fusible, is_light
+from onerank.lower.rounding import cancelling_ops
 from onerank.program.program import MAIN
 
 _MOST_OPS = 160
@@ -34,13 +35,12 @@ class _Scheduler:
         self._readers: dict[Hashable, dict[_Cluster, None]] = collections.defaultdict(dict)
         self._heavy_ops = 0
 
-    def add(self, position: int, op: Op) -> None:
+    def add(self, position: int, op: Op, fusible: bool) -> None:
         if op.is_barrier:
             self.close()
         writers = [self._writer[each] for each in op.reads if each in self._writer]
         readers = [cluster for each in op.writes for cluster in self._readers.get(each, ())]
         tied = sorted({each for each in (*writers, *readers) if each in self._open}, key=lambda each: each.ops[0][0])
-        fusible = is_fusible(op)
         if not fusible or sum(len(each.ops) for each in tied) >= _MOST_OPS:
             self.close(tied)
             tied = []
@@ -70,9 +70,9 @@ class _Scheduler:
 
 def cut_regions(graph: Graph) -> Graph:
     """Put a call in the place of each region. Equal regions share their `Call`."""
-    scheduler = _Scheduler()
+    scheduler, cancelling = _Scheduler(), cancelling_ops(graph)
     for position, op in enumerate(graph.ops):
-        scheduler.add(position, op)
+        scheduler.add(position, op, op not in cancelling and is_fusible(op))
     scheduler.close()
     several = any(isinstance(item, list) and len(item) > 1 for item in scheduler.done)
     regions: dict[str, Call] = {}
