@@ -46,6 +46,26 @@ def test_logits_that_only_go_into_the_loss_never_exist_whole(name):
     assert (peaks[1] < ROWS * CLASSES * 4 / 2) == LOSSES[name][0]
 
 
+def marked(tensors):
+    """With a number for each value that is not finite, so that NaN equals NaN."""
+    return [each.nan_to_num(1e3, 2e3, -2e3) for each in tensors]
+
+
+def test_ignored_rows_get_no_gradient_whatever_the_scale():
+    def step(x, weight, labels, scale):
+        loss = F.cross_entropy(F.linear(x, weight), labels, reduction="sum") * scale
+        return loss.detach(), *torch.autograd.grad(loss, (x, weight))
+
+    def scenario(compile):
+        (x, labels), weight, compiled = batch(), torch.randn(CLASSES, 16).requires_grad_(), compile(step)
+        overflowed, ignored = x.index_fill(0, torch.tensor(0), torch.inf), torch.full_like(labels, -100)
+        calls = [(x, each, scale) for each in (labels, ignored) for scale in (0.01, torch.inf, torch.nan)]
+        calls += [(overflowed, labels, 0.01), (overflowed, ignored, torch.inf)]
+        return [marked(compiled(x.requires_grad_(), weight, each, torch.tensor(scale))) for x, each, scale in calls]
+
+    assert_matches_eager(scenario, "inductor", tolerance=1e-4)
+
+
 def test_a_compiled_head_passes_on_any_gradient_in_bfloat16_and_rejects_a_bad_label():
     def scenario(compile):
         def loss_of(x, labels):
@@ -80,14 +100,15 @@ def test_under_loss_parallel_too(name):
         with loss_parallel():
             loss = loss_of(F.linear(x, weight, bias), labels)
             found = torch.autograd.grad(ROWS * loss, (x, weight, bias))
-        return loss.detach().full_tensor(), [each.full_tensor() for each in found]
+        return marked(each.detach().full_tensor() for each in (loss, *found))
 
     def scenario(compile):
         x, labels = batch()
         weight, bias = torch.randn(2 * CLASSES, 16) / 4, torch.randn(2 * CLASSES)
         masked = bias.index_fill(0, torch.arange(CLASSES, 2 * CLASSES), -torch.inf)  # all the classes of one rank
         compiled, found = compile(step), []
-        for each, targets in ((bias, labels.where(labels < 0, 2 * labels)), (masked, labels)):
+        ignored = torch.full_like(labels, -100)
+        for each, targets in ((bias, labels.where(labels < 0, 2 * labels)), (bias, ignored), (masked, labels)):
             leaves = zip((x, weight, each), (Replicate(), Shard(0), Shard(0)))
             arguments = [place(tensor.to(dtype), line(), where).requires_grad_() for tensor, where in leaves]
             found.append(compiled(*arguments, place(targets, line(), Replicate())))
@@ -97,6 +118,22 @@ def test_under_loss_parallel_too(name):
     peaks = []
     assert_matches_eager(scenario, "inductor", tolerance=1e-4 if dtype == torch.float32 else 3e-2)
     assert (peaks[1] < ROWS * CLASSES * 4 / 2) == is_chunked
+
+
+def test_recomputing_keeps_what_is_compared_and_what_the_caller_changes():
+    def forward(x, weight, matrix):
+        peaks = torch.linalg.vector_norm(F.gelu(hidden := x @ matrix), torch.inf, 1)
+        return peaks.sum() + ((hidden * weight) @ matrix).sum() + (x.sin() @ matrix).sum()
+
+    def scenario(compile):
+        x, weight, matrix = leaves = [torch.randn(each).requires_grad_() for each in ((256, 128), 128, (128, 128))]
+        matrix.data /= 16
+        loss = compile(forward)(*leaves)
+        x.data.mul_(2)
+        weight.data.add_(1)
+        return torch.autograd.grad(loss, leaves)
+
+    assert_matches_eager(scenario, "inductor", tolerance=1e-3)
 
 
 def test_recomputing_saves_memory_and_the_estimate_is_near(cache):

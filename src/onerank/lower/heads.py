@@ -122,6 +122,7 @@ class Head:
         )
         for op in uses.users(last):
             require(op.target in (aten.mm.default, aten.sum.dim_IntList))
+            uses.require_unwritten(self.operands, self.op, op)
             operand = next(each for each in op.args if getattr(each, "base", None) is last.values[0])
             which, is_transposed = self._gradient_of(op, operand)
             found.wants[which], found.equals[op] = True, _view(found.values[which], op.values[0], is_transposed)
@@ -169,12 +170,12 @@ def _transposed(form: tuple[Any, bool]) -> tuple[Any, bool]:
 
 
 def _view(source: Value, like: Value, is_transposed: bool) -> Value:
-    view = dataclasses.replace(
-        source, shape=like.shape, strides=source.strides[::-1] if is_transposed else like.strides
-    )
-    view.view = (
-        Op(aten.t.default, (source,), results=[view])
-        if is_transposed
-        else Op(aten.view.default, (source, list(like.shape)), results=[view])
-    )
+    if is_transposed:
+        return view_of(source, like.shape, source.strides[::-1], aten.t.default)
+    return view_of(source, like.shape, like.strides, aten.view.default, list(like.shape))
+
+
+def view_of(source: Value, shape: tuple[Any, ...], strides: tuple[Any, ...], target: Any, *args: Any) -> Value:
+    view = Value(shape, strides, source.dtype, source.device, is_aligned=source.is_aligned)
+    view.view = Op(target, (source, *args), results=[view])
     return view

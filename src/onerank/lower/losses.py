@@ -3,10 +3,13 @@
 The gradients are linear in the loss's own, so the backward pass only scales them.
 """
 
+import dataclasses
+
 import torch
 
 from onerank.graph.ir import Graph, Op, Value
-from onerank.lower.heads import Head, Replacements, Uses, op_for, replace_matches, require, whole
+from onerank.lower.heads import Head, Replacements, Uses, op_for, replace_matches, require, view_of, whole
+from onerank.spmd.shards import strides_in_order
 
 aten = torch.ops.aten
 
@@ -21,14 +24,16 @@ def _match(uses: Uses, loss: Op) -> Replacements:
     softmax = uses.maker(whole(scores, scores), aten._log_softmax.default)
     require(softmax.args[1] in (1, -1) and softmax.values[0].shape == scores.shape)
     head = Head.of(uses, softmax.args[0], [softmax])
-    uses.require_unwritten(head.operands, head.op, loss)
 
     backward = aten.nll_loss_backward.default, aten._log_softmax_backward_data.default
     _, first, second = uses.users_are(softmax, loss.target, *backward)
     require(first.args[2:6] == loss.args[1:] and uses.users(first) == [second] and second.args[0] is first.values[0])
+    require(first.args[6].base is loss.results[1] and second.args[2] in (1, -1))
     upstream, gradients = first.args[0], head.gradients(uses, second)
+    uses.require_unwritten(head.operands, head.op, loss)
     for product in gradients.equals:
         uses.require_unwritten([upstream], first, product)
+        uses.require_unwritten([target, first.args[6]], loss, product)
 
     wide = [Value((), (), torch.promote_types(head.x.dtype, torch.float32), scores.device) for _ in loss.results]
     arguments = *head.operands, target, reduction, ignored, gradients.wants
@@ -38,6 +43,30 @@ def _match(uses: Uses, loss: Op) -> Replacements:
         for source, result in zip(wide, loss.results)
         if isinstance(result, Value)
     ]
-    return {loss: [chunked, *casts]} | {
-        op: [op_for(op, aten.mul.Tensor, (source, upstream), *op.values)] for op, source in gradients.equals.items()
-    }
+    found = {loss: [chunked, *casts]}
+    for op, source in gradients.equals.items():
+        if source.base is gradients.values[0]:  # a row of the input's gradient counts unless its label is ignored
+            dim = int(source.view is not None and source.view.target is aten.view.default)
+            shape, strides = ((*each[:dim], 1, *each[dim:]) for each in (target.shape, target.strides))
+            found[op] = _scaled(
+                op, source, upstream, view_of(target, shape, strides, aten.unsqueeze.default, dim), ignored
+            )
+        else:  # the others count if any row does
+            total = view_of(wide[1], source.shape, (0,) * len(source.shape), aten.expand.default, list(source.shape))
+            found[op] = _scaled(op, source, upstream, total, 0)
+    return found
+
+
+def _scaled(replaced: Op, gradient: Value, upstream: Value, marks: Value, uncounted: int) -> list[Op]:
+    """As in eager, an infinite `upstream` gives NaN, but leaves alone the zeros whose `marks` equal `uncounted`.
+
+    None of the ops works on scalars alone, so that they fuse into one kernel.
+    """
+    product, finite = (dataclasses.replace(replaced.values[0]) for _ in range(2))
+    counts = Value(marks.shape, strides_in_order(marks.shape, range(len(marks.shape))), torch.bool, marks.device)
+    return [
+        op_for(replaced, aten.mul.Tensor, (gradient, upstream), product),
+        op_for(replaced, aten.add.Tensor, (product, product), finite, alpha=0),
+        op_for(replaced, aten.ne.Scalar, (marks, uncounted), counts),
+        op_for(replaced, aten.where.self, (counts, finite, gradient), *replaced.values),
+    ]

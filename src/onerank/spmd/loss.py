@@ -45,14 +45,14 @@ class _Gradients:
         self._of_weight = x.new_zeros((classes * wants[1], width), dtype=_wide(x))
         self._of_bias = x.new_zeros(classes * wants[2], dtype=_wide(x))
 
-    def add(self, part: slice, buffer: Tensor, unscaled: Tensor, scale: Tensor) -> None:
+    def add(self, part: slice, buffer: Tensor, unscaled: Tensor, scale: Tensor, scale_of_x: Tensor) -> None:
         """The gradient of these logits is `unscaled * scale`. Scaling the products' small operands spares a pass."""
         x = self._x[part]
         if self._wants[2]:
             self._of_bias.addmv_(unscaled.T, scale[:, 0])
         buffer.copy_(unscaled)
         if self._wants[0]:
-            large_mm_into(self._of_x[part], buffer, self._weight.T, None).mul_(scale)
+            large_mm_into(self._of_x[part], buffer, self._weight.T, None).mul_(scale_of_x)
         if self._wants[1] and x.dtype == unscaled.dtype:
             self._of_weight.addmm_(buffer.T, x * scale)
         elif self._wants[1]:
@@ -75,7 +75,8 @@ def linear_cross_entropy(
         chosen = torch.nn.functional.nll_loss(scores, target[part], ignore_index=ignored, reduction="none")
         sums = scores.exp_().sum(1, keepdim=True)
         loss += torch.where(counts[part], chosen + sums[:, 0].log(), 0).sum()
-        gradients.add(part, buffer, scores.scatter_add_(1, labels[part], -sums), shares[part] / sums)
+        scale = shares[part] / sums
+        gradients.add(part, buffer, scores.scatter_add_(1, labels[part], -sums), scale, scale)
     return loss / total if reduction == _MEAN else loss, total, *gradients.totals()
 
 
@@ -112,7 +113,9 @@ def head_gradients(
 ) -> tuple[Tensor, ...]:
     """The gradient of the logits is `exp(scores)`, plus each row's update at its label, times `scale`."""
     gradients, totals = _Gradients(x, weight, wants), log_total.exp()
+    updates, scale = updates[:, None] * totals, scale / totals
+    scale_of_x = scale.add(scale, alpha=0)  # in eager an infinite scale meets both signs, and gives NaN
     for part, buffer, logits in _chunks(x, weight, bias):
-        logits.sub_(peak[part]).exp_().scatter_add_(1, labels[part, None], updates[part, None] * totals[part])
-        gradients.add(part, buffer, logits, scale[part] / totals[part])
+        logits.sub_(peak[part]).exp_().scatter_add_(1, labels[part, None], updates[part])
+        gradients.add(part, buffer, logits, scale[part], scale_of_x[part])
     return gradients.totals()
