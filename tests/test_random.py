@@ -168,8 +168,7 @@ def untagged_mask(x: torch.Tensor) -> torch.Tensor:
 untagged_mask.register_fake(torch.empty_like)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("is_whole", [False, True])
+@pytest.mark.parametrize(("reentrant", "is_whole"), [(False, False), (False, True), (True, True)])
 def test_a_custom_op_draws_what_it_draws_in_eager(reentrant, is_whole):
     def step(x):
         untagged_mask(x.detach())

@@ -61,7 +61,9 @@ class Extraction:
         shape, strides = (
             tuple(map(self._operand, sizes)) if self._takes_sizes else sizes for sizes in (value.shape, value.strides)
         )
-        self._copies[value] = Value(shape, strides, value.dtype, value.device, is_aligned=_loads_vectors(value))
+        self._copies[value] = Value(
+            shape, strides, value.dtype, value.device, is_aligned=_loads_vectors(value), is_negated=value.is_negated
+        )
         return self._copies[value]
 
     def _formula(self, formula: Formula) -> Formula:
@@ -97,6 +99,7 @@ def identity(graph: Graph) -> str:
         if thing in numbers:
             return f"v{numbers[thing]}"
         numbers[thing] = len(numbers)
-        return text((thing.shape, thing.strides, thing.dtype, thing.device, thing.is_aligned, thing.view))
+        layout = thing.shape, thing.strides, thing.is_aligned, thing.is_negated
+        return text((layout, thing.dtype, thing.device, thing.view))
 
     return text((list(graph.inputs.values()), graph.symbols, graph.ops, graph.outputs))

@@ -18,6 +18,7 @@ from onerank.lower.prune import prune
 from onerank.lower.rounding import CONTINUOUS_POINTWISE, is_continuous, needed_exactly
 from onerank.spmd.shards import strides_in_order
 
+aten = torch.ops.aten
 _CHEAP = CONTINUOUS_POINTWISE | {"cat", "native_layer_norm"}
 _SMALL_BYTES = 2**16  # a result that is not worth an op
 _TYPICAL_SIZE = 256  # of a dimension that varies
@@ -56,7 +57,7 @@ def _taking(snapshots: dict[Value, Value], before: Op) -> list[Op]:
     kinds = collections.defaultdict(list)
     for each in snapshots:
         kinds[each.dtype, each.device].append(each)
-    multiply = torch.ops.aten._foreach_mul.Scalar
+    multiply = aten._foreach_mul.Scalar
     return [
         Op(multiply, (sources, 1), {}, [snapshots[each] for each in sources], True, origin=before.origin)
         for sources in kinds.values()
