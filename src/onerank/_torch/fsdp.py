@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import operator
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -110,14 +111,27 @@ class Unit:
             return not is_root
         return any(group.post_forward_mesh_info is not None for group in self.groups)
 
+    @property
+    def keeps_a_part(self) -> bool:
+        """After the forward pass, where `reshard_after_forward` is a number."""
+        return any(each.post_forward_mesh_info not in (None, each.mesh_info) for each in self.groups)
+
+    def holds(self, other: Unit) -> bool:
+        """Whether `other` is this unit, or within it."""
+        inner = other.state._modules[0]
+        return any(each is inner for module in self.state._modules for each in module.modules())
+
     def switches(self) -> list[Any]:
         """The options that a user can change between calls."""
         return [*map(self._read_switches, self.groups), *(each.post_forward_mesh_info for each in self.groups)]
 
     def eager_gradients(self) -> list[Any]:
-        """Those that an eager pass without sync left on gathered parameters."""
+        """The gathered parameters on which eager code has left a gradient or a hook."""
+        return [id(each) for each in self._gathered() if each.grad is not None or has_hooks(each)]
+
+    def _gathered(self) -> list[torch.Tensor]:
         gathered = (getattr(each, "_unsharded_param", None) for group in self.groups for each in group.fsdp_params)
-        return [id(each) for each in gathered if each is not None and each.grad is not None]
+        return [each for each in gathered if each is not None]
 
     @property
     def modules_to_run(self) -> set[torch.nn.Module]:
@@ -140,7 +154,7 @@ class Unit:
             for comm in ("_all_gather_comm", "_reduce_scatter_comm", "_all_reduce_comm"):
                 if hasattr(group, comm) and not type(getattr(group, comm)).__name__.startswith("Default"):
                     return "a custom all-gather, reduce-scatter or all-reduce"
-        return None
+        return "a hook on a gathered parameter" if any(map(has_hooks, self._gathered())) else None
 
     def reshard(self) -> None:
         """Put the sharded parameters back where an eager forward pass left gathered ones.
@@ -182,6 +196,23 @@ def unit_of(module: torch.nn.Module) -> Unit | None:
     states = sys.modules.get(_STATE_MODULE)
     state = states and states._get_module_fsdp_state(module)
     return Unit(state) if state else None
+
+
+def has_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def around_backward(
+    overrides: Overrides, context: Callable[[list[Any], Sequence[Any], bool], AbstractContextManager[None]]
+) -> None:
+    """Run each backward pass within `context(root nodes, inputs, whether it accumulates)`."""
+
+    def backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        nodes = [each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in roots]
+        with context(nodes, args[3] if len(args) > 3 else kwargs.get("inputs", ()), kwargs["accumulate_grad"]):
+            return original(roots, *args, **kwargs)
+
+    original = overrides.function(torch.autograd.graph, "_engine_run_backward", backward)
 
 
 def is_state(value: Any) -> bool:
