@@ -335,6 +335,8 @@ class Signature(Walk):
             if option := ddp.unsupported_option(module):
                 raise Refusal(f"`{path}` uses {option}, which a whole step cannot. Compile the module that it wraps.")
             self.probes.append(functools.partial(ddp.switches, module))
+            if self.version >= 3:
+                self.notes[f"{path} reducer"] = ddp.reducer_text(module)
             skipped = vars(module).keys() - {*ddp.SETTINGS, *modules.HOOK_TABLES, *modules.HOOK_OPTIONS}
 
         def finish() -> None:
@@ -377,6 +379,8 @@ class Signature(Walk):
         casts = unit.policy.param_dtype, unit.policy.cast_forward_inputs, unit.policy.output_dtype
         self.notes[f"{path} fully_shard"] = f"casts {casts}; frees parameters {unit.frees_after_forward(False)}"
         self.notes[f"{path} fully_shard as root"] = f"frees parameters {unit.frees_after_forward(True)}"
+        if self.version >= 3 and unit.keeps_a_part:
+            self.notes[f"{path} fully_shard after forward"] = "keeps a part of the parameters"
         options = set()
         self.probes.append(unit.eager_gradients)
         for number, each in enumerate(unit.parameters()):
