@@ -183,12 +183,6 @@ def test_autocast_around_the_call():
     assert_matches_eager(scenario)
 
 
-def test_a_second_derivative_is_refused():
-    x = torch.randn(3, requires_grad=True)
-    with pytest.raises(onerank.Error, match="no second derivative"):
-        torch.autograd.grad(replayed(torch.sin)(x).sum(), x, create_graph=True)
-
-
 def test_equal_blocks_share_one_program_and_unequal_ones_do_not():
     def scenario(compile):
         blocks = [mlp() for _ in range(4)]

@@ -149,3 +149,44 @@ compile(step)(torch.ones(2))
     first, *_, last = (each for each in done.stderr.splitlines() if "index a tensor instead" in each)
     assert done.returncode == 1 and "job.py:" in first and "job.py:" in last and "--max-programs" in last
     assert "4 programs" in precompile(4, "--max-programs=4", job).stdout
+
+
+REPLICATED = """
+import copy, numpy as np
+from torch.nn.parallel import DistributedDataParallel
+torch.manual_seed(0)
+def make(compile, **options):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
+    model = compile(DistributedDataParallel(model, **options))
+    return model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+def whole(model, optimizer, x):
+    model(x).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+def in_parts(model, optimizer, x):
+    whole(model, optimizer, x * np.random.rand())
+plain = lambda fn: fn
+form = sys.argv[1]
+step = compile(globals()[form]) if form != "module" else whole
+ours, theirs = make(compile if form == "module" else plain, static_graph=form == "module"), make(plain)
+for call in range(5):
+    x = torch.randn(size, 3, 4)[get_rank()]
+    np.random.seed(call)
+    step(*ours, x)
+    np.random.seed(call)
+    globals().get(form, whole)(*theirs, x)
+if os.environ["ONERANK_COMPILE"] == "never":
+    torch.testing.assert_close(ours[0].state_dict(), theirs[0].state_dict())
+    assert (ours[0] if form == "module" else step).stats.in_parts == 5 * (form == "in_parts")
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("form", ["module", "whole", "in_parts"])
+def test_a_script_with_ddp(script, form):
+    said = precompile(2, "--probe", 1, job := script(REPLICATED), form).stdout
+    torchrun(2, job, form, ONERANK_COMPILE="never")
+    if form == "in_parts":
+        assert re.search(r"runs in parts: job.py:\d+.*numpy.random.rand", said)
+        assert re.search(r"in parts +job.py:\d+.*numpy.random.rand", python("-m", "onerank", "inspect").stdout)

@@ -15,8 +15,8 @@ from onerank.errors import Refusal, error_like
 from onerank.parts import Parts
 from onerank.program.program import Verdict
 from onerank.report import log
-from onerank.runtime.backups import Backups
 from onerank.runtime.binding import Binding, Progress
+from onerank.runtime.derivatives import Forward
 from onerank.runtime.fast_path import FastPath, FastPaths
 from onerank.runtime.options import Options
 from onerank.runtime.resolver import Resolver, Stats
@@ -113,7 +113,8 @@ class Step(CompiledCallable, Generic[Params, Result]):
 
     def _whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The call's result, or else why it must run in parts, with nothing left of the attempt."""
-        resolver, streak, backups = self._resolver, self._resolver.streak, Backups()
+        resolver, streak = self._resolver, self._resolver.streak
+        progress = Progress(may_fall_back=resolver.runs_programs and not resolver.fullgraph)
         resolver.begin_call()
         # A checkpoint's second run must go as its first did, which only a step that never ran whole can promise.
         if streak.last and streak.skips_check and not self._has_run_whole:
@@ -127,8 +128,7 @@ class Step(CompiledCallable, Generic[Params, Result]):
                 from onerank.runtime.checked import check
 
                 check(resolver, self._prepare, self._run, arguments, count)
-            may_undo = resolver.runs_programs and not resolver.fullgraph
-            result = self._run(arguments, Progress(backups=backups if may_undo else None))
+            result = self._run(arguments, progress)
         except InParts as caught:
             found = caught.anew()
         else:
@@ -136,8 +136,8 @@ class Step(CompiledCallable, Generic[Params, Result]):
                 resolver.streak = Streak()
             self._has_run_whole = True
             return result
-        backups.restore()
-        resolver.leave(found, backups.obstacle)
+        progress.backups.restore()
+        resolver.leave(found, progress.backups.obstacle)
         return found
 
     def _refuse_disabled(self) -> None:
@@ -164,6 +164,7 @@ class Step(CompiledCallable, Generic[Params, Result]):
         return result
 
     def _run(self, arguments: Arguments, progress: Progress) -> Any:
+        progress.record = functools.partial(Forward, self._resolver, arguments)
         while True:
             result = self._prepare(arguments, progress)[1](progress)
             if progress.is_finished:

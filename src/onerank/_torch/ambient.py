@@ -47,6 +47,21 @@ def ambient_state() -> dict[str, Any]:
     }
 
 
+@contextlib.contextmanager
+def as_in(state: dict[str, Any]) -> Iterator[None]:
+    """With the settings of an earlier `ambient_state()` that a `with` block around one call commonly makes."""
+    setters = [getattr(torch._C, f"_set_sdp_use_{name}") for name in ("flash", "mem_efficient", "cudnn", "math")]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(state["grad mode"]))
+        for device in ("cpu", "cuda"):
+            if (dtype := state[f"{device} autocast"]) or torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, dtype or None, enabled=bool(dtype)))
+        for setter, now, then in zip(setters, ambient_state()["attention kernels"], state["attention kernels"]):
+            stack.callback(setter, now)
+            setter(then)
+        yield
+
+
 def function_modes() -> tuple[Any, ...]:
     """Those around the call, but for `torch.device`, which is the default device."""
     if not torch._C._len_torch_function_stack():

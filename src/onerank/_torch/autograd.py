@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -148,6 +150,34 @@ def current_pass() -> int:
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def keeps_graph() -> bool:
+    """Of the running backward pass."""
+    return _native._get_current_graph_task_keep_graph()
+
+
+def edges_asked_for() -> set[tuple[Any, int]]:
+    """Those whose gradients the running `autograd.grad` or `backward(inputs=...)` is for, on whichever thread."""
+    if torch.autograd._is_checkpoint_valid():
+        return set()
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    calls = (each.f_locals.get("args", ()) for each in frames if each.f_code.co_name == "_engine_run_backward")
+    asked = (each for args in calls if len(args) > 3 for each in args[3])
+    return {(each.grad_fn if isinstance(each, torch.Tensor) else each.node, each.output_nr) for each in asked}
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def function_of(node: Any) -> type | None:
+    """The `autograd.Function` that made a node, if one did."""
+    return getattr(node, "_forward_cls", None)
 
 
 def node_class_of(function: Any) -> type:

@@ -96,6 +96,12 @@ def fake_store() -> dist.Store:
     return FakeStore()
 
 
+def skip_gradient_reductions(overrides: Overrides) -> None:
+    """DDP's reducer takes its results from futures, which the fake process group leaves empty."""
+    for name in ("prepare_for_backward", "_delay_all_reduce"):
+        overrides.attribute(native.Reducer, name, lambda *_: None)
+
+
 class _UnconnectedGroup(dist.ProcessGroup):
     """Stands for a group that the ranks will make together once the program is ready."""
 

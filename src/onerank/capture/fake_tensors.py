@@ -24,11 +24,14 @@ class _GradientWouldBeLost(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, refuse: Callable[[], Refusal]) -> torch.Tensor:
         ctx.refuse = refuse
+        ctx.set_materialize_grads(False)
         return tensor.detach()
 
     @staticmethod
-    def backward(ctx: Any, *_: Any) -> Any:
-        raise ctx.refuse()
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
+        if gradient is not None:
+            raise ctx.refuse()
+        return None, None
 
 
 @dataclasses.dataclass
@@ -38,6 +41,7 @@ class FakeInput:
     tensor: torch.Tensor
     spec: Any
     node: Any  # its `grad_fn`
+    requires_grad: bool
     gradient: torch.Tensor | None = None
     extras: Items = dataclasses.field(default_factory=list)
     accumulator: Any = None  # which keeps its hooks only while it is held
@@ -71,11 +75,14 @@ class FakeInput:
     @contextlib.contextmanager
     def without_hooks(self) -> Iterator[None]:
         """For a backward pass that ends here. The caller's autograd will call the real tensor's hooks."""
-        hooks = getattr(self.tensor, torch_tensors.HOOK_TABLES[0]) or {}
-        kept = dict(hooks)
-        hooks.clear()
+        tables = [getattr(self.tensor, name) or {} for name in torch_tensors.HOOK_TABLES]
+        tables += [self.accumulator.before, self.accumulator.after] if self.accumulator else []
+        kept = list(map(dict, tables))
+        for table in tables:
+            table.clear()
         yield
-        hooks.update(kept)
+        for table, hooks in zip(tables, kept):
+            table.update(hooks)
 
     def has_new_extras(self) -> bool:
         return bool(holders.changes(self.extras, _extras(self.tensor)))
@@ -117,7 +124,7 @@ def fake_input(recorder: Recorder, signature: Signature, path: str) -> FakeInput
         fake = _GradientWouldBeLost.apply(fake, lambda: recorder.refuse(f"{problem} Call `backward()` outside."))
     if info.is_parameter:
         torch_tensors.mark_parameter(fake)
-    return FakeInput(fake, torch_tensors.spec_of(fake) if info.mesh else None, fake.grad_fn)
+    return FakeInput(fake, torch_tensors.spec_of(fake) if info.mesh else None, fake.grad_fn, info.requires_grad)
 
 
 def _extras(tensor: torch.Tensor) -> Items:

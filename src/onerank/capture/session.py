@@ -13,12 +13,13 @@ from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides, log_with_stock_functions
 from onerank.capture import numbers
 from onerank.capture.attention import Attention
-from onerank.capture.backward import Backward, nodes_behind
+from onerank.capture.backward import Backward, check_effects, nodes_behind
 from onerank.capture.branches import Branches, Unanswered
 from onerank.capture.collectives import Collectives
 from onerank.capture.control_flow import ControlFlow
 from onerank.capture.ddp import Replicas
 from onerank.capture.effects import Effects
+from onerank.capture.fake_tensors import FakeInput
 from onerank.capture.fakes import Fakes
 from onerank.capture.fsdp import ShardedModules
 from onerank.capture.libraries import Operators, library_reads
@@ -41,7 +42,7 @@ from onerank.capture.write_only import WasRead
 from onerank.errors import RANK_AS_INDEX, Error, Refusal
 from onerank.graph.ir import Formula, Graph, Op, Suspend, Symbol, Value, variables_of
 from onerank.program import results, sources
-from onerank.program.program import Condition, Entry, Guards
+from onerank.program.program import Condition, Derivative, Entry, Guards
 from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature
 from onerank.signature.code import called_by_user, was_raised_on_purpose
@@ -59,6 +60,7 @@ class Request:
     symbolic: Collection[str]  # numbers to take as inputs, beyond those that always are
     rank: int  # to trace as, which need not be this process's
     answers: tuple[int, ...] = ()  # to its branches on data so far
+    derivatives: tuple[Derivative, ...] = ()  # to give in the place of its result
     fullgraph: bool = True  # otherwise a real run can tell whose fault an error is
 
 
@@ -68,6 +70,7 @@ class Attempt:
     concrete: frozenset[type] = frozenset()  # kinds of number that stay plain values; `str` for those in text
     unread: frozenset[str] = frozenset()  # containers that are taken to be only written
     wrong_guesses: int = 0
+    may_guess_in_backward: bool = True
     may_guess: bool = True  # at counters and such containers
     branches_within_ops: bool = False
     keeps_saved_tensor_hooks: bool = False
@@ -227,6 +230,8 @@ class Session:
                 self.reads.read_now(sources.Gradients())
 
     def _before_grad(self, tensor: torch.Tensor) -> None:
+        if self._is_leaving and not self._fakes.path_of(tensor):  # as a reentrant checkpoint has them
+            return
         if self._is_leaving and called_by_user() and (path := self._fakes.path_of(tensor)):
             raise self._recorder.refuse(
                 f"it uses `{path}.grad`, which may change after the forward pass. Return the gradient instead."
@@ -279,10 +284,38 @@ class Session:
             )
             if not self._texts.are_all_used and str not in self._attempt.concrete:
                 self._try_again(concrete=self._attempt.concrete | {str})
+            inputs = dict(self._fakes.tensors)
+            for order, wanted in enumerate(self._request.derivatives):
+                main, describer = self._derive(self._backward_of(main, describer, inputs), wanted, order, inputs)
             if raises or self._attempt.no_backward:
                 return main, None, None
-            backward = Backward(self._fakes, describer, nodes_behind(self._used_roots) if describer.computed else set())
-            return (main, self._trace_backward(backward), backward) if backward.outputs else (main, None, None)
+            backward = self._backward_of(main, describer, inputs)
+            return (main, self._trace_backward(main, backward), backward) if backward.outputs else (main, None, None)
+
+    def _backward_of(self, main: _Part, describer: ResultDescriber, inputs: dict[str, FakeInput]) -> Backward:
+        used_up = nodes_behind(self._used_roots) if describer.computed else set()
+        return Backward(self._fakes, inputs, describer, used_up, (main.entry.result, main.entry.effects))
+
+    @contextlib.contextmanager
+    def _leaving(self) -> Iterator[None]:
+        """For a backward pass that is the caller's."""
+        self._is_leaving = True
+        with contextlib.ExitStack() as stack, self._running_the_step():
+            for each in self._fakes.tensors.values():
+                stack.enter_context(each.without_hooks())
+            yield
+
+    def _derive(
+        self, backward: Backward, wanted: Derivative, order: int, inputs: dict[str, FakeInput]
+    ) -> tuple[_Part, ResultDescriber]:
+        gradients = None
+        with self._leaving():
+            gradients = backward.derive(wanted, order, inputs)
+        if gradients is None:
+            raise Refusal("its backward pass branches on data.")
+        self._finish(0, ResultDescriber(self._fakes, self._ranks, self._texts), None)  # its effects are dropped
+        describer = ResultDescriber(self._fakes, self._ranks, self._texts)
+        return self._finish(0, describer, gradients, no_backward=self._attempt.no_backward), describer
 
     def _guess(self, only_counters: bool = False) -> None:
         """A counter that is pinned, or a growing list that is looked into, would cost a program for each call."""
@@ -301,23 +334,27 @@ class Session:
             start, len(self._recorder.ops), describer.outputs, _entry(result=result, effects=tuple(effects), **details)
         )
 
-    def _trace_backward(self, backward: Backward) -> _Part:
+    def _trace_backward(self, main: _Part, backward: Backward) -> _Part:
         """If it fails, the step still compiles: nobody may want that pass."""
-        start, self._is_leaving, gradients = len(self._recorder.ops), True, None
+        start, gradients, ran_before = len(self._recorder.ops), None, set(self.reads.users_code)
         try:
-            with contextlib.ExitStack() as stack, self._running_the_step():
-                for each in self._fakes.tensors.values():
-                    stack.enter_context(each.without_hooks())
+            with self._leaving():
                 gradients = backward.run()
             if gradients is None:
                 raise Refusal("it branches on data. Call `backward()` inside the step.")
-            return self._finish(start, ResultDescriber(self._fakes, self._ranks, self._texts), gradients)
+            if self._attempt.may_guess_in_backward and (grown := self.effects.grown() - self._attempt.unread):
+                self._try_again(unread=self._attempt.unread | grown, may_guess_in_backward=False)
+            later = self._finish(start, ResultDescriber(self._fakes, self._ranks, self._texts), gradients)
+            backward.narrow_sources(gradients, self._recorder.ops[start:])
         except Exception as error:
             if error is self.interruption or (
                 not isinstance(error, Error) and self.symbolic_kinds() - self._attempt.concrete
             ):
                 raise
             raise TryAgain(dataclasses.replace(self._attempt, no_backward=str(error))) from None
+        ran = [each for each in self.reads.users_code if each not in ran_before]
+        check_effects(main.entry, later.entry, len(backward.outputs), ran, self._signature)
+        return later
 
     def _gather(self, main: _Part, later: _Part | None, backward: Backward | None) -> Trace:
         recorder, symbols, ranks, reads = self._recorder, self._symbols, self._ranks, self.reads

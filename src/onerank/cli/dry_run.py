@@ -13,6 +13,7 @@ from onerank.artifact.format import Artifact
 from onerank.program.program import NumberType, TensorType
 from onerank.runtime.binding import Code, Progress
 from onerank.runtime.resolver import Resolution, Resolver
+from onerank.runtime.verdicts import InParts
 from onerank.signature.arguments import Arguments
 from onerank.signature.position import FORMULA_NAMES, evaluate
 
@@ -35,40 +36,64 @@ class DryResolver(Resolver):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.seen: set[Path] = set()
-        self._paths = 1
+        self._paths, self._seen_by_all = 1, -1
         self.all.append(self)
+
+    @property
+    def has_been_called(self) -> bool:
+        return self.is_part or self._seen_by_all >= 0
 
     def resolve(self, arguments: Arguments, progress: Progress) -> Resolution:
         known = len(self.seen)
-        found = self._with_both_sides(arguments, progress)
-        if not progress.answers:
-            self.listener.called(self, is_repeat=len(self.seen) == known)
+        try:
+            found = self._with_both_sides(arguments, progress, self._resolve(arguments, progress))
+        except InParts:
+            self._note_call(progress, is_repeat=None)
+            raise
+        self._note_call(progress, is_repeat=None if found.binding.program.verdict else len(self.seen) == known)
         return found
 
-    def _with_both_sides(self, arguments: Arguments, progress: Progress) -> Resolution:
-        """Where the program ends at a branch, also compile what follows, and choose a side that does not raise."""
+    def _note_call(self, progress: Progress, is_repeat: bool | None) -> None:
+        """A call in parts, for which `is_repeat` is None, shows only by the next whether its parts were all known."""
+        before, self._seen_by_all = self._seen_by_all, sum(len(each.seen) for each in self.all)
+        if not progress.answers and not self.is_part:
+            self.listener.called(self, before == self._seen_by_all if is_repeat is None else is_repeat)
+
+    def _resolve(self, arguments: Arguments, progress: Progress, is_taken: bool = True) -> Resolution:
         before = set(self.cache().paths(self.name))
         with self.listener.onerank_at_work():
             found = super().resolve(arguments, progress)
         program = found.binding.program
-        path = self.cache().folder / file_name(program)
-        self.listener.needs(path, found, is_new=path not in before)
-        if (branch := program.main.branch) and path not in self.seen:
-            self.seen.add(path)
-            for answer in (0, 1):
-                may_go_on = answer == 0 or self._paths < self.listener.most_paths
-                if not (branch.has_two_sides and may_go_on):
-                    print(
-                        f"Left to the job: the other ways from the branch at {branch.line}, after {progress.answers}.",
-                        file=sys.stderr,
-                    )
-                    _answers.setdefault(program.key, 1)
-                    break
-                self._paths += answer
-                later = Progress((*progress.answers, answer), branch.trail, program)
-                if not self._with_both_sides(arguments, later).binding.entry.raises:
-                    _answers.setdefault(program.key, answer)
+        if program.verdict and program.verdict.is_error and not is_taken:  # the job may never come this way
+            self.forget(program)
+        else:
+            path = self.cache().folder / file_name(program)
+            self.listener.needs(path, found, is_new=path not in before)
+        return found
+
+    def _with_both_sides(self, arguments: Arguments, progress: Progress, found: Resolution) -> Resolution:
+        """Where the program ends at a branch, also compile what follows, and choose a side that does not raise."""
+        program = found.binding.program
+        path, branch = self.cache().folder / file_name(program), program.main.branch
+        is_new = path not in self.seen
         self.seen.add(path)
+        for answer in (0, 1) if branch and is_new else ():
+            assert branch
+            if not (branch.has_two_sides and (answer == 0 or self._paths < self.listener.most_paths)):
+                print(
+                    f"Left to the job: the other ways from the branch at {branch.line}, after {progress.answers}.",
+                    file=sys.stderr,
+                )
+                _answers.setdefault(program.key, 1)
+                break
+            self._paths += answer
+            later = Progress((*progress.answers, answer), branch.trail, program, lines=(*progress.lines, branch.line))
+            side = self._with_both_sides(arguments, later, self._resolve(arguments, later, is_taken=False))
+            verdict = side.binding.program.verdict
+            if verdict and not verdict.is_error:  # it holds for the whole call
+                return side
+            if not verdict and not side.binding.entry.raises:
+                _answers.setdefault(program.key, answer)
         return found
 
     def _code(self, artifact: Artifact, device: torch.device | None) -> Code:

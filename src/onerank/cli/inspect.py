@@ -63,6 +63,7 @@ def _describe(program: Program) -> dict[str, Any]:
         "step": program.name,
         "backend": program.backend,
         "revision": program.revision,
+        "in_parts": program.verdict and program.verdict.cause,
         "world_size": program.world_size,
         "ranks": program.ranks,
         "conditions": codec.encode(program.guards.conditions),
@@ -92,6 +93,7 @@ def _readable(report: dict[str, Any]) -> str:
     conditions = [f"{each['test']}  {each['line']}".strip() for each in report["conditions"]]
     overview = [
         ("step", f"{report['step']}, {report['backend']} back end, {size(report['bytes'])}"),
+        *([("in parts", report["in_parts"])] if report["in_parts"] else []),
         ("serves", f"{name_ranks(report['ranks'])} of {report['world_size']}"),
         *(("condition", each) for each in conditions or ["none"]),
         *([("memory", memory(**report["memory"]))] if report["memory"] else []),
@@ -99,6 +101,8 @@ def _readable(report: dict[str, Any]) -> str:
         *(("differs here", each) for each in report["differs_from_here"]),
         ("checksums", report["checksums"]),
     ]
+    if report["in_parts"]:
+        return f"{report['file']}\n{table(overview, '  ')}"
     inputs = [(each["path"], each["tensor"], "written" * each["written"]) for each in report["inputs"]]
     if len(inputs) > _MOST_INPUTS:
         inputs[_MOST_INPUTS:] = [(f"and {len(inputs) - _MOST_INPUTS} more, which --json lists", "", "")]

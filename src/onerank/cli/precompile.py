@@ -43,6 +43,8 @@ def main(options: argparse.Namespace) -> int:
     print(f"{len(programs)} program{'s' * (len(programs) > 1)} for {script.world_size} ranks:")
     for path, program in programs.items():
         print(f"  {program.name}: {search.served_by(path, program)}\n    {path}")
+        if program.verdict:
+            print(f"    runs in parts: {program.verdict.cause}")
         if program.memory:
             print(f"    {memory(program.memory.inputs, program.memory.peak)}")
     print(f"Probed {name_ranks(search.outcomes, most=64)}.")

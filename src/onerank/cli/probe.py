@@ -112,7 +112,7 @@ class Probe:
         is_done = is_repeat and (
             not resolver.is_forward
             or self._repeats[resolver] > _MOST_REPEATS
-            or (self._repeats[resolver] > 1 and all(each.seen for each in DryResolver.all))
+            or (self._repeats[resolver] > 1 and all(each.has_been_called for each in DryResolver.all))
         )
         if self._calls == self._script.calls or (self._script.calls is None and is_done):
             self._stop()
@@ -157,6 +157,7 @@ class Probe:
         stock_initialise = overrides.function(dist, "init_process_group", initialise)
         stock_new_group = overrides.function(dist, "new_group", new_group)
         stock_save = overrides.function(torch, "save", save)
+        meshes.skip_gradient_reductions(overrides)
         self._track_position(overrides)
 
     def _track_position(self, overrides: Overrides) -> None:

@@ -17,12 +17,18 @@ VERSION = 3  # of the artifact's format, and of the signature that goes with it
 REVISION = 3  # raise it with every fix that cached programs must not outlive
 MAIN = "step"  # the entry point that a call starts in
 BACKWARD = "backward"
+DERIVATIVES = "derivatives"  # the fact that tells apart the programs for a call's `Derivative`s
 BRANCHES = "branches on data"  # the fact that tells apart the programs for the two sides of a branch
 
 
 def tangent_name(position: int) -> str:
     """Under which `backward` takes over an output's gradient."""
     return f"gradient{position}"
+
+
+def given_path(order: int, position: int) -> str:
+    """Of the input under which a derivative's program takes an output's gradient."""
+    return f"<gradient {position} of order {order}>"
 
 
 def presence_name(position: int) -> str:
@@ -102,6 +108,17 @@ class Differentiable:
     sources: tuple[tuple[int, ...], ...]  # for each input, the outputs from which a gradient reaches it
     saved: tuple[str, ...]
     rewritten: dict[str, int]  # inputs that the step gave a new history, each with its place among `outputs`
+    leaves: tuple[Tensor, ...] = ()  # that the step made and let out. Their gradients follow those of `inputs`.
+    ancestors: tuple[tuple[int, ...], ...] = ()  # for each output, the nearest others that it was computed from
+
+
+@dataclass(frozen=True)
+class Derivative:
+    """Gradients that `backward` does not give. Their program runs the forward pass again, and has no effects."""
+
+    outputs: tuple[int, ...]  # that have a gradient
+    ancestors: tuple[int, ...]  # the outputs whose gradients are wanted. With none, the inputs' are.
+    is_differentiable: bool
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import torch
 
-from onerank._torch import meshes
+from onerank._torch import ambient, meshes
 from onerank._torch import tensors as torch_tensors
-from onerank.program.program import BACKWARD, MAIN, Branch, Program
+from onerank.program.program import BACKWARD, MAIN, Derivative, Program
 from onerank.program.results import SetGradient
 from onerank.program.sources import GPU_SEED, SEED
 from onerank.runtime.backups import Backups
@@ -40,7 +40,12 @@ class Progress:
     carried: dict[str, Any] = dataclasses.field(default_factory=dict)
     seeds: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
     lines: tuple[str, ...] = ()  # of its branches so far
-    backups: Backups | None = None  # for a call that may yet run in parts
+    backups: Backups = dataclasses.field(default_factory=Backups)
+    may_fall_back: bool = False  # so that what it does before a branch must be undone
+    derivatives: tuple[Derivative, ...] = ()  # that it gives in the place of its result
+    inputs: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)  # of its programs before the last
+    written: frozenset[str] = frozenset()  # the paths of the inputs that they have written
+    record: Callable[["Binding", Mapping[str, Any], Mapping[str, Any], "Progress"], Any] | None = None  # a `Forward`
     is_finished: bool = False
     on_outputs: Callable[[Program, list[Any], Mapping[str, Any]], None] | None = None
 
@@ -64,7 +69,8 @@ class Binding:
         unread = {*program.facts, *program.guards.read_facts} - set(self.entry.inputs) - self.entry.objects_needed
         replaced = [effect.path for effect in self.entry.effects if isinstance(effect, SetGradient)]
         self._unread_gradients = [path for path in replaced if f"{path}.grad" in unread]
-        self._has_run = False
+        self._has_run, self.ambient = False, ambient.ambient_state()
+        self._written = {*self.entry.mutated, *(self.entry.branch.written if self.entry.branch else ())}
         self.calls_verified = self.ways_verified = 0
 
     def _bucketing(self, group: str) -> Callable[[], bool]:
@@ -98,8 +104,9 @@ class Binding:
         entry = self.entry
         for path in self._unread_gradients:  # free them first, as a `zero_grad` at the step's start does
             objects[path].grad = None
-        if entry.branch and progress.backups:
-            self._back_up(entry.branch, inputs, progress.backups)
+        if (entry.branch or entry.differentiable) and not progress.derivatives:
+            self._back_up(inputs, progress)
+        forward = progress.record(self, values, objects, progress) if entry.differentiable and progress.record else None
         torch.autograd.graph.increment_version(mutated)
         outputs = self._call(MAIN, inputs, values, progress.carried)
         if progress.on_outputs:
@@ -110,6 +117,8 @@ class Binding:
                 entry.branch.trail,
                 self.program,
             )
+            progress.inputs |= {path: objects[path] for path in entry.inputs if path in objects}
+            progress.written |= self._written
             progress.lines += (entry.branch.line,)
             progress.carried = dict(zip(entry.branch.kept, outputs[1:]))
             return None
@@ -119,14 +128,17 @@ class Binding:
             from onerank.runtime.gradients import connect  # a whole step has no use for it
 
             saved = outputs[len(outputs) - len(link.saved) :]
-            connect(self.program, link, builder, saved, functools.partial(self._run_backward, values, progress.seeds))
+            run_backward = functools.partial(self._run_backward, values, progress.seeds)
+            connect(self.program, link, builder, saved, run_backward, forward, progress.written)
         return self._finish(MAIN, builder)
 
-    def _back_up(self, branch: Branch, inputs: list[Any], backups: Backups) -> None:
-        written = {*branch.written, *self.entry.mutated}
+    def _back_up(self, inputs: list[Any], progress: Progress) -> None:
+        """For a call that may be run again, in parts or for a derivative."""
         if any(each.op == "exchange" for each in self.entry.collectives):
-            backups.obstacle = "sent or received a message"
-        backups.take([each for path, each in zip(self.entry.inputs, inputs) if path in written], not self._has_run)
+            progress.backups.obstacle = "sent or received a message"
+        if self._written:
+            written = {path: each for path, each in zip(self.entry.inputs, inputs) if path in self._written}
+            progress.backups.take(written, progress.may_fall_back and bool(self.entry.branch) and not self._has_run)
         self._has_run = True
 
     def _run_backward(

@@ -51,7 +51,15 @@ class Compiler:
             self.call, self._assumed = call, None
             try:
                 traced = trace(
-                    Request(resolver.fn, call.arguments, symbolic, rank, progress.answers, resolver.fullgraph)
+                    Request(
+                        resolver.fn,
+                        call.arguments,
+                        symbolic,
+                        rank,
+                        progress.answers,
+                        progress.derivatives,
+                        resolver.fullgraph,
+                    )
                 )
             except Stopped as stopped:
                 # Its peers may be within a program, and can only be told of the error.

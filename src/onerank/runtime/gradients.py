@@ -10,18 +10,18 @@ from torch.distributed.tensor import DTensor
 
 from onerank._torch import autograd
 from onerank._torch import tensors as torch_tensors
-from onerank.errors import Refusal
 from onerank.program.program import BACKWARD, Differentiable, Program, presence_name, tangent_name
 from onerank.program.results import Layout
+from onerank.runtime.ancestors import link_ancestors
+from onerank.runtime.derivatives import Forward
 from onerank.runtime.results import ResultBuilder
-from onerank.signature.code import user_line
 
 # Given the objects by path and what the entry point takes over, runs it and returns its result.
 RunBackward = Callable[[dict[str, Any], dict[str, Any]], Any]
 
 
 @dataclasses.dataclass
-class _Forward:
+class _Node:
     """What the node is made from."""
 
     outputs: list[torch.Tensor]
@@ -31,13 +31,15 @@ class _Forward:
     specs: list[Any]
     sources: tuple[tuple[int, ...], ...]
     run: RunBackward
+    paths: tuple[str, ...]  # of its inputs
+    forward: Forward | None
 
 
 class CompiledStep(torch.autograd.Function):
     """It saves through `save_for_backward`, so version checks, saved-tensor hooks and outer checkpoints work."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Forward, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, call: _Node, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.saved_names = [name for name, each in call.values.items() if isinstance(each, torch.Tensor)]
         ctx.save_for_backward(*map(call.values.pop, ctx.saved_names), *map(call.objects.pop, call.saved_paths))
@@ -49,13 +51,15 @@ class CompiledStep(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
-        if torch.is_grad_enabled():
-            raise Refusal("a compiled step has no second derivative. Take that inside the step.").at(
-                user_line(quote=True)
-            )
         call, saved = ctx.call, ctx.saved_tensors
-        if all(each is None for each in gradients):
-            return (None,) * (1 + len(call.sources))
+        if all(each is None for each in gradients) or not call.sources:
+            return (None,) * len(ctx.needs_input_grad)
+        if torch.is_grad_enabled():
+            derived = call.forward.derive(dict(enumerate(gradients)), call.specs)
+            return None, *map(derived.get, call.paths)
+        if call.forward and not autograd.keeps_graph():
+            call.forward.release()
+        taken = {_storage(each) for each in (*saved, *gradients) if each is not None and each.layout == torch.strided}
         carried = call.values | dict(zip(ctx.saved_names, saved))
         objects = call.objects | dict(zip(call.saved_paths, saved[len(ctx.saved_names) :]))
         del saved
@@ -65,9 +69,17 @@ class CompiledStep(torch.autograd.Function):
             carried[tangent_name(at)] = _as_traced(gradient, call.specs[at], *ctx.types[at])
         found = call.run(objects, carried)
         return None, *(
-            each if any(gradients[at] is not None for at in sources) else None
+            _unshared(each, taken) if each is not None and any(gradients[at] is not None for at in sources) else None
             for each, sources in zip(found, call.sources)
         )
+
+
+def _unshared(gradient: torch.Tensor, taken: set[int]) -> torch.Tensor:
+    """Autograd would keep it as a `.grad`, and add to it in place."""
+    if (storage := _storage(gradient)) in taken:
+        return gradient.clone()
+    taken.add(storage)
+    return gradient
 
 
 def _storage(tensor: torch.Tensor) -> int:
@@ -85,7 +97,13 @@ def _as_traced(
 
 
 def connect(
-    program: Program, link: Differentiable, builder: ResultBuilder, values: list[Any], run: RunBackward
+    program: Program,
+    link: Differentiable,
+    builder: ResultBuilder,
+    values: list[Any],
+    run: RunBackward,
+    forward: Forward | None,
+    written_before: frozenset[str],
 ) -> None:
     """Give the builder's differentiable outputs their node."""
 
@@ -96,11 +114,11 @@ def connect(
     outputs = [builder.tensor(each.position, "none", each.layout) for each in link.outputs]
     needed = {path: objects[path] for path in (*entry.inputs, *entry.objects_needed) if path in objects}
     # What the step itself writes, such as running statistics, eager changes without counting that as a change.
-    written = {*program.main.mutated, *entry.mutated} - link.rewritten.keys()
+    written = {*written_before, *program.main.mutated, *entry.mutated} - link.rewritten.keys()
     saved = [
         path for path in entry.inputs if path in needed and path not in written and not needed[path].is_inference()
     ]
-    call = _Forward(
+    call = _Node(
         outputs,
         dict(zip(link.saved, values)),
         needed,
@@ -108,9 +126,14 @@ def connect(
         list(map(spec, link.tangents, outputs)),
         link.sources,
         run,
+        link.inputs,
+        forward,
     )
+    inputs = [*(objects[path] for path in link.inputs), *map(builder.build, link.leaves)]
     with torch.enable_grad():
-        connected = CompiledStep.apply(call, *(objects[path] for path in link.inputs))
+        connected = CompiledStep.apply(call, *inputs or [torch.empty(0, requires_grad=True)])
+        if link.ancestors and forward:
+            connected = link_ancestors(connected, link.ancestors, forward, call.specs)
         for path, at in link.rewritten.items():  # it has these values already, and only takes their history
             with autograd.versions_kept([objects[path]]):
                 objects[path].copy_(connected[at])

@@ -21,7 +21,7 @@ from onerank.artifact.cache import Cache, file_name, reading
 from onerank.artifact.format import Artifact
 from onerank.errors import ArtifactError, Error, Refusal
 from onerank.program.differences import size_path
-from onerank.program.program import BRANCHES, REVISION, VERSION, Program, Verdict, digest
+from onerank.program.program import BRANCHES, DERIVATIVES, REVISION, VERSION, Program, Verdict, digest
 from onerank.program.results import Constant, SetOptimizerState
 from onerank.program.sources import Environment
 from onerank.report import log
@@ -90,6 +90,7 @@ class Resolver:
     def __init__(self, fn: Callable[..., Any], options: Options, is_forward: bool, outer: Resolver | None) -> None:
         """`outer` is that of the step whose parts this one is among."""
         self.fn, self._backend, self._folder, self.dynamic = fn, options.backend, options.folder, options.dynamic
+        self._options = options
         self.fullgraph, self.is_part = options.fullgraph, outer is not None
         body = inspect.unwrap(getattr(fn, "func", fn))
         self.name = getattr(body, "__qualname__" if outer else "__name__", type(body).__name__)
@@ -110,6 +111,13 @@ class Resolver:
 
     def job(self) -> Job | None:
         return Job.current()
+
+    @functools.cached_property
+    def for_derivatives(self) -> Resolver:
+        """Within a backward pass it is too late to run in parts."""
+        other = type(self)(self.fn, dataclasses.replace(self._options, fullgraph=True), self.is_forward, self)
+        other.label += " derivatives"
+        return other
 
     def begin_call(self) -> None:
         if job := self.job():
@@ -172,6 +180,8 @@ class Resolver:
         }
         if progress and progress.answers:
             facts[BRANCHES] = f"{progress.answers} after {progress.trail}"
+        if progress and progress.derivatives:
+            facts[DERIVATIVES] = str(list(map(dataclasses.astuple, progress.derivatives)))
         return Call(arguments, signature, facts, digest(facts))
 
     def _note_marks(self, arguments: Arguments) -> dict[str, frozenset[int]]:
@@ -240,7 +250,9 @@ class Resolver:
             agreement = self._agreement
             follow = functools.partial(agreement.follow, channels) if agreement else lambda: None
             is_new = agreement is not None and not agreement.communicates
-            return shake_hands(rendezvous, channels, bool(program.flattened), is_new, follow)
+            return shake_hands(
+                rendezvous, channels, bool(program.flattened) or DERIVATIVES in program.facts, is_new, follow
+            )
         is_one_side = len(program.ranks) < program.world_size and program.guards.conditions
         if is_one_side and not (program.main.branch or program.groups or program.verdict):
             rendezvous.keys.post("without collectives", rendezvous.job.rank)  # in case the other side has some
@@ -308,7 +320,8 @@ class Resolver:
         alike = [
             each.program
             for each in reversed(self._used)
-            if each.program.facts.get(BRANCHES) == call.facts.get(BRANCHES) and not each.program.verdict
+            if all(each.program.facts.get(name) == call.facts.get(name) for name in (BRANCHES, DERIVATIVES))
+            and not each.program.verdict
         ]
         if self.streak.last and self.streak.skips_trace:
             raise self.streak.last.anew()
@@ -354,7 +367,7 @@ class Resolver:
         """The verdict for a call whose branches on data have needed too many programs."""
         if progress.last is None:
             return None
-        may_leave = not self.fullgraph and not (progress.backups and progress.backups.obstacle)
+        may_leave = not self.fullgraph and not progress.backups.obstacle
         used = [each.program for each in self._used if not each.program.verdict]
         try:
             return limits.check_branches(self.name, used, progress.lines, may_leave, alone=not self.communicates)

@@ -1,0 +1,200 @@
+"""Gradients that a program's `backward` does not give: those that can be differentiated again, and those of outputs.
+
+Nothing shows at the forward pass that they will be wanted. So it keeps what it takes to be traced and run once more.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from onerank._torch import ambient, autograd, calls
+from onerank._torch import tensors as torch_tensors
+from onerank.errors import Refusal
+from onerank.program import results
+from onerank.program.program import BACKWARD, Derivative, given_path
+from onerank.runtime.binding import Binding, Progress
+from onerank.runtime.effects import _holder as holder_of
+from onerank.signature import holders
+from onerank.signature.arguments import Arguments, parameters_of
+from onerank.signature.code import user_line
+
+if TYPE_CHECKING:
+    from onerank.runtime.resolver import Resolver
+
+
+@dataclasses.dataclass(frozen=True)
+class _Weak:
+    """An argument that may come to hold an output. No collection could free that cycle, which runs through autograd."""
+
+    get: weakref.ref[Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    """What a call found where its effects then put something else."""
+
+    effect: results.Update
+    key: Any
+    value: Any
+
+
+class Forward:
+    """One call, as it was before its last program ran."""
+
+    def __init__(
+        self,
+        resolver: Resolver,
+        arguments: Arguments,
+        binding: Binding,
+        values: Mapping[str, Any],
+        objects: Mapping[str, Any],
+        progress: Progress,
+    ) -> None:
+        self._binding, self._name = binding, resolver.name
+        self._resolver = _Weak(weakref.ref(resolver)) if hasattr(resolver.fn, "__self__") else self._loosely(resolver)
+        self._numbers = {name: each for name, each in values.items() if isinstance(each, int | float)}
+        self._start = Progress(progress.answers, progress.trail, seeds=progress.seeds, backups=progress.backups)
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._obstacle = progress.backups.obstacle and f"has {progress.backups.obstacle}"
+        if autograd.saved_tensor_hooks():  # which are there to keep its inputs out of memory
+            self._obstacle = "ran under an activation checkpoint or other saved-tensor hooks"
+            return
+        paths = (path for entry in binding.program.entries.values() for path in entry.inputs)
+        self._tensors = progress.inputs | {path: objects[path] for path in paths if path in objects}
+        self._versions = list(map(autograd.version_of, self._tensors.values()))
+        self._arguments: Any = _mapped(self._loosely, (arguments.args, arguments.kwargs))
+        self._entries = list(self._replaced(objects))
+
+    def release(self) -> None:
+        self._tensors, self._arguments, self._entries, self._start = {}, None, [], Progress()
+        self._resolver, self._obstacle = None, "has had its backward pass already"
+
+    def _loosely(self, value: Any) -> Any:
+        may_hold_outputs = isinstance(value, torch.nn.Module) or self._binding.entry.effects
+        is_object = type(value).__weakrefoffset__ and not isinstance(value, torch.Tensor)
+        return _Weak(weakref.ref(value)) if may_hold_outputs and is_object else value
+
+    def _replaced(self, objects: Mapping[str, Any]) -> Iterator[_Entry]:
+        """Not what could hold an earlier call's graph, and so every call's."""
+        for effect in self._binding.entry.effects:
+            for key, _ in effect.items if isinstance(effect, results.Update) else ():
+                if isinstance(key, results.Constant) and (slot := _slot(effect, key.value, objects)):
+                    old = slot.get()
+                    if isinstance(old, int | float | str | None) or old is holders.ABSENT or _has_no_history(old):
+                        yield _Entry(effect, key.value, old)  # type: ignore[arg-type]
+
+    def derive(
+        self, gradients: Mapping[int, torch.Tensor | None], specs: Sequence[Any], ancestors: tuple[int, ...] = ()
+    ) -> dict[Any, torch.Tensor | None]:
+        """From some outputs' gradients: those of the inputs by path, or else those of `ancestors`."""
+        present = {at: each for at, each in gradients.items() if each is not None}
+        wanted = Derivative(tuple(present), ancestors, torch.is_grad_enabled())
+        self._check(wanted)
+        resolver = self._firmly(self._resolver)
+        later = copy.copy(self)  # for the next derivative, which is of this one's result
+        order = len(self._start.derivatives)
+        later._start = dataclasses.replace(self._start, derivatives=(*self._start.derivatives, wanted))
+        given = {given_path(order, at): _as_traced(each, specs[at]) for at, each in present.items()}
+        later._tensors = self._tensors | given
+        later._versions = [*self._versions, *map(autograd.version_of, given.values())]
+        with ambient.as_in(self._binding.ambient), autograd.without_saved_tensor_hooks():
+            return calls.call_with(None, later._run, resolver.for_derivatives)
+
+    def _check(self, wanted: Derivative) -> None:
+        program = self._binding.program
+        link, written = program.main.differentiable, self._start.backups.paths
+        assert link
+        if self._obstacle:
+            self._refuse(self._obstacle)
+        if link.rewritten or link.leaves or any(f"{path} storage" in program.facts for path in written):
+            self._refuse("writes to an input that has a history or an alias, or lets out a new leaf")
+        if program.entries[BACKWARD].effects and not wanted.ancestors:
+            self._refuse("has effects in its backward pass")
+        for (path, tensor), version in zip(self._tensors.items(), self._versions):
+            if path not in written and autograd.version_of(tensor) != version:
+                self._refuse(f"read `{path}`, which has since been written to")
+
+    def _run(self, resolver: Resolver) -> dict[Any, torch.Tensor | None]:
+        args, kwargs = _mapped(self._firmly, self._arguments)
+        arguments = Arguments(parameters_of(resolver.fn), args, kwargs)
+        progress = dataclasses.replace(self._start, record=lambda *_: self, carried={}, inputs={})
+        resolver.begin_call()
+        with self._as_it_was(resolver, arguments):
+            found = resolver.resolve(arguments, progress)
+            copies = self._start.backups.fresh_copies()
+            objects, binding = found.fit.signature.objects | self._tensors, found.binding
+            inputs = [
+                copies[path] if path in copies else binding.input_at(path, objects, progress.seeds)
+                for path in binding.entry.inputs
+            ]
+            if not copies.keys() >= set(binding.entry.mutated):
+                self._refuse("would write to its inputs again")
+            return binding.run(inputs, [], found.fit.values, objects, progress)
+
+    def _firmly(self, value: Any) -> Any:
+        if isinstance(value, _Weak) and value.get() is None:
+            self._refuse("needs an object that no longer exists")
+        return value.get() if isinstance(value, _Weak) else value
+
+    @contextlib.contextmanager
+    def _as_it_was(self, resolver: Resolver, arguments: Arguments) -> Iterator[None]:
+        """Put back what the call's effects or its caller have replaced, and show that its program fits again."""
+        program, position = self._binding.program, Progress(self._start.answers, self._start.trail)
+
+        def put(slot: holders.Slot | None, value: Any) -> None:
+            if slot and (now := slot.get()) is not value:
+                stack.callback(holders.put, slot.holder, slot.key, now)
+                holders.put(slot.holder, slot.key, value)
+
+        with contextlib.ExitStack() as stack:
+            signature = resolver.describe(arguments, position, program.version).extended(program.guards.reads)[0]
+            for each in self._entries:
+                put(_slot(each.effect, each.key, signature.objects), each.value)
+            for path, tensor in self._tensors.items():
+                put(signature.tensor_homes.get(path), tensor)
+            call = resolver.describe(arguments, position, program.version)
+            fit = call.fit(program) if call.key == program.key else None
+            if not fit or any(fit.values[name] != each for name, each in self._numbers.items()):
+                self._refuse("read something that has since changed")
+            yield
+
+    def _refuse(self, problem: str) -> NoReturn:
+        raise Refusal(
+            f"a second derivative, or the gradient of one result on the way to another, needs the call of "
+            f"`{self._name}` to be run again, and that call {problem}. Take the gradient inside the step, or leave "
+            "this module uncompiled."
+        ).at(user_line(quote=True))
+
+
+def _has_no_history(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.grad_fn is None
+
+
+def _slot(effect: Any, key: Any, objects: Mapping[str, Any]) -> holders.Slot | None:
+    if effect.path not in objects:
+        return None
+    holder = holder_of(objects[effect.path], effect.table)
+    return holders.Slot(holder, key, effect.path) if isinstance(holder, dict | holders.Fields) else None
+
+
+def _mapped(function: Any, tree: Any) -> Any:
+    """Plain containers are copied, since the call or its caller may change them."""
+    if type(tree) is dict:
+        return {key: _mapped(function, each) for key, each in tree.items()}
+    return type(tree)(_mapped(function, each) for each in tree) if type(tree) in (list, tuple) else function(tree)
+
+
+def _as_traced(gradient: torch.Tensor, spec: Any) -> torch.Tensor:
+    """By ops that autograd can follow."""
+    if isinstance(gradient, DTensor) and gradient.placements != spec.placements:
+        gradient = gradient.redistribute(placements=spec.placements)
+    is_dense = torch_tensors.local_of(gradient).is_contiguous()
+    return (gradient if is_dense else gradient.clone(memory_format=torch.contiguous_format)).resolve_conj()
