@@ -145,7 +145,7 @@ def test_a_refused_module_falls_to_its_children_and_their_hooks_stay_eager():
         return gradients(model), list(map(float, model.hooked))
 
     model, warnings = run_both(scenario)
-    assert (model.stats.compiled, model.stats.in_parts, len(warnings)) == (1, 3, 1)
+    assert (model.stats.compiled, model.stats.in_parts, len(warnings)) == (3, 3, 1)  # the list costs one more
 
 
 def test_nothing_is_compiled_within_a_disabled_function():

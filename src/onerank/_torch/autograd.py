@@ -167,6 +167,11 @@ def edges_asked_for() -> set[tuple[Any, int]]:
     return {(each.grad_fn if isinstance(each, torch.Tensor) else each.node, each.output_nr) for each in asked}
 
 
+def is_efficient_zero(tensor: torch.Tensor) -> bool:
+    """It has no memory."""
+    return tensor._is_zerotensor()
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

@@ -60,6 +60,7 @@ class Request:
     symbolic: Collection[str]  # numbers to take as inputs, beyond those that always are
     rank: int  # to trace as, which need not be this process's
     answers: tuple[int, ...] = ()  # to its branches on data so far
+    unread: Collection[str] = ()  # containers that have changed between calls, and may not matter
     derivatives: tuple[Derivative, ...] = ()  # to give in the place of its result
     fullgraph: bool = True  # otherwise a real run can tell whose fault an error is
 
@@ -137,11 +138,7 @@ class Session:
         self.effects = Effects(fakes, output.log, reads.read_now)
         schedulers = Schedulers(fakes, output.log, self._overrides)
         reads.on_noted, reads.before_attribute = schedulers.note, schedulers.check_read
-        output.read, output.path_of, output.on_file_read = (
-            reads.read,
-            fakes.path_of,
-            lambda: self._unwatched.note("a file"),
-        )
+        output.read, output.path_of = reads.read, fakes.path_of
         fakes.stand_ins = self._streams.stand_in, output.stand_in
         self._callers_hooks = autograd.saved_tensor_hooks()
         self._hooks_left_out = not attempt.keeps_saved_tensor_hooks and self._callers_hooks is not None
@@ -322,7 +319,9 @@ class Session:
         if self._attempt.may_guess and int not in self._attempt.concrete:
             counters, grown = self.effects.counters(), set() if only_counters else self.effects.grown()
             if counters or grown:
-                self._try_again(symbolic=self._attempt.symbolic | counters, unread=frozenset(grown), may_guess=False)
+                self._try_again(
+                    symbolic=self._attempt.symbolic | counters, unread=self._attempt.unread | grown, may_guess=False
+                )
 
     def _finish(self, start: int, describer: ResultDescriber, returned: Any, **details: Any) -> _Part:
         for each in (self._collectives, self._sharded, self._streams):

@@ -81,6 +81,8 @@ class Scope(TorchFunctionMode):
 
         It gives the gradients of the differentiable arguments, and then those of `learnt`.
         """
+        if any(op.runs_a_custom_op for op in traced.body.ops):
+            raise NotPure("calls a custom op, which may draw other random numbers when it runs again")
         results = list(filter(is_differentiable, traced.outputs))
         given = [self.placeholder(each.shape, each.dtype, each.device) for each in results]
         wanted = [*filter(is_differentiable, traced.arguments), *(self._leaves[id(each)] for each in self.learnt)]

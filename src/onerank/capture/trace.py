@@ -25,7 +25,7 @@ class Stopped(Exception):
 
 def trace(request: Request) -> Trace:
     """Code that cannot take a symbol is traced again with plain numbers, which costs programs but is never wrong."""
-    attempts = [Attempt(frozenset(request.symbolic))]
+    attempts = [Attempt(frozenset(request.symbolic), unread=frozenset(request.unread))]
     failures: list[tuple[Exception, Attempt, Session]] = []  # the first and the last
     for attempt in attempts:  # which grows meanwhile
         session = Session(request, attempt)

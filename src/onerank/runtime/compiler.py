@@ -50,17 +50,18 @@ class Compiler:
         for _ in range(_MOST_TRIES):
             self.call, self._assumed = call, None
             try:
-                traced = trace(
-                    Request(
-                        resolver.fn,
-                        call.arguments,
-                        symbolic,
-                        rank,
-                        progress.answers,
-                        progress.derivatives,
-                        resolver.fullgraph,
-                    )
+                unread = resolver.changing_containers(call)
+                request = Request(
+                    resolver.fn,
+                    call.arguments,
+                    symbolic,
+                    rank,
+                    progress.answers,
+                    unread,
+                    progress.derivatives,
+                    resolver.fullgraph,
                 )
+                traced = trace(request)
             except Stopped as stopped:
                 # Its peers may be within a program, and can only be told of the error.
                 if not (stopped.is_on_purpose and resolver.communicates):

@@ -21,7 +21,6 @@ from onerank.errors import Refusal
 from onerank.program import results
 from onerank.program.program import BACKWARD, Derivative, given_path
 from onerank.runtime.binding import Binding, Progress
-from onerank.runtime.effects import _holder as holder_of
 from onerank.signature import holders
 from onerank.signature.arguments import Arguments, parameters_of
 from onerank.signature.code import user_line
@@ -181,7 +180,7 @@ def _has_no_history(value: Any) -> bool:
 def _slot(effect: Any, key: Any, objects: Mapping[str, Any]) -> holders.Slot | None:
     if effect.path not in objects:
         return None
-    holder = holder_of(objects[effect.path], effect.table)
+    holder = holders.holder_of(objects[effect.path], effect.table)
     return holders.Slot(holder, key, effect.path) if isinstance(holder, dict | holders.Fields) else None
 
 

@@ -59,7 +59,7 @@ class CompiledStep(torch.autograd.Function):
             return None, *map(derived.get, call.paths)
         if call.forward and not autograd.keeps_graph():
             call.forward.release()
-        taken = {_storage(each) for each in (*saved, *gradients) if each is not None and each.layout == torch.strided}
+        taken = {_storage(each) for each in saved}
         carried = call.values | dict(zip(ctx.saved_names, saved))
         objects = call.objects | dict(zip(call.saved_paths, saved[len(ctx.saved_names) :]))
         del saved
@@ -67,6 +67,7 @@ class CompiledStep(torch.autograd.Function):
         for at, gradient in enumerate(gradients):
             carried[presence_name(at)] = gradient is not None
             carried[tangent_name(at)] = _as_traced(gradient, call.specs[at], *ctx.types[at])
+        taken.update(_storage(carried[tangent_name(at)]) for at in range(len(gradients)))
         found = call.run(objects, carried)
         return None, *(
             _unshared(each, taken) if each is not None and any(gradients[at] is not None for at in sources) else None
@@ -89,7 +90,7 @@ def _storage(tensor: torch.Tensor) -> int:
 def _as_traced(
     gradient: torch.Tensor | None, spec: Any, shape: torch.Size, dtype: torch.dtype, device: Any
 ) -> torch.Tensor:
-    if gradient is None:
+    if gradient is None or autograd.is_efficient_zero(gradient):
         return torch.zeros(shape, dtype=dtype, device=device)
     if isinstance(gradient, DTensor) and gradient.placements != spec.placements:
         gradient = gradient.redistribute(placements=spec.placements)

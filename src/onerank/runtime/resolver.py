@@ -78,6 +78,7 @@ class _Memory:
 
     loaded: list[_Loaded] = dataclasses.field(default_factory=list)
     changing: set[str] = dataclasses.field(default_factory=set)  # numbers that have been seen to differ
+    containers: dict[str, set[str]] = dataclasses.field(default_factory=dict)  # by key: those seen to differ
     warned: set[str] = dataclasses.field(default_factory=set)  # the causes of parts
 
 
@@ -208,6 +209,9 @@ class Resolver:
         is_size = re.compile(r"\.(size|stride)\(\d+\)$").search
         return marked | {path for path in self._memory.changing if self.dynamic is not False or not is_size(path)}
 
+    def changing_containers(self, call: Call) -> set[str]:
+        return self._memory.containers.setdefault(call.key, set())
+
     def compiler(self, progress: Progress) -> Compiler:
         from onerank.runtime.compiler import Compiler  # imports the tracer, which takes seconds
 
@@ -328,6 +332,9 @@ class Resolver:
         self.streak.misses += not progress.answers
         changed = misses.nearest(alike, call)
         self._recompiles.count(self.name, changed)
+        if changed and not progress.answers:
+            containers = call.extended(alike[0].guards.reads)[0].postponed_paths
+            self.changing_containers(call).update(containers & {each.field.rpartition("[")[0] for each in changed})
         if verdict := self._past_limits(call, progress):
             return verdict, call, False
         problems: list[ArtifactError] = []
