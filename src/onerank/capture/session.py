@@ -125,6 +125,7 @@ class Session:
         self._collectives = Collectives(recorder, self._ranks)
         self._rules = Redistributor(self._symbols, self._collectives)
         self._sharded = ShardedModules(fakes, self._rules, self._collectives, lambda: self._is_leaving)
+        self._replicas = Replicas(fakes, self._collectives, lambda: self._is_leaving)
         self._streams, self._memory, self._unwatched = (
             Streams(recorder),
             DirectAccess(recorder, fakes),
@@ -202,7 +203,7 @@ class Session:
             self._branches,
             self._texts,
             self._unwatched,
-            Replicas(recorder, self._collectives, lambda: self._is_leaving),
+            self._replicas,
             Randomness(recorder, self._ranks, self._collectives),
             ShapeRules(recorder),
             Attention(recorder),
@@ -234,6 +235,7 @@ class Session:
                 f"it uses `{path}.grad`, which may change after the forward pass. Return the gradient instead."
             )
         self._read_gradients()
+        self._sharded.before_grad(tensor)
 
     def _before_backward(self, roots: list[Any], keeps_graph: bool) -> None:
         if not self._is_leaving:
@@ -324,7 +326,7 @@ class Session:
                 )
 
     def _finish(self, start: int, describer: ResultDescriber, returned: Any, **details: Any) -> _Part:
-        for each in (self._collectives, self._sharded, self._streams):
+        for each in (self._collectives, self._sharded, self._replicas, self._streams):
             each.finish()
         self._recorder.record_flags()
         effects = self.effects.describe(describer, self._origins.stepped)
