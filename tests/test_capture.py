@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -10,14 +9,14 @@ import torch
 import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
 from cluster import python
-from support import assert_matches_eager, gradients, logged, mlp, replayed
+from support import assert_matches_eager, gradients, mlp, replayed
 
 import onerank
 
 
 def swallowing(x):
     try:
-        return x[x > 0].view(2, -1).sum(1) if x.sum() > 0 else x
+        return x.view(2, -1).sum(1) if x.sum() > 0 else x
     except Exception:
         return x * 0
 
@@ -101,19 +100,6 @@ def test_a_write_to_numpys_memory_is_refused():
     with pytest.raises(onerank.Error, match=r"test_capture.py:\d+.*shares with an array"):
         replayed(lambda x: torch.from_numpy(totals).add_(x) * 1)(torch.ones(2))
     assert not totals.any()
-
-
-def test_what_cannot_be_watched_gets_a_warning_with_its_line(tmp_path):
-    (tmp_path / "scale").write_text("2")
-    shared = torch.multiprocessing.Value("d", 2.0)
-    for what, fn in {
-        "a clock": lambda x: x * (time.time() > 0),
-        "a file": lambda x: x * int((tmp_path / "scale").read_text()),
-        "shared": lambda x: x * shared.value,
-    }.items():
-        with logged() as lines:
-            replayed(fn)(torch.ones(1))
-        assert any(f"test_capture.py:{fn.__code__.co_firstlineno}" in each and what in each for each in lines), lines
 
 
 def test_a_debuggers_continue_does_not_blind_the_trace():

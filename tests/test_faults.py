@@ -9,6 +9,7 @@ import signal
 import socket
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -72,12 +73,10 @@ def lose_the_compiler(how, with_collective):
     is_victim = dist.get_rank() == 0
 
     def fn(x):
-        if os.getpid() == dist.distributed_c10d._get_default_store().add("victim", 0):
-            os.kill(os.getpid(), how)
         return summed(x) if with_collective else x * 2
 
-    if is_victim:
-        dist.distributed_c10d._get_default_store().add("victim", os.getpid())
+    if is_victim:  # once it has begun to trace
+        mock.patch("onerank.capture.session.Session.run", lambda _: os.kill(os.getpid(), how)).start()
     dist.barrier()
     time.sleep(0 if is_victim else 1)  # so that the victim makes the first claim
     step = replayed(fn)

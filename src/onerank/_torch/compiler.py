@@ -30,6 +30,8 @@ def disabled_by_user(frame: types.FrameType) -> Any:
     function = frame.f_locals["fn"]
     if frame.f_back and frame.f_back.f_globals.get("__name__") == "torch._compile":
         return None
+    if function is torch.nn.Module.__call__:  # of a class that is disabled as a whole
+        return frame.f_locals["args"][0]
     if isinstance(owner := getattr(function, "__self__", function), torch.nn.Module):
         return owner
     plain = getattr(function, "__func__", function)

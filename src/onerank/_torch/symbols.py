@@ -25,10 +25,12 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from onerank._torch import releases
-from onerank._torch.overrides import Overrides
+from onerank._torch.overrides import Overrides, stock
 
 FakeTensor = fake_tensor.FakeTensor
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+PLAIN_TYPES: dict[Any, Any] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+ASSERTIONS = (torch._assert, torch._check)
 NEEDS_DATA = (
     GuardOnDataDependentSymNode,
     fake_tensor.DataDependentOutputException,
@@ -85,13 +87,32 @@ def override_guards(overrides: Overrides, on_data: Callable[[Any], Any], on_inde
         if node.hint is None and node.expr.free_symbols and node.shape_env._maybe_evaluate_static(node.expr) is None:
             number = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[node.pytype](node)
             if (value := on_data(number)) is not None:
-                torch._check((number if value else torch.sym_not(number)) if node.pytype is bool else number == value)
+                with stock():  # it is no check of the step's
+                    torch._check(
+                        (number if value else torch.sym_not(number)) if node.pytype is bool else number == value
+                    )
                 return value
         elif node.pytype is int and node.expr.free_symbols:
             on_index(torch.SymInt(node))
         return original(node, *args, **kwargs)
 
     original = overrides.method(SymNode, "evaluate", evaluate)
+
+
+def watch_checks(overrides: Overrides, before: Callable[[type[Exception]], None]) -> None:
+    """`before(error)` is called for each `torch._check` whose outcome depends on data."""
+
+    def check(error: type[Exception], test: Any, *args: Any, **kwargs: Any) -> None:
+        if hint_of(test) is None and not statically_known_true(test):
+            before(error)
+        original(error, test, *args, **kwargs)
+
+    original = overrides.function(torch, "_check_with", check)
+
+
+def pinned(number: Any) -> Any:
+    """Its plain value, under a guard or after a branch."""
+    return PLAIN_TYPES[type(number)](number) if type(number) in PLAIN_TYPES else number
 
 
 def hint_of(number: Any) -> Any:
@@ -181,6 +202,12 @@ class SymbolicEnv:
         if is_size:
             torch._check(number >= 0)
         return number
+
+    def has_made(self, value: Any) -> bool:
+        """Whether a tensor or a symbolic number is one of its own."""
+        if isinstance(value, SYMBOLIC):
+            return getattr(value.node, "shape_env", None) is self.shape_env
+        return is_fake(value) and value.fake_mode is self.fake_mode
 
     def guards(self) -> list[tuple[sympy.Basic, str]]:
         """Everything that was assumed about backed symbols, with the note on each."""

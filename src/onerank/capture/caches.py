@@ -34,6 +34,8 @@ class _Computed:
 
 
 class Caches:
+    effects_so_far: Callable[[], Any]
+
     def __init__(self, fakes: Fakes, read: Callable[[sources.Read], None], unfollowed: Callable[[], Any]) -> None:
         self._fakes, self._recorder, self._read, self._unfollowed = fakes, fakes.recorder, read, unfollowed
         self._computed: dict[Any, _Computed] = {}
@@ -61,11 +63,13 @@ class Caches:
 
     def _compute(self, function: Any, path: str, arguments: Arguments, key: Any) -> _Computed:
         if key not in self._computed:
-            recorder, start = self._recorder, len(self._recorder.ops)
+            recorder, start, effects = self._recorder, len(self._recorder.ops), self.effects_so_far()
             result = function.__wrapped__(*arguments[0], **arguments[1])
             ops, items = recorder.ops[start:], leaves(result)
             if any(op.traits and op.traits.name.startswith(_DRAWS) for op in ops):
                 raise recorder.refuse(str(_needs_entry(path, "it draws random numbers")))
+            if self.effects_so_far() != effects:
+                raise recorder.refuse(str(_needs_entry(path, "it has an effect that eager would have only once")))
             made = {value.base for op in ops for value in op.values}
             tensors = {recorder.value(local_of(each)).base for each in items if isinstance(each, torch.Tensor)}
             used = {each.base for op in ops for each in op.operands if isinstance(each, Value)}

@@ -2,27 +2,29 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from onerank._torch import modules
 from onerank._torch import symbols as symbolic
-from onerank._torch.overrides import Overrides, class_called_as
+from onerank._torch.overrides import Overrides, caller
 from onerank._torch.tensors import local_of
+from onerank.capture.handlers import is_caught, require_uncaught
+from onerank.capture.instructions import follower_of
 from onerank.capture.recorder import Recorder
 from onerank.capture.symbol_table import SymbolTable
-from onerank.capture.text import has_tokens
 from onerank.capture.write_only import WriteOnly
 from onerank.graph.ir import leaves
-from onerank.signature.code import called_by_user
 
-_PLAIN: dict[Any, Any] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_PLAIN = symbolic.PLAIN_TYPES
+_STAND_INS = (*_PLAIN, torch.Tensor, WriteOnly)
 _ARITHMETIC = ("__add__", "__radd__", "__sub__", "__rsub__", "__mul__", "__rmul__")
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _MATH_FUNCTIONS = ("sqrt", "exp", "log", "log2", "log10", "log1p", "pow", "sin", "cos", "tanh")
+_TO_INTEGERS = ("__trunc__", "__floor__", "__ceil__", "__round__")
 _MATH_TESTS = ("isnan", "isinf", "isfinite")
 
 
@@ -38,8 +40,6 @@ def _divmod(left: Any, right: Any) -> Any:
 def _len(value: Any) -> Any:
     if isinstance(value, WriteOnly):
         return value.length()
-    if isinstance(value, str) and has_tokens(value):
-        raise TypeError("this text holds a traced value, so its length is not known yet. Only print or log it.")
     return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
 
@@ -47,20 +47,44 @@ def _isinstance(value: Any, kind: Any) -> bool:
     return isinstance(_PLAIN[type(value)]() if type(value) in _PLAIN else value, kind)
 
 
-def _conversion(builtin: type, on_symbol: Callable[[Any], Any]) -> type:
-    """A class, so that another thread which meets it can still use it as one."""
+def _type(*args: Any, **options: Any) -> Any:
+    if len(args) != 1:
+        return type(*args, **options)
+    if (kind := type(value := args[0])) is symbolic.FakeTensor:
+        return torch.nn.Parameter if isinstance(value, torch.nn.Parameter) else torch.Tensor
+    return value.kind if issubclass(kind, WriteOnly) else _PLAIN.get(kind, kind)
 
+
+def with_true_class(value: Any) -> Any:
+    """Something whose `__class__` is that of what `value` stands for."""
+    kind = _type(value)
+    return value if kind is type(value) else type("Classed", (), {"__class__": kind})()
+
+
+def has_stand_in(values: Iterable[Any]) -> bool:
+    return any(issubclass(type(each), _STAND_INS) for each in values)
+
+
+def legacy_dtype(callee: Any, args: list[Any]) -> torch.dtype | None:
+    """For a call such as `torch.FloatTensor([loss])`."""
+    is_legacy = callee is torch.Tensor or (type(callee) is type(torch.FloatTensor) and not callee.is_cuda)
+    if is_legacy and len(args) == 1 and type(args[0]) in (list, tuple) and has_stand_in(leaves(args)):
+        return torch.get_default_dtype() if callee is torch.Tensor else callee.dtype
+    return None
+
+
+def _conversion(builtin: type, on_symbol: Callable[[Any], Any]) -> Callable[..., Any]:
     def convert(*args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and isinstance(args[0], torch.Tensor) and symbolic.is_fake(local_of(args[0])):
             args = (args[0].item(),)
         is_symbol = len(args) == 1 and type(args[0]) in _PLAIN
         return on_symbol(_as_number(args[0])) if is_symbol else builtin(*args, **kwargs)
 
-    return class_called_as(builtin, convert)
+    return convert
 
 
 def builtins_for(symbols: SymbolTable) -> dict[str, Any]:
-    """What is put among the globals of the user's modules for the length of a trace."""
+    """What is called in place of a builtin that is given a stand-in."""
 
     def extreme(builtin: Any, on_ints: Callable[[Any, Any], Any]) -> Callable[..., Any]:
         def choose(*terms: Any, **options: Any) -> Any:
@@ -74,9 +98,9 @@ def builtins_for(symbols: SymbolTable) -> dict[str, Any]:
                 return builtin(*terms, **options)
             if kinds <= {int, torch.SymInt}:
                 return functools.reduce(on_ints, terms)
-            if kinds <= {float, torch.SymFloat} or None in map(symbolic.hint_of, terms):
+            if kinds <= {float, torch.SymFloat}:
                 return symbols.opaque(f"float({builtin.__name__}({', '.join('{}' for _ in terms)}))", *terms)
-            return builtin(*terms)
+            return builtin(*terms)  # the result's type depends on which one is chosen
 
         return choose
 
@@ -86,6 +110,7 @@ def builtins_for(symbols: SymbolTable) -> dict[str, Any]:
 
     return {
         "isinstance": _isinstance,
+        "type": _type,
         "len": _len,
         "divmod": _divmod,
         "round": rounded,
@@ -110,7 +135,9 @@ def install(overrides: Overrides, recorder: Recorder) -> None:
         _compare_as_python(overrides, recorder.symbols, name, f"{{}} {sign} {{}}")
     overrides.method(torch.SymFloat, "__bool__", lambda number: bool(number != 0))
     for name in (*_MATH_FUNCTIONS, *_MATH_TESTS):
-        _apply_to_symbols(overrides, recorder.symbols, name)
+        _apply_to_symbols(overrides, recorder, name)
+    for name in _TO_INTEGERS:
+        _check_conversion(overrides, recorder, name)
     _index_by_symbols(overrides)
     extremes = builtins_for(recorder.symbols)
     for namespace in modules.optimizer_namespaces():  # Adafactor takes maxima of values from data
@@ -122,7 +149,7 @@ def install(overrides: Overrides, recorder: Recorder) -> None:
 def _hash_by_value(overrides: Overrides, kind: type) -> None:
     """As a dict key, the user's code must get the value, and the program a condition."""
     original: Any = overrides.method(
-        kind, "__hash__", lambda number: hash(_PLAIN[kind](number)) if called_by_user() else original(number)
+        kind, "__hash__", lambda number: hash(symbolic.pinned(number)) if follower_of(caller()) else original(number)
     )
 
 
@@ -140,13 +167,24 @@ def _round_as_python(overrides: Overrides, recorder: Recorder, kind: type, name:
         other = int(other) if type(other) is bool else _as_number(other)
         is_number = isinstance(other, int | float) or type(other) in _PLAIN
         gives_float = "truediv" in name or isinstance(other, float | torch.SymFloat) or kind is torch.SymFloat
+        if is_number and "pow" in name and follower_of(caller()):
+            if _are_pinned(recorder, "this power", (number, other), ZeroDivisionError, OverflowError):
+                return pow(*map(symbolic.pinned, (other, number) if is_reflected else (number, other)))
+        elif is_number and ("div" in name or "mod" in name):
+            _check_divisor(recorder, number if is_reflected else other)
         if is_number and gives_float and recorder.is_recording:  # within a shape rule, PyTorch must see the algebra
             return recorder.symbols.opaque(template, number, other)
         return original(number, other) if original else NotImplemented
 
-    original = getattr(kind, name, None)
+    original, is_reflected = getattr(kind, name, None), template.startswith("{1}")
     if original:
         overrides.method(kind, name, method)
+
+
+def _check_divisor(recorder: Recorder, divisor: Any) -> None:
+    is_steps = type(divisor) in _PLAIN and follower_of(caller())
+    if is_steps and _are_pinned(recorder, "this division", [divisor], ZeroDivisionError) and divisor == 0:
+        raise ZeroDivisionError("division by zero")
 
 
 def _compare_as_python(overrides: Overrides, symbols: SymbolTable, name: str, template: str) -> None:
@@ -159,12 +197,33 @@ def _compare_as_python(overrides: Overrides, symbols: SymbolTable, name: str, te
     original = overrides.method(torch.SymFloat, f"__{name}__", method)
 
 
-def _apply_to_symbols(overrides: Overrides, symbols: SymbolTable, name: str) -> None:
+def _are_pinned(recorder: Recorder, what: str, operands: Iterable[Any], *errors: type[Exception]) -> bool:
+    """Whether Python must work on the plain values, because the step would catch an error that some values cause."""
+    if None in map(symbolic.hint_of, operands):
+        require_uncaught(recorder, what, *errors)
+        return False
+    return is_caught(*errors)
+
+
+def _check_conversion(overrides: Overrides, recorder: Recorder, name: str) -> None:
+    def method(number: Any, *args: Any) -> Any:
+        if recorder.is_recording and symbolic.hint_of(number) is None:
+            require_uncaught(recorder, "this conversion to an int", ValueError, OverflowError)
+        return original(number, *args)
+
+    original = overrides.method(torch.SymFloat, name, method)
+
+
+def _apply_to_symbols(overrides: Overrides, recorder: Recorder, name: str) -> None:
+    symbols = recorder.symbols
+
     def function(*args: Any) -> Any:
-        if set(map(type, args)).isdisjoint(_PLAIN) or not called_by_user():
+        if set(map(type, args)).isdisjoint(_PLAIN) or not follower_of(caller()):
             return original(*args)
         args, template = tuple(map(_as_number, args)), f"math.{name}({', '.join('{}' for _ in args)})"
         if name in _MATH_FUNCTIONS:
+            if _are_pinned(recorder, f"`math.{name}`", args, ValueError, OverflowError):
+                return original(*map(symbolic.pinned, args))
             return symbols.opaque(template, *args)
         hint = symbolic.hint_of(args[0])
         return symbols.opaque_test(template, *args) if hint is None else original(hint)  # only data can be infinite

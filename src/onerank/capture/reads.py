@@ -4,9 +4,11 @@ Each thing is walked, and so given its fakes, just before the code that reads it
 """
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import os
+import re
 import sys
 import threading
 import types
@@ -17,9 +19,10 @@ from typing import Any
 from onerank._torch import compiler, meshes
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides, override_imports
-from onerank.capture import numbers
+from onerank.capture import callees
 from onerank.capture.caches import Caches
 from onerank.capture.fakes import Fakes
+from onerank.capture.inspector import Inspector
 from onerank.capture.rank_queries import RankQueries
 from onerank.program import sources
 from onerank.program.sources import Read
@@ -31,11 +34,20 @@ _CALLED_BY_TORCH = ("forward", "step", "setup_context", "backward", "vjp", "jvp"
 _UNREAD_NAMES = frozenset({"__builtins__", "__doc__", "__file__", "__loader__", "__path__", "__spec__", "__cached__"})
 _READ_ALL_ATTRIBUTES = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__", "__copy__", "__deepcopy__")
 _SET_BY_NAME = frozenset({"globals", "vars", "setattr", "delattr", "exec", "__dict__", "cell_contents"})
+_NAMES_A_SYMBOL = re.compile("Sym(Int|Float|Bool)")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Code:
+    body: types.CodeType  # held, so that no other gets its id
+    is_users: bool
+    may_be_followed: bool
+    is_disabling: bool
 
 
 class Reads:
-    def __init__(self, fakes: Fakes, ranks: RankQueries, overrides: Overrides) -> None:
-        self._fakes, self._ranks, self._overrides = fakes, ranks, overrides
+    def __init__(self, fakes: Fakes, ranks: RankQueries, inspector: Inspector) -> None:
+        self._fakes, self._ranks, self._inspector = fakes, ranks, inspector
         self.found: dict[Read, None] = {}
         self.names_a_device = False
         self.swallowed: BaseException | None = None  # an error that eager would not have raised
@@ -44,25 +56,21 @@ class Reads:
         self.before_attribute: Callable[[Any, str], None] = lambda *_: None
         self.users_code: dict[types.CodeType, str] = {}  # that ran, with its module
         self.library_code: dict[types.CodeType, str] = {}
-        self._is_users: dict[
-            tuple[int, int], tuple[types.CodeType, bool]
-        ] = {}  # equal code may run under other globals
+        self._entered: dict[tuple[int, int], _Code] = {}  # equal code may run under other globals
         self._names = fakes.signature.strings  # which also gathers every name that the user's code mentions
         self._namespaces: list[tuple[Callable[[str], Read], dict[str, None]]] = []  # with their unread names
         self._instances: dict[int, str] = {}
         self._unhooked: list[Any] = []
         self._own_rank = own_rank()
-        self._builtins = numbers.builtins_for(fakes.recorder.symbols) | {"id": lambda value: id(fakes.original(value))}
-        self._used_as_values: set[tuple[str, str]] = set()
         self._thread: int | None = None  # while the step's own code may be running
         self._debugger: Any = None
-        self._caches = Caches(fakes, self.read_now, self._not_following)
-        fakes.on_noted, fakes.on_memoised_call = self._note, self._caches.call
+        self.caches = Caches(fakes, self.read_now, self._not_following)
+        fakes.on_noted, fakes.on_memoised_call = self._note, self.caches.call
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         self._debugger = sys.gettrace()
-        with Overrides() as overrides:
+        with Overrides() as overrides, self._inspector.watching():
             self._watch_environment(overrides)
             self._watch_imports(overrides)
             compiler.override_is_compiling(overrides, code.called_by_user)
@@ -82,7 +90,7 @@ class Reads:
             )
 
     def finish(self) -> None:
-        self._caches.finish()
+        self.caches.finish()
         hashed = {nested for each in self._fakes.signature.hashed for nested in code.nested_code(each)}
         for module in dict.fromkeys(module for ran, module in self.users_code.items() if ran not in hashed):
             self.read(sources.SourceFile(module))  # no walk leads to this code, so its file must vouch for it
@@ -113,21 +121,31 @@ class Reads:
         return self._thread == threading.get_ident()
 
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
-        if (key := (id(frame.f_code), id(frame.f_globals))) not in self._is_users:
-            self._is_users[key] = frame.f_code, self._enter(frame)
+        if (known := self._entered.get(key := (id(frame.f_code), id(frame.f_globals)))) is None:
+            module = code.module_name(frame.f_globals.get("__name__"))
+            is_users, is_disabling = not code.is_library(module), compiler.is_disabling(frame.f_code)
+            known = self._entered[key] = _Code(frame.f_code, is_users, callees.may_follow(module), is_disabling)
+            self._enter(frame)
+        theirs = None
         if self._debugger:
             theirs = self._debugger(frame, event, argument)
             settrace(self._on_call)  # a native tracer puts itself back
+        if known.is_disabling:
+            self._inspector.before_disabled(frame)
+        if not known.may_be_followed:
             return theirs
-        if self._is_users[key][1] and (self.on_line or frame.f_code.co_exceptiontable):
-            frame.f_trace_lines = self.on_line is not None
-            return self._on_event
-        return None
+        on_event = functools.partial(self._on_event, theirs, known.is_users)
+        if ours := self._inspector.follow(frame, known.is_users, on_event):
+            frame.f_trace_lines |= bool(theirs or self.on_line)
+        return ours or theirs
 
-    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> Any:
-        if event == "exception" and self.swallowed is None:
-            meets_symbol = isinstance(argument[1], TypeError) and any(
-                isinstance(each, symbolic.SYMBOLIC) for each in frame.f_locals.values()
+    def _on_event(self, theirs: Any, is_users: bool, frame: types.FrameType, event: str, argument: Any) -> None:
+        if theirs:
+            theirs(frame, event, argument)
+        if event == "exception" and self.swallowed is None and frame.f_code.co_exceptiontable:
+            meets_symbol = isinstance(argument[1], TypeError) and (
+                _NAMES_A_SYMBOL.search(str(argument[1]))
+                or any(type(each) in symbolic.SYMBOLIC for each in frame.f_locals.values() if is_users)
             )
             meets_container = isinstance(argument[1], TypeError) and "WriteOnly" in str(argument[1])
             if (
@@ -136,21 +154,20 @@ class Reads:
                 or isinstance(argument[1], (*symbolic.NEEDS_DATA, symbolic.NO_SHAPE_RULE))
             ):
                 self.swallowed = argument[1]
-        if self.on_line:
+        if self.on_line and is_users:
             self.on_line(frame)
-        return self._on_event
 
-    def _enter(self, frame: types.FrameType) -> bool:
+    def _enter(self, frame: types.FrameType) -> None:
         """Read all that the code may name, if it is the user's."""
         body, namespace = frame.f_code, frame.f_globals
         module = code.module_name(namespace.get("__name__"))
         if code.is_library(module):
             self.library_code[body] = module
-            return False
+            return
         self._names.update(body.co_names, [body.co_name], (each for each in body.co_consts if isinstance(each, str)))
         self._read_mentioned()  # this may be how the walk first meets the function, and so its globals
         if (found := self._fakes.signature.name_of_namespace(namespace)) is None:  # generated, as for a namedtuple
-            return False
+            return
         module = self.users_code[body] = found
         self.names_a_device |= code.names_a_device(body)
         snapshots = self._fakes.snapshots
@@ -159,13 +176,11 @@ class Reads:
                 snapshots.stored_names | code.stored_names(body) if _SET_BY_NAME.isdisjoint(body.co_names) else None
             )
         if "globals" in body.co_names:
-            unread = dict.fromkeys(namespace.keys() - _UNREAD_NAMES - self._builtins.keys())
+            unread = dict.fromkeys(namespace.keys() - _UNREAD_NAMES)
             self._namespaces.append((functools.partial(sources.Global, module), unread))
-        for name, is_only_called in code.global_names(body).items():
+        for name in code.global_names(body):
             if name not in _UNREAD_NAMES:
                 self.read(sources.Global(module, name))
-            if name in self._builtins:
-                self._offer_builtin(module, namespace, name, is_only_called)
         imported = code.imported_modules(body, namespace.get("__package__"))
         if "__import__" in body.co_names or {"sys", "modules"} <= set(body.co_names):
             imported += sorted(self._names.intersection(sys.modules))
@@ -173,17 +188,6 @@ class Reads:
             if not code.is_library(name):
                 self.read(sources.Import(name))
         self._read_mentioned()
-        return True
-
-    def _offer_builtin(self, module: str, namespace: dict[str, Any], name: str, is_only_called: bool) -> None:
-        """Shadow a builtin with one that knows fakes, until code turns up that uses it as a value."""
-        if name in namespace and namespace[name] is not self._builtins[name]:
-            return
-        if not is_only_called:
-            self._used_as_values.add((module, name))
-        shadow = ABSENT if (module, name) in self._used_as_values else self._builtins[name]
-        if namespace.get(name, ABSENT) is not shadow:
-            self._fakes.snapshots.take(namespace, module).put(name, shadow)
 
     def _read_mentioned(self) -> None:
         """Reads of a class or a Python module cannot be intercepted, so take every name that the code mentions."""

@@ -7,6 +7,7 @@ import sys
 import types
 from typing import Any
 
+import numpy as np
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor, Placement
 from onerank._torch import autograd
 from onerank._torch import symbols as symbolic
 from onerank._torch import tensors as torch_tensors
+from onerank.capture.callees import is_python_class
 from onerank.capture.fakes import Fakes, Forbidden
 from onerank.capture.rank_queries import RankQueries
 from onerank.capture.text import Texts, Token
@@ -26,21 +28,23 @@ from onerank.program.sources import Object
 from onerank.signature.code import module_name
 
 _CONTAINERS: dict[type, Any] = {list: results.ListOf, tuple: results.TupleOf, dict: results.DictOf}
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_SCALARS: dict[type, Any] = {int: int.__int__, float: float.__float__, str: str.__str__}  # for their subclasses
 
 
 class ResultDescriber:
     def __init__(self, fakes: Fakes, ranks: RankQueries, texts: Texts) -> None:
         self._fakes, self._ranks, self._recorder = fakes, ranks, fakes.recorder
-        self._inputs = {id(each.tensor): path for path, each in fakes.tensors.items()}
+        self._inputs: dict[int, str] = {}
+        self._ids: dict[int, str] = {}
+        self._known = 0
         self._enclosing: set[int] = set()
         self._texts = texts
         self._shared: dict[int, tuple[Any, Result]] = {}
-        self._ids = {id(value): path for path, value in fakes.signature.objects.items()}
         self.computed: list[tuple[torch.Tensor, results.Tensor]] = []  # those with a history
         self.outputs: list[Value | Formula] = []
 
     def describe(self, value: Any, where: str) -> Result:
+        self._catch_up()
         if isinstance(value, WriteOnly):
             value = self._fakes.original(value)
             return Object(self._ids[id(value)])
@@ -57,7 +61,7 @@ class ResultDescriber:
             value = self._recorder.symbols.formula(value)
         if isinstance(value, Formula):
             return results.Output(self._output(value))
-        if isinstance(value, str) and len(parts := self._texts.split(value)) > 1:
+        if type(value) is str and len(parts := self._texts.split(value)) > 1:
             return results.Text(tuple(self._part_of_text(each, where) for each in parts))
         if type(value) is int and value in self._ids:
             return results.IdOf(self._ids[value])
@@ -68,10 +72,8 @@ class ResultDescriber:
         match value:
             case enum.Enum():
                 return results.EnumMember(self._class(type(value), where), value.name)
-            case int():
-                return results.Constant(int(value))
-            case float():
-                return results.Float(repr(float(value)))
+            case float() if type(value) is float:
+                return results.Float(repr(value))
             case torch.dtype() | torch.layout() | torch.memory_format():
                 return results.TorchName(str(value).removeprefix("torch."))
             case torch.device():
@@ -97,6 +99,12 @@ class ResultDescriber:
         finally:
             self._enclosing.discard(id(value))
 
+    def _catch_up(self) -> None:
+        """A read that is made meanwhile may meet more objects."""
+        if self._known != len(objects := self._fakes.signature.objects):
+            self._inputs = {id(each.tensor): path for path, each in self._fakes.tensors.items()}
+            self._ids, self._known = {id(value): path for path, value in objects.items()}, len(objects)
+
     def layout(self, tensor: DTensor, where: str) -> results.Layout:
         placements = []
         for each in tensor.placements:
@@ -117,6 +125,8 @@ class ResultDescriber:
     def tensor(self, tensor: torch.Tensor, where: str) -> results.Tensor:
         if transform := autograd.transform_of(tensor):
             raise Refusal(f"{where} is still under {transform}. Unpack it within the step.")
+        if names := torch_tensors.user_attributes(tensor):
+            raise Refusal(f"{where} is a new tensor with the attribute `{names[0]}`. Return that value beside it.")
         history: Any = "none" if not tensor.requires_grad else "leaf" if tensor.is_leaf else "computed"
         if isinstance(tensor, torch.nn.Parameter) and tensor.is_leaf:
             history = "parameter" if tensor.requires_grad else "frozen parameter"
@@ -130,12 +140,16 @@ class ResultDescriber:
         kind = type(value)
         if isinstance(value, BaseException):
             items = [self.describe(item, where) for item in value.args]
+        elif isinstance(value, np.number | np.bool_) and value.dtype.kind != "c" and value.itemsize <= 8:
+            items = [self.describe(value.item(), where)]
+        elif scalar := next((each for each in _SCALARS if isinstance(value, each)), None):
+            items = [self.describe(_SCALARS[scalar](value), where)]
         elif isinstance(value, dict):
             base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
             items = [self.describe(item, f"{where}[{item[0]!r}]") for item in base.items(value)]
         elif isinstance(value, list | tuple | set | frozenset | collections.deque):
             items = [self.describe(item, f"{where}[{index}]") for index, item in enumerate(value)]
-        elif all(_is_python_class(base) for base in kind.__mro__[:-1]) or kind.__name__ == "SimpleNamespace":
+        elif all(_is_rebuilt(base) for base in kind.__mro__[:-1]) or kind.__name__ == "SimpleNamespace":
             items = []
         else:
             raise Refusal(f"{where} is a {kind.__name__}, which cannot be rebuilt on other ranks. Return tensors.")
@@ -161,8 +175,5 @@ class ResultDescriber:
         return results.Class(module_name(kind.__module__), kind.__qualname__)
 
 
-def _is_python_class(kind: type) -> bool:
-    native = kind.__flags__ & _IMMUTABLE_TYPE or not kind.__flags__ & _HEAP_TYPE
-    return (
-        not native and kind is not Forbidden and "pybind11" not in type(kind).__name__
-    ) or kind.__name__ == "Generic"
+def _is_rebuilt(kind: type) -> bool:
+    return (is_python_class(kind) and kind is not Forbidden) or kind.__name__ == "Generic"

@@ -22,6 +22,9 @@ from onerank.capture.effects import Effects
 from onerank.capture.fake_tensors import FakeInput
 from onerank.capture.fakes import Fakes
 from onerank.capture.fsdp import ShardedModules
+from onerank.capture.handlers import Handlers
+from onerank.capture.inspector import Inspector
+from onerank.capture.leaks import check_for_leaks
 from onerank.capture.libraries import Operators, library_reads
 from onerank.capture.memory import DirectAccess
 from onerank.capture.origins import Origins
@@ -36,7 +39,6 @@ from onerank.capture.shape_rules import ShapeRules
 from onerank.capture.streams import Streams
 from onerank.capture.symbol_table import SymbolTable
 from onerank.capture.text import Texts
-from onerank.capture.unwatched import Unwatched
 from onerank.capture.updates import Updates
 from onerank.capture.write_only import WasRead
 from onerank.errors import RANK_AS_INDEX, Error, Refusal
@@ -68,7 +70,7 @@ class Request:
 @dataclasses.dataclass(frozen=True)
 class Attempt:
     symbolic: frozenset[str]
-    concrete: frozenset[type] = frozenset()  # kinds of number that stay plain values; `str` for those in text
+    concrete: frozenset[Any] = frozenset()  # numbers that stay plain values: by type, source, or site of their text
     unread: frozenset[str] = frozenset()  # containers that are taken to be only written
     wrong_guesses: int = 0
     may_guess_in_backward: bool = True
@@ -126,17 +128,15 @@ class Session:
         self._rules = Redistributor(self._symbols, self._collectives)
         self._sharded = ShardedModules(fakes, self._rules, self._collectives, lambda: self._is_leaving)
         self._replicas = Replicas(fakes, self._collectives, lambda: self._is_leaving)
-        self._streams, self._memory, self._unwatched = (
-            Streams(recorder),
-            DirectAccess(recorder, fakes),
-            Unwatched(recorder),
-        )
+        self._streams, self._memory = Streams(recorder), DirectAccess(recorder, fakes)
         self._branches = Branches(recorder, request.answers, attempt.branches_within_ops)
-        self._texts = Texts(recorder, is_concrete=str in attempt.concrete)
+        self._texts = Texts(recorder, attempt.concrete, self._retry_with_plain)
+        self._inspector = Inspector(fakes, self._texts, self._retry_with_plain)
         self._output = output = Output(self._texts, self._overrides)
-        self.reads = reads = Reads(fakes, self._ranks, self._overrides)
+        self.reads = reads = Reads(fakes, self._ranks, self._inspector)
         self._operators = Operators(recorder, reads.read_now)
         self.effects = Effects(fakes, output.log, reads.read_now)
+        reads.caches.effects_so_far = self.effects.so_far
         schedulers = Schedulers(fakes, output.log, self._overrides)
         reads.on_noted, reads.before_attribute = schedulers.note, schedulers.check_read
         output.read, output.path_of = reads.read, fakes.path_of
@@ -181,7 +181,9 @@ class Session:
             self.reads.finish()
             self._memory.finish()
         with ambient.without_modes():
-            return self._gather(*parts)
+            trace = self._gather(*parts)
+            check_for_leaks(trace.entries, trace.graph.ops, self._fakes, self._inspector.passing_ids)
+        return trace
 
     def _install(self) -> None:
         overrides, recorder = self._overrides, self._recorder
@@ -202,7 +204,7 @@ class Session:
             self._memory,
             self._branches,
             self._texts,
-            self._unwatched,
+            Handlers(recorder),
             self._replicas,
             Randomness(recorder, self._ranks, self._collectives),
             ShapeRules(recorder),
@@ -247,6 +249,11 @@ class Session:
     def _try_again(self, **changes: Any) -> NoReturn:
         raise TryAgain(dataclasses.replace(self._attempt, **changes))
 
+    def _retry_with_plain(self, numbers: set[Any]) -> NoReturn:
+        if numbers <= self._attempt.concrete:
+            raise self._recorder.refuse("this code needs the plain value of a number that varies. Pass it in.")
+        self._try_again(concrete=self._attempt.concrete | numbers)
+
     @contextlib.contextmanager
     def _running_the_step(self) -> Iterator[None]:
         """What the step's own `except` swallows is raised all the same."""
@@ -281,8 +288,6 @@ class Session:
             main = self._finish(
                 branches.start, describer, returned, raises=raises, no_backward=self._attempt.no_backward
             )
-            if not self._texts.are_all_used and str not in self._attempt.concrete:
-                self._try_again(concrete=self._attempt.concrete | {str})
             inputs = dict(self._fakes.tensors)
             for order, wanted in enumerate(self._request.derivatives):
                 main, describer = self._derive(self._backward_of(main, describer, inputs), wanted, order, inputs)
@@ -370,8 +375,7 @@ class Session:
             ops, outputs = ops + backward.with_absent_gradients_cleared(traced, recorder.inputs.values()), later.outputs
             main.entry = dataclasses.replace(main.entry, differentiable=backward.description())
         conditions = symbols.finish()
-        self._unwatched.finish(self._signature, reads.users_code)
-        warnings = list(self._unwatched.warnings)
+        warnings = []
         if line := self._branches.rank_as_index:
             warnings.append(f"{line}: {RANK_AS_INDEX}")
         return Trace(

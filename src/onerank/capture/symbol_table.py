@@ -24,9 +24,9 @@ _MOST_CASES = 1 << 16  # combinations of coordinates that are worth trying one b
 
 
 class SymbolTable(Shards):
-    """With `int` or `float` in `concrete`, numbers of that type are plain values, each under a condition."""
+    """Numbers whose type or source is in `concrete` are plain values, each under a condition."""
 
-    def __init__(self, position: RankPosition, concrete: Collection[type]) -> None:
+    def __init__(self, position: RankPosition, concrete: Collection[Any]) -> None:
         self.position, self._concrete = position, concrete
         self.env = symbolic.SymbolicEnv(user_line)
         self.sources: dict[str, sources.Source] = {}
@@ -128,6 +128,11 @@ class SymbolTable(Shards):
         """How a bare symbol was made."""
         return self.sources.get(self._names.get(symbolic.expression(number), ""))
 
+    def sources_within(self, number: Any) -> set[sources.Source]:
+        """Of the symbols in a number whose value the trace knows."""
+        formula = self.formula(number)
+        return {self.sources[name] for name in formula.names} if isinstance(formula, Formula) else set()
+
     def bind_unbacked(self, number: Any) -> Symbol | None:
         """Name a value that depends on data, unless it has a name already."""
         symbols = [each for each in symbolic.expression(number).free_symbols if each not in self._names]
@@ -146,7 +151,7 @@ class SymbolTable(Shards):
             return number
         expr = symbolic.expression(number)
         if not expr.free_symbols:
-            return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(number)](expr)
+            return symbolic.PLAIN_TYPES[type(number)](expr)
         found = self._formula(expr, isinstance(number, torch.SymFloat))
         if found is None:
             raise Refusal(
@@ -231,7 +236,7 @@ class SymbolTable(Shards):
     def _new(
         self, name: str, source: sources.Source, value: Any, low: int | None = None, high: int | None = None
     ) -> Any:
-        if type(value) in self._concrete:
+        if type(value) in self._concrete or source in self._concrete:
             return self._fixed(name, source, value)
         self.sources[name], self.values[name] = source, value
         number = self.env.new(name, value, low, high)

@@ -1,84 +1,76 @@
-"""What a step reads that no signature can watch. It is frozen at capture, or else every call would draw alike."""
+"""Calls whose result no signature can watch, or whose effect no rank can replay. Each is refused before it is made."""
 
 import builtins
+import datetime
 import io
 import os
 import random
-import re
 import time
 import types
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 
-from onerank._torch.overrides import Overrides
+from onerank._torch.overrides import unswitched
+from onerank.capture.callees import module_of
+from onerank.capture.instructions import Call
 from onerank.capture.recorder import Recorder
-from onerank.signature import code
-from onerank.signature.call import Signature
 
-_CLOCKS = "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns process_time strftime"
-_SOURCES = {
-    "a clock": {time: _CLOCKS},
-    "a file": {builtins: "open", io: "open", os: "open stat listdir scandir"},
-    "this process's own state": {os: "getpid urandom"},
+_CLOCK, _FILE, _SYSTEM, _NETWORK = "a clock", "a file", "the operating system", "a socket"
+_BY_MODULE = {
+    "time": _CLOCK,
+    **dict.fromkeys(("posix", "_posixsubprocess", "_signal", "_uuid", "pwd", "resource", "termios"), _SYSTEM),
+    **dict.fromkeys(("_socket", "_ssl", "select"), _NETWORK),
+    **dict.fromkeys(("_sqlite3", "sqlite3", "fcntl", "mmap"), _FILE),
+    **dict.fromkeys(("_multiprocessing", "_posixshmem"), "shared memory"),
 }
-# Library modules that reach those on the user's behalf.
-_CONVENIENCES = (
-    *("pathlib", "pathlib._local", "pathlib._abc", "genericpath", "posixpath", "glob", "uuid"),
-    *("numpy.lib._npyio_impl", "torch.serialization"),
-)
-_DATES = frozenset({"now", "today", "utcnow"})
+_MEMORY_FIGURES = "memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_stats mem_get_info"
+_BY_IDENTITY = {
+    id(unswitched(function)): what
+    for what, functions in {
+        _FILE: (io.open, io.open_code, io.FileIO, np.fromfile, np.ndarray.tofile, torch.save, torch.load),
+        "the keyboard": (builtins.input,),
+        "the GPU's allocator": [getattr(torch.cuda, name) for name in _MEMORY_FIGURES.split()],
+        "": (os.fspath, os.cpu_count, os.strerror, time.sleep),  # these change no result, and give the same each time
+    }.items()
+    for function in functions
+}
+_SHARED_GENERATORS = (random.random.__self__, np.random.mtrand._rand)  # type: ignore[attr-defined]
 
 
-class Unwatched:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self.warnings: dict[str, None] = {}
+def check_call(recorder: Recorder, call: Call, function: Any) -> None:
+    """Of a callee that is not followed. Whatever the standard library or NumPy does comes down to such calls."""
+    module = module_of(function)
+    if module in ("_random", "numpy.random", "numpy.random.mtrand") and _draws_anew(call, function):
+        raise recorder.refuse(
+            f"the step draws from `{'random' if module == '_random' else 'numpy.random'}`, so every call would draw "
+            "alike. Draw with `torch.rand`, or draw outside the step and pass the value in."
+        )
+    if what := _BY_IDENTITY.get(id(function), _thing_behind(function, module)):
+        raise recorder.refuse(
+            f"the step uses {what}, by `{getattr(function, '__name__', module)}`, which a program cannot do again on "
+            "each call. Do it outside the step, and pass the value in."
+        )
 
-    def install(self, overrides: Overrides) -> None:
-        for what, places in _SOURCES.items():
-            for module, names in places.items():
-                for name in names.split():
-                    self._warn_of_calls(overrides, module, name, what)
-        for module in (random, np.random):
-            for name in module.__all__:
-                if not isinstance(getattr(module, name), type) and name not in ("getstate", "get_state", "default_rng"):
-                    self._refuse_draws(overrides, module, name)
 
-    def note(self, what: str, line: str = "") -> None:
-        line = line or code.user_line(quote=True)
-        self.warnings[
-            f"{line}: the step uses {what}, which onerank cannot watch. That happens once, on the rank that compiles, "
-            "and every call keeps the result. Do it outside the step, and pass the value in."
-        ] = None
+def _thing_behind(function: Any, module: str) -> str | None:
+    if type(function) is types.BuiltinFunctionType:
+        owner, name = function.__self__, function.__name__
+        if isinstance(owner, type) and issubclass(owner, datetime.date) and name in ("now", "utcnow", "today"):
+            return _CLOCK
+        if module == "_thread" and name.startswith("start_"):
+            return "a new thread"
+        if name.startswith("_path_") and module == "posix":  # arithmetic on names
+            return None
+    return _BY_MODULE.get(module)
 
-    def finish(self, signature: Signature, ran: Iterable[types.CodeType]) -> None:
-        """Native objects cannot be intercepted, so go by the lines that name them."""
-        names = {re.split(r"\W+", path.strip("]'>"))[-1]: path for path in sorted(signature.opaque)}
-        for body in ran:
-            for name in names.keys() & {*body.co_names, *body.co_freevars, *body.co_varnames, *body.co_consts}:
-                kind = type(signature.objects[path := names.pop(name)])
-                self.note(f"`{path}`, a {kind.__module__}.{kind.__qualname__}", code.line_that_names(body, name))
-            if {"datetime", "date"} & set(body.co_names):
-                for name in _DATES.intersection(body.co_names):
-                    self.note("a clock", code.line_that_names(body, name))
 
-    def _warn_of_calls(self, overrides: Overrides, module: Any, name: str, what: str) -> None:
-        def function(*args: Any, **kwargs: Any) -> Any:
-            if code.called_by_user(*_CONVENIENCES):
-                self.note(what)
-            return original(*args, **kwargs)
-
-        original = overrides.method(module, name, function)
-
-    def _refuse_draws(self, overrides: Overrides, module: Any, name: str) -> None:
-        def function(*args: Any, **kwargs: Any) -> Any:
-            if code.called_by_user():
-                raise self._recorder.refuse(
-                    f"the step uses `{module.__name__}.{name}`, so every call would draw alike. "
-                    "Draw with `torch.rand`, or draw outside the step and pass the value in."
-                )
-            return original(*args, **kwargs)
-
-        original = overrides.method(module, name, function)
+def _draws_anew(call: Call, function: Any) -> bool:
+    """A generator that the step makes from a seed draws alike on each call. Lasting ones are `Forbidden`."""
+    name, owner = function.__name__, call.args[0] if call.args else None
+    if isinstance(function, type) or name in ("getstate", "get_state", "default_rng"):
+        return False
+    if any(owner is each for each in _SHARED_GENERATORS) or getattr(np.random, name, None) is function:
+        return True
+    return name == "seed" and all(each is None for each in call.args[1:])

@@ -139,6 +139,10 @@ class ResultBuilder:
         """Made without running the class's constructor, which has had its effect in the trace."""
         if issubclass(kind, BaseException):
             instance: Any = kind.__new__(kind, *items)
+        elif kind.__module__ == "numpy":
+            instance = kind(*items)
+        elif scalar := next((each for each in (int, float, str) if issubclass(kind, each)), None):
+            instance = scalar.__new__(kind, *items)
         elif issubclass(kind, collections.deque):
             instance = kind(items, self.build(attributes["maxlen"]))
             attributes = {name: each for name, each in attributes.items() if name != "maxlen"}
