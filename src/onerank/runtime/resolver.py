@@ -22,7 +22,6 @@ from onerank.artifact.format import Artifact
 from onerank.errors import ArtifactError, Error, Refusal
 from onerank.program.differences import size_path
 from onerank.program.program import BRANCHES, DERIVATIVES, REVISION, VERSION, Program, Verdict, digest
-from onerank.program.results import Constant, SetOptimizerState
 from onerank.program.sources import Environment
 from onerank.report import log
 from onerank.runtime import limits, misses, verdicts
@@ -446,7 +445,8 @@ class Resolver:
 
 
 def _refuse_known_faults(program: Program) -> None:
-    if any(isinstance(each, SetOptimizerState) and each.parameter == Constant(None) for each in program.main.effects):
+    paths = {*program.facts, *program.guards.read_facts} if program.main.branch else program.main.inputs
+    if any(".state[None][" in path for path in paths):
         raise ArtifactError(
             f"The artifact for `{program.name}` was made by an earlier onerank, and gives wrong results: it puts the "
             "optimizer's state under `state[None]`. Precompile it again, or unset ONERANK_COMPILE."
