@@ -104,7 +104,7 @@ def _compared(got, wanted, tolerance):
 
 def _by_counts(steps, lines, is_restart):
     stats = [each.stats for each in steps]
-    compiled, in_parts = sum(each.compiled for each in stats), sum(getattr(each, "in_parts", 0) for each in stats)
+    compiled, in_parts = sum(each.compiled for each in stats), sum(each.in_parts for each in stats)
     if is_restart and compiled:
         return Verdict("compiled after a restart", "\n".join(lines))
     if in_parts:

@@ -1,0 +1,54 @@
+"""What a trial run needs in order to leave autograd and the wrappers as it found them."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+
+class _Computed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, tensor: list[torch.Tensor]) -> torch.Tensor:
+        return tensor[0]
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> tuple[None, None]:
+        return None, None
+
+
+def with_own_history(tensor: torch.Tensor) -> torch.Tensor:
+    """Another tensor over the same memory. If this one was computed, so is that, but from nothing."""
+    with torch.inference_mode(False), torch.enable_grad():
+        twin = tensor.detach()
+        twin = twin if tensor.is_leaf else _Computed.apply(torch.empty(0, requires_grad=True), [twin])
+    vars(twin).update(vars(tensor))
+    return twin
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+@contextlib.contextmanager
+def without_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    tables = [(table, dict(table)) for each in tensors if (table := each._backward_hooks)]
+    for table, _ in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)
+
+
+def gradient_dtypes(node: Any) -> set[torch.dtype]:
+    """Those of the gradients that a node takes."""
+    return {each.dtype for each in node._input_metadata}
+
+
+def reducers_attributes(owner: Any) -> set[str]:
+    """Those that follow the native reducer of `DistributedDataParallel`, which only a plain call advances."""
+    names = {"_has_rebuilt_buckets", "_lazy_init_ran", "_static_graph_delay_allreduce_enqueued"}
+    return names if isinstance(owner, DistributedDataParallel) else set()
