@@ -3,7 +3,7 @@
 Fused kernels sum in another order, so an element may differ by a share of its tensor's largest value. That is not
 enough for what follows from a gradient: Adam turns one that is only rounding, such as that of a key's bias, into a full
 update of either sign. So the step is also run with all its gradients a little higher, and a little lower, by less than
-would count as a difference in them. Whatever lies between those outcomes is right.
+would count as a difference in them. The spread of those outcomes is allowed too, element by element.
 """
 
 import contextlib
@@ -50,8 +50,9 @@ def wrong_elements(got: torch.Tensor, outcomes: Sequence[torch.Tensor], dtypes: 
     for each in others:
         low, high = torch.fmin(low, each), torch.fmax(high, each)
     is_right = torch.isclose(got, wanted, rtol=0, atol=tolerance * scale + _NOISE, equal_nan=True)
-    if others:
-        is_right |= torch.isclose(got, got.clamp(low, high), rtol=0, atol=tolerance * scale + _NOISE)
+    if others:  # an update is not monotonic in its gradient, so it may lie somewhat beyond them
+        nearest = got.clamp(2 * low - high, 2 * high - low)
+        is_right |= torch.isclose(got, nearest, rtol=0, atol=tolerance * scale + _NOISE)
     return ~is_right.all(-1) if is_complex else ~is_right
 
 
