@@ -5,7 +5,6 @@ import collections
 import ctypes.util
 import os
 import sys
-import time
 from pathlib import Path
 
 
@@ -35,7 +34,7 @@ def main():
     from training_programs.program import Program
     from training_programs.workers import Workers, report
 
-    options, counts, start = parse(), collections.Counter(), time.monotonic()
+    options, counts = parse(), collections.Counter()
     seeds = range(options.first, options.first + options.count)
     programs = {f"seed {seed}": Program.drawn(seed, options.ranks) for seed in seeds if not options.features}
     programs |= {repr(text): Program.named(text) for text in options.features or ()}
@@ -52,7 +51,7 @@ def main():
                 failure = (program, verdict) if options.no_shrink else workers.shrunk(program, verdict)
                 print(report(label, *failure, with_source=not options.no_shrink), flush=True)
     summary = ", ".join(f"{count} {kind}" for kind, count in counts.most_common())
-    print(f"{len(programs)} programs in {time.monotonic() - start:.0f} s: {summary}")
+    print(f"{len(programs)} programs in {workers.seconds:.0f} CPU seconds: {summary}")
     return int(has_failed)
 
 

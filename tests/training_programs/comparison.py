@@ -84,8 +84,12 @@ def difference(got, wanted, tolerance):
     for path in {**wanted, **got}:
         ours, theirs = got.get(path, "nothing"), wanted.get(path, "nothing")
         if not _agree(ours, theirs, tolerance):
-            return f"{path} is {ours!r:.300}, and in eager {theirs!r:.300}"
+            return f"{path} is {_shown(ours)}, and in eager {_shown(theirs)}"
     return None
+
+
+def _shown(value):
+    return f"{value.flatten().tolist()[:6]}..." if isinstance(value, torch.Tensor) else f"{value!r:.300}"
 
 
 def _agree(got, wanted, tolerance):

@@ -32,6 +32,7 @@ class Settings:
 class Verdict:
     kind: str
     detail: str = ""
+    seconds: float = 0  # of CPU time
 
     @property
     def is_failure(self):

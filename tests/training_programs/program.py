@@ -135,7 +135,11 @@ class Program:
         return cls((*names, *lacking))
 
     def __str__(self):
-        return "; ".join(name for name in self.names if name != _TABLE_OF[name].default)
+        return "; ".join(self.chosen)
+
+    @property
+    def chosen(self):
+        return [name for name in self.names if name != _TABLE_OF[name].default]
 
     @property
     def tags(self):
@@ -158,8 +162,8 @@ class Program:
 
     def smaller(self):
         """Large cuts come first."""
-        names = [name for name in self.names if name != _TABLE_OF[name].default]
-        size = len(names)
+        names = self.chosen
+        size = max(len(names), 2)
         while size := size // 2:
             cuts = (self.without(names[at : at + size]) for at in range(0, len(names), size))
             yield from (each for each in cuts if each.is_valid)

@@ -1,5 +1,6 @@
 """Processes that judge one program after another, so that a crash or a hang fails only its own program."""
 
+import dataclasses
 import datetime
 import faulthandler
 import gc
@@ -30,11 +31,14 @@ def _serve(rank, size, port, pipe):
     if size > 1:
         store, timeout = dist.TCPStore("127.0.0.1", port), datetime.timedelta(minutes=10)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    seconds = 0
     while True:
         function, *arguments = pipe.recv()
-        pipe.send(function(*arguments))
+        verdict = function(*arguments)
         gc.collect()
         gc.freeze()  # so that collections do not go through all of PyTorch
+        before, seconds = seconds, sum(os.times()[:4])
+        pipe.send(dataclasses.replace(verdict, seconds=seconds - before))
 
 
 class Workers:
@@ -43,6 +47,8 @@ class Workers:
     def __init__(self, ranks, settings, timeout=300):
         self._ranks, self._settings, self._timeout = ranks, settings, timeout
         self._processes, self._served = {}, 0
+        self._failures = []  # shrunk
+        self.seconds = 0  # of CPU time, on all ranks
 
     def __enter__(self):
         return self
@@ -74,6 +80,7 @@ class Workers:
                 pipe.send((judge, program, self._settings, folder))
             verdicts = self._answers()
             self._served += 1
+            self.seconds += sum(each.seconds for each in verdicts)
             kinds = {each.kind for each in verdicts}
             is_in_step = len(kinds) == 1 or kinds <= {"whole", "in parts", "wrong"}
             if not is_in_step or kinds & {"died", "hung"} or self._served == _PROGRAMS_PER_PROCESS:
@@ -94,6 +101,11 @@ class Workers:
 
     def shrunk(self, program, verdict):
         """A program from which no one feature can go, and that still fails in the same way."""
+        for known in self._failures:
+            if set(known[0].chosen) <= set(program.names) and known[1].kind == verdict.kind:
+                rest = program.without(known[0].chosen)
+                if rest.is_valid and not self.verdict(rest).is_failure:
+                    return known
         tried = set()
         while True:
             for each in (each for each in program.smaller() if each not in tried):
@@ -102,6 +114,7 @@ class Workers:
                     program, verdict = each, found
                     break
             else:
+                self._failures.append((program, verdict))
                 return program, verdict
 
 
