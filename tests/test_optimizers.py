@@ -212,7 +212,7 @@ def seen():
     state = [(key if isinstance(key, str) else key.shape, entry) for key, entry in optimizer.state.items()]
     groups = [{name: each for name, each in group.items() if name != "params"} for group in optimizer.param_groups]
     steps = [(each.last_epoch, each.get_last_lr()) for each in schedulers() if hasattr(each, "last_epoch")]
-    return copy.deepcopy((model.state_dict(), [each.grad for each in model.parameters()], state, groups, steps, vars(run)))
+    return copy.deepcopy((model.state_dict(), model.weight.grad, state, groups, steps, vars(run)))
 """
 
 
@@ -368,7 +368,7 @@ ORDERS = {
 
 @pytest.mark.parametrize("name", ORDERS)
 def test_schedulers_step_in_eagers_order(name):
-    script_matches_eager(*ORDERS[name], most=4 if "effect" in name else 2)
+    script_matches_eager(*ORDERS[name], most=4 if name in ("own step", "function with an effect") else 2)
 
 
 def test_a_scheduler_that_would_see_a_later_write_to_a_tensor_is_refused():

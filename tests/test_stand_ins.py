@@ -57,6 +57,11 @@ CONTAINERS = {
     "flattened": ("", "items.append(x); return pytree.tree_map(lambda each: 1, {'a': items})"),
     "native code": ("", "items.append(3); heapq.heappush(items, 1)"),
     "native code that fails": ("", "items.append(1)\n try: return json.dumps(items)\n except TypeError: return ''"),
+    "native object in a closure": (
+        "get = (lambda error: lambda: error.args)(ValueError(1))",
+        "run.count += 1; return get()",
+        1,
+    ),
     "identity": ("same = items", "items.append(x); return same is items", 1),
     "bound write": ("add = items.append", "add(x); items.append(1)", 1),
     "bound read": ("size = items.__len__; get = table.get", "items.append(x); table['a'] = 1; return size(), get('a')"),

@@ -167,7 +167,7 @@ class Fakes:
             return tuple.__new__(cast(Any, type(value)), items) if hasattr(value, "_fields") else type(value)(items)
         if isinstance(value, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
             return self._method(value)
-        if (first := self.signature.path_of(value)) is None:
+        if (first := self.signature.path_of(value)) is None or type(value) is types.CellType:  # named as its contents
             return value
         return self._stands_for(value, self._rebuilt(value, first))
 

@@ -50,11 +50,7 @@ class FastCheck:
         self._accumulators = signature.accumulators  # a node that nothing holds would be made anew, unwatched
         self._indices = signature.indices
         self._lasting = {*map(id, self.objects.values()), *(id(holder) for holder, _ in signature.containers)}
-        self._tied = {
-            path: each
-            for path, each in arguments.containers.items()
-            if path in signature.revisited or id(each) in self._lasting
-        }
+        self._tied = {path: each for path, each in arguments.containers.items() if path in signature.revisited}
         self._lasting.update(map(id, self._tied.values()))
         self.stale = False
 

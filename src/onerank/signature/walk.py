@@ -354,6 +354,7 @@ class Walk:
         self.notes[path] = f"function {body.co_qualname} with source code hash {code.code_hash(body)}"
         if code.is_library(module):
             self.notes[path] += f" in {module}"
+            self.probes.append(functools.partial(getattr, function, "__defaults__"))
             self.visit(function.__defaults__, f"{path}.__defaults__")
         else:
             self.hashed.add(body)
