@@ -64,6 +64,15 @@ OF_FLOATS = {
     "activations": lambda a, b: (F.silu(a), F.gelu(a), F.gelu(a, approximate="tanh"), F.leaky_relu(a)),
     "pow": lambda a, b: (a**1.0, a**2, a**3, a**-1),
     "lerp": lambda a, b: (a.lerp(b, 0.1), a.lerp(b, 0.9), a.lerp(b, torch.ones_like(a) / 4)),
+    "rounded fills": lambda a, b: [
+        (each.double() - 0.1) * 1e4
+        for each in (
+            torch.full_like(a, 0.1),
+            a.new_full((3,), 0.1),
+            a.masked_fill(b > 0, 0.1),
+            F.pad(a, (1, 0), value=0.1),
+        )
+    ],
     "norm": lambda a, b: torch.stack([a, b], -1).norm(dim=-1),
     "safe softmax": lambda a, b: aten._safe_softmax(torch.stack([a, b], -1), -1),
     "nll": lambda a, b: [
@@ -179,10 +188,13 @@ def test_an_op_that_inductor_gives_another_type_runs_unfused(fault, monkeypatch,
     caplog.clear()
 
 
-def test_negated_views_cancellation_and_comparisons_of_bits():
+def test_negated_views_cancellation_comparisons_of_bits_and_mixed_dtypes():
     def step(z, small, x):
+        narrow, weight = x.bfloat16(), x[0].abs()
+        stats = aten.native_layer_norm(narrow, weight.shape, weight, weight, 1e-5)[1:]
+        mixed = [each * 2 for each in (*stats, aten.mse_loss_backward(narrow, narrow, x, 0))]
         peaks = (y := x[:, ::2].erf()) == y.amax(1, keepdim=True)
-        return z.conj().imag * 2 + 1, torch.autograd.grad(small.sinc().sum(), small), peaks
+        return z.conj().imag * 2 + 1, torch.autograd.grad(small.sinc().sum(), small), peaks, mixed
 
     def scenario(compile):
         small = torch.logspace(-8, 0, 200).requires_grad_()

@@ -16,6 +16,7 @@ from torch._inductor.fx_passes import post_grad
 from torch._inductor.graph import GraphLowering
 from torch._inductor.ir import Pointwise, TensorBox
 from torch._inductor.virtualized import V, ops
+from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
@@ -120,7 +121,8 @@ class _CheckedLowering(GraphLowering):
 
     def run_node(self, node: torch.fx.Node) -> Any:
         result = super().run_node(node)
-        for lowered, traced in zip(tree_leaves(result), tree_leaves(node.meta.get("val"))):
+        is_operator = isinstance(node.target, OpOverload)  # attention has templates of its own
+        for lowered, traced in zip(tree_leaves(result), tree_leaves(node.meta.get("val") if is_operator else [])):
             if isinstance(lowered, TensorBox) and isinstance(traced, torch.Tensor):
                 require_type(node.target, lowered.get_dtype(), lowered.get_size(), traced.dtype, traced.shape)
         if node in self._compared and len(node.users) > 1 and isinstance(result, TensorBox):

@@ -32,6 +32,17 @@ _SYMBOLIC_BUILTINS = {
     "min": lambda *terms: functools.reduce(torch.sym_min, terms),
 }
 
+_FILL_VALUES = {
+    "constant_pad_nd": 2,
+    "fill": 1,
+    "full": 1,
+    "full_like": 1,
+    "masked_fill": 2,
+    "new_full": 2,
+}  # positions
+
+_MIX_DTYPES = ("mse_loss_backward", "native_layer_norm")  # given several, Inductor picks other dtypes for their results
+
 # The operators that may be given a float that varies, in terms of tensors: kernels take such a float as one.
 _WITH_FLOATS: dict[str, Any] = {
     "add": lambda x, other, alpha=1: x + other * alpha,
@@ -159,6 +170,7 @@ def _compile(region: Call, values: Mapping[str, Any], isa: InstructionSet, kerne
     for size in dict.fromkeys(size for value in tensors for size in value.shape if isinstance(size, Formula)):
         if not sizes(size) >= 2:
             raise ValueError(f"the size {size.text} is below 2")
+    ops = list(map(_with_rounded_fill, graph.ops))
     with symbols.faking():
         inputs = [
             inductor.example(sizes(v.shape), sizes(v.strides), v.dtype, v.device, v.is_aligned)
@@ -168,7 +180,7 @@ def _compile(region: Call, values: Mapping[str, Any], isa: InstructionSet, kerne
             torch.empty((), dtype=torch.float64, device=_device(graph)) for each in graph.symbols if each.kind is float
         ]
     source, misplaced = inductor.generate(
-        functools.partial(_replay, region),
+        functools.partial(_replay, dataclasses.replace(graph, ops=ops)),
         [*inputs, *ints.values(), *floats],
         [sizes(value.strides) for value in _results(graph)],
         symbols,
@@ -185,8 +197,18 @@ def _evaluate(formula: Formula, numbers: Mapping[str, Any]) -> Any:
     return eval(formula.text, _SYMBOLIC_BUILTINS, numbers)
 
 
-def _replay(region: Call, *arguments: Any) -> list[torch.Tensor]:
-    graph = region.graph
+def _with_rounded_fill(op: Op) -> Op:
+    """Inductor would keep a fill value in float32, where a tensor of a narrower type holds it rounded."""
+    at = _FILL_VALUES.get(family_of(op), len(op.args)) if op.traits else len(op.args)
+    if at >= len(op.args) or type(op.args[at]) not in (int, float):
+        return op
+    if (dtype := (op.written or op.values)[0].dtype) not in (torch.bfloat16, torch.float16):
+        return op
+    rounded = torch.tensor(op.args[at], dtype=dtype, device="cpu").item()
+    return dataclasses.replace(op, args=(*op.args[:at], rounded, *op.args[at + 1 :]))
+
+
+def _replay(graph: Graph, *arguments: Any) -> list[torch.Tensor]:
     tensors = dict(zip(graph.inputs.values(), arguments))
     numbers = dict(zip((each.name for each in graph.symbols), arguments[len(tensors) :]))
     viewed = {each.base for op in graph.ops for each in op.operands if isinstance(each, Value) and each.view}
@@ -212,12 +234,10 @@ def _replay(region: Call, *arguments: Any) -> list[torch.Tensor]:
             result = cast(Operator, op.target)(*args, **kwargs)
         for value, tensor in zip(op.results, result if op.returns_many else [result]):
             if isinstance(value, Value):
-                inductor.require_type(
-                    op.target, tensor.dtype, tensor.shape, value.dtype, map_leaves(operand, value.shape)
-                )
-                tensors[value] = (
-                    _with_strides(tensor, map_leaves(operand, value.strides)) if value in viewed else tensor
-                )
+                shape, strides = map_leaves(operand, (value.shape, value.strides))
+                if op.traits:  # attention's kernels differ from the dense one in what they keep for the backward pass
+                    inductor.require_type(op.target, tensor.dtype, tensor.shape, value.dtype, shape)
+                tensors[value] = _with_strides(tensor, strides) if value in viewed else tensor
 
     for value in _written(graph).values():
         tensors[value] = _with_strides(tensors[value].clone(), tensors[value].stride())
@@ -229,6 +249,9 @@ def _replay(region: Call, *arguments: Any) -> list[torch.Tensor]:
 def _own_formula(op: Op) -> Any:
     """None where Inductor's formula is the kernel's."""
     family, result = family_of(op), (op.written or op.values)[0]
+    dtypes = {each.dtype for each in op.operands if isinstance(each, Value)}
+    if family in _MIX_DTYPES and len(dtypes) > 1:
+        return op.target
     has_floats = any(isinstance(each, Formula) and each.is_float for each in op.operands)
     # The CPU's kernels scale the first factor, so they overflow later than Inductor, which scales the product.
     scales_first = family in ("addcmul", "addcdiv") and result.device == "cpu" and result.dtype.is_floating_point
@@ -248,7 +271,7 @@ def _with_strides(tensor: torch.Tensor, strides: tuple[Any, ...]) -> torch.Tenso
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-def _run_widened(formula: Any, op: Op, args: Any, kwargs: Any) -> torch.Tensor:
+def _run_widened(formula: Any, op: Op, args: Any, kwargs: Any) -> Any:
     """Compute as PyTorch's kernels do: in float32 at least, whatever the dtype of the result."""
     dtype = (op.written or op.values)[0].dtype
     wide = torch.promote_types(dtype, torch.float32)
@@ -259,4 +282,6 @@ def _run_widened(formula: Any, op: Op, args: Any, kwargs: Any) -> torch.Tensor:
 
     operands, options = map_leaves(widened, (args, kwargs))
     result = formula(*operands, **options)
+    if op.returns_many:
+        return [each.to(like.dtype) if isinstance(like, Value) else None for each, like in zip(result, op.results)]
     return args[0].copy_(result) if op.written else result.to(dtype)
