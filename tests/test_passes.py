@@ -8,6 +8,7 @@ import torch
 from support import mlp, replayed, train_step
 
 from onerank.graph import ir
+from onerank.graph.extraction import Body, Extraction, identity
 from onerank.graph.ir import Formula, Graph, Op, Symbol, Value
 from onerank.graph.printer import as_python
 from onerank.graph.verify import InvalidGraph, verify
@@ -15,6 +16,7 @@ from onerank.lower.buckets import bucket_collectives
 from onerank.lower.frees import place_frees
 from onerank.lower.layouts import conform_layouts
 from onerank.lower.overlap import prefetch_gathers, put_off_reduced_gradients
+from onerank.lower.products import mark_large_products
 from onerank.lower.prune import prune
 from onerank.lower.recompute import recompute
 from onerank.lower.regions import cut_regions
@@ -22,7 +24,12 @@ from onerank.lower.waits import place_waits
 
 aten = torch.ops.aten
 ALL_REDUCE = ir.Collective("all_reduce", "world")
-BATCH = ir.Batch(2**20)
+GATHER = ir.Collective("all_gather_into_tensor", "world")
+BATCH, BLOCK = ir.Batch(2**20), ir.Batch(math.inf)
+BACKWARD = ir.Origin(phase=ir.Phase.BACKWARD)
+_library = torch.library.Library("passes", "DEF")
+_library.define("draw(Tensor x) -> Tensor")
+DRAW = torch.ops.passes.draw.default
 
 
 class Builder:
@@ -39,6 +46,10 @@ class Builder:
 
     def write(self, target, source):
         self.ops.append(Op(aten.add_.Tensor, (target, source), results=[None], written=(target,)))
+
+    def scalar(self, target, *args):
+        self.ops.append(Op(target, args, results=[Value((), (), torch.float32, "cpu")]))
+        return self.ops[-1].results[0]
 
     def view(self, base):
         view = self.tensor()
@@ -70,6 +81,29 @@ def test_pruning_keeps_writes_to_inputs_and_collectives():
     assert (steps(pruned), list(pruned.inputs)) == ("exp add_ all_reduce", ["x"])
 
 
+def test_pruning_keeps_barriers_assertions_and_custom_ops():
+    build = Builder()
+    build.add(aten.sin.default, build.x, is_barrier=True)
+    build.ops.append(Op(aten._assert_async.default, (build.x,)))
+    build.add(DRAW, build.x)
+    assert steps(prune(build.graph())) == "sin _assert_async draw"
+
+
+def test_pruning_keeps_the_results_that_are_awaited_or_measured():
+    build = Builder()
+    reduced, found, size = build.all_reduce(build.x), build.add(aten.nonzero.default, build.x), Symbol("n")
+    build.ops[-1].sizes = (ir.Size(size, found, "size(0)"),)
+    assert [op.results for op in prune(build.graph(Formula.of(size))).ops] == [[reduced], [found]]
+
+
+def test_a_write_through_an_alias_does_not_overtake_a_region():
+    build = Builder()
+    build.x.alias = build.y.alias = "shared"
+    earlier = build.add(aten.sin.default, build.add(aten.cos.default, build.x))
+    build.write(build.y, build.y)
+    assert steps(cut_regions(build.graph(earlier))) == "Call add_"
+
+
 def test_a_bucket_puts_off_the_work_between_its_members():
     build = Builder()
     first = build.add(aten.sin.default, build.all_reduce(build.x))
@@ -83,6 +117,59 @@ def test_what_stops_a_bucket(obstacle):
     build.add(aten.sin.default, build.y, is_barrier=obstacle == "barrier")
     second = build.all_reduce(first if obstacle == "dependent" else build.y, None if obstacle == "batch" else BATCH)
     assert "bucket" not in steps(bucket_collectives(build.graph(first, second)))
+
+
+@pytest.mark.parametrize("obstacle", ["kind", "option", "size"])
+def test_only_like_collectives_of_known_size_are_joined(obstacle):
+    build = Builder(Formula("4") if obstacle == "size" else 4)
+    target = ir.Collective("broadcast", "world") if obstacle == "kind" else ALL_REDUCE
+    results = [
+        build.add(target, build.x, how, batch=BATCH) for how in ("sum", "max" if obstacle == "option" else "sum")
+    ]
+    assert "bucket" not in steps(bucket_collectives(build.graph(*results)))
+
+
+def test_a_collective_that_joins_no_bucket_keeps_its_place():
+    build = Builder()
+    build.all_reduce(build.x)
+    build.add(ALL_REDUCE, build.y, "sum", batch=BATCH)
+    build.ops[-1].results = [Value((1024, 1024), (1024, 1), torch.float32, "cpu")]
+    large = build.ops[-1]
+    build.all_reduce(build.y)
+    assert bucket_collectives(build.graph()).ops[1] is large
+
+
+@pytest.mark.parametrize("later", ["write", "draw", "helper"])
+def test_what_may_not_overtake_the_work_that_a_bucket_puts_off(later):
+    build = Builder()
+    other = build.add(aten.cos.default, build.y)
+    build.add(aten.mul.Tensor if later == "write" else DRAW, build.all_reduce(build.x), other)
+    if later == "write":
+        build.write(other, build.y)
+    else:
+        build.add(DRAW if later == "draw" else ir.Helper("generator_state", True), build.y)
+    first, second = build.ops[-2:]
+    build.all_reduce(build.y)
+    assert bucket_collectives(build.graph()).ops[-2:] == [first, second]
+
+
+def test_regions_that_differ_in_an_op_a_device_or_their_wiring_are_not_shared():
+    def identity_of(target, right, **kwargs):
+        build = Builder()
+        total = build.add(aten.add.Tensor, build.x, build.y)
+        result = build.add(target, total, {"x": build.x, "y": build.y}[right], kwargs=kwargs)
+        return identity(Extraction([Body(build.ops, [result])]).graphs[0])
+
+    kinds = [(aten.mul.Tensor, "x"), (aten.mul.Tensor, "y"), (aten.sub.Tensor, "x")]
+    found = [identity_of(*each, device=torch.device(name)) for each in kinds for name in ("cuda:0", "cuda:1", "cpu")]
+    assert len(set(found)) == 6
+
+
+def test_a_region_ends_at_a_barrier():
+    build = Builder()
+    result = build.add(aten.sin.default, build.add(aten.cos.default, build.x))
+    build.add(aten.tan.default, build.y, is_barrier=True)
+    assert steps(cut_regions(build.graph(result))) == "Call tan"
 
 
 def test_equal_regions_share_one_call():
@@ -102,6 +189,30 @@ def test_a_wait_comes_only_before_a_use_of_the_result_or_a_write_to_the_input():
     build.write(build.y, build.x)
     graph = place_waits(build.graph(build.add(aten.sin.default, build.view(first)), second))
     assert steps(graph) == "all_reduce all_reduce mm Wait add_ Wait t sin"
+
+
+@pytest.mark.parametrize(
+    ("kind", "wanted"), [("all_reduce", "all_reduce Wait sin"), (ir.EXCHANGE, "exchange sin Wait")]
+)
+def test_a_barrier_waits_for_collectives_but_not_for_messages(kind, wanted):
+    build = Builder()
+    build.add(ir.Collective(kind, "world"), build.x)
+    build.add(aten.sin.default, build.y, is_barrier=True)
+    assert steps(place_waits(build.graph())) == wanted
+
+
+def test_a_view_is_taken_once_and_also_if_it_is_only_returned():
+    build = Builder()
+    used, returned = build.view(build.x), build.view(build.y)
+    result = build.add(aten.sin.default, used)
+    build.ops.append(used.view)
+    assert steps(place_waits(build.graph(result, returned))) == "t sin t"
+
+
+def test_only_so_many_bytes_are_under_way():
+    build = Builder(2048)
+    graph = place_waits(build.graph(*[build.all_reduce(build.x) for _ in range(4)]))
+    assert steps(graph).startswith("all_reduce " * 3 + "Wait all_reduce")
 
 
 def test_only_so_many_collectives_are_under_way():
@@ -134,12 +245,55 @@ def test_a_blocks_gather_starts_a_block_ahead():
     assert steps(graph).replace("all_gather_into_tensor", "start") == "start start Wait mm start Wait mm Wait mm"
 
 
+@pytest.mark.parametrize("obstacle", ["barrier", "check", "source", "reader", "draw", "helper"])
+def test_what_a_gather_does_not_pass(obstacle):
+    build = Builder()
+    source = build.add(aten.mm.default, build.y, build.y) if obstacle == "source" else build.y
+    match obstacle:
+        case "barrier":
+            build.add(aten.mm.default, build.x, build.x, is_barrier=True)
+        case "check":
+            build.ops.append(Op(ir.Check(), (Formula("True"),)))
+        case "reader":
+            build.add(aten.mm.default, build.y, build.y)
+            build.write(build.y, build.x)
+        case "draw" | "helper":
+            build.scalar(DRAW, 1)
+            source = build.scalar(DRAW if obstacle == "draw" else ir.Helper("take"), 2)
+    build.add(GATHER, source, batch=BLOCK)
+    build.ops.insert(0, Op(aten.tan.default, (build.x,), results=[build.tensor()]))
+    assert prefetch_gathers(build.graph()).ops == build.ops
+
+
+@pytest.mark.parametrize("obstacle", ["heavy", "barrier", "tied barrier"])
+def test_work_that_is_put_off_comes_before_what_needs_it(obstacle):
+    build = Builder()
+    scaled = build.add(aten.div.Tensor, build.all_reduce(build.x, BLOCK), 2, origin=BACKWARD)
+    target, operand = (
+        aten.mm.default if obstacle == "heavy" else aten.mul.Tensor,
+        build.y if obstacle == "barrier" else scaled,
+    )
+    build.add(target, operand, build.y, is_barrier=obstacle != "heavy", origin=BACKWARD)
+    build.add(aten.tan.default, build.y, origin=BACKWARD)
+    assert put_off_reduced_gradients(build.graph()).ops == build.ops
+
+
+@pytest.mark.parametrize(
+    "change", [{}, {"dtype": torch.float64}, {"device": "cuda"}, {"shape": (256, Formula("n"))}, {"shape": (256, 8)}]
+)
+def test_only_large_float32_products_on_cpu_are_marked(change):
+    build = Builder(256)
+    build.x = dataclasses.replace(build.x, **change)
+    build.add(aten.mul.Tensor, build.add(aten.mm.default, build.x, build.y), build.y)
+    assert steps(mark_large_products(build.graph())) == ("mm mul" if change else "Helper mul")
+
+
 def test_a_blocks_reduction_is_awaited_a_block_later():
-    build, backward = Builder(), ir.Origin(phase=ir.Phase.BACKWARD)
+    build = Builder()
     results = []
     for _ in range(2):
         reduced = build.all_reduce(build.add(aten.mm.default, build.x, build.y), ir.Batch(math.inf))
-        results.append(build.add(aten.div.Tensor, reduced, 2, origin=backward))
+        results.append(build.add(aten.div.Tensor, reduced, 2, origin=BACKWARD))
     graph = place_waits(put_off_reduced_gradients(build.graph(*results)))
     assert steps(graph) == "mm all_reduce mm Wait div all_reduce Wait div"
 
@@ -175,6 +329,13 @@ def test_the_verifier_rejects(said):
     verify(graph := place_waits(build.graph(result)))
     with pytest.raises(InvalidGraph, match=said):
         verify(dataclasses.replace(graph, ops=BREAKAGES[said](*graph.ops)), graph)
+
+
+def test_the_verifier_looks_at_results_and_through_views():
+    build = Builder()
+    for result in (build.tensor(), build.view(build.tensor())):
+        with pytest.raises(InvalidGraph, match="the result uses a variable"):
+            verify(build.graph(result))
 
 
 def test_each_op_knows_its_line_module_and_phase(monkeypatch):

@@ -58,11 +58,7 @@ def _has_plain_arguments(op: Op, tensors: list[Value]) -> bool:
         case "index":
             return all(each.dtype != torch.bool for each in tensors[1:])
         case "pow":
-            return (
-                tensors[0].dtype.is_floating_point
-                and type(named["exponent"]) in (int, float)
-                and named["exponent"] in (1, 2, 3, -1)
-            )
+            return tensors[0].dtype.is_floating_point and named["exponent"] in (1, 2, 3, -1)
         case "linalg_vector_norm":
             return named["ord"] == 2
         case "__lshift__" | "__rshift__":
@@ -76,14 +72,7 @@ def _has_plain_arguments(op: Op, tensors: list[Value]) -> bool:
 
 def is_fusible(op: Op) -> bool:
     traits, tensors = op.traits, _tensors(op)
-    if (
-        traits is None
-        or traits.namespace not in ("aten", "onerank")
-        or op.seed
-        or op.sizes
-        or op.is_barrier
-        or not tensors
-    ):
+    if traits is None or traits.namespace not in ("aten", "onerank") or op.sizes or op.is_barrier:
         return False
     if family_of(op) not in FUSIBLE or _is_scalar_work(op) or len(op.operands) > _MOST_OPERANDS:
         return False
@@ -100,7 +89,7 @@ def is_fusible(op: Op) -> bool:
         return False
     if any(isinstance(each, Formula) and each.is_float for each in op.operands):
         plain = traits.name.endswith(("Tensor", "Scalar", "default"))
-        return plain and family_of(op) in _TAKE_FLOATS and (op.written or op.values)[0].dtype.is_floating_point
+        return plain and family_of(op) in _TAKE_FLOATS
     return not any(isinstance(each, Symbol) and each.kind is not int for each in op.reads)
 
 

@@ -96,10 +96,10 @@ class Head:
     @staticmethod
     def of(uses: Uses, logits: Value, users: list[Op]) -> "Head":
         """Nothing but `users` may use the logits."""
-        op = uses.maker(whole(logits, logits), aten.mm.default, aten.addmm.default, aten._to_copy.default)
+        op = uses.maker(whole(logits), aten.mm.default, aten.addmm.default, aten._to_copy.default)
         require(uses.users(op) == users and (logits.nbytes or 0) >= _FEWEST_BYTES)
         if op.target is aten._to_copy.default:
-            cast, op = op, uses.maker(whole(op.args[0], logits), aten.mm.default, aten.addmm.default)
+            cast, op = op, uses.maker(whole(op.args[0]), aten.mm.default, aten.addmm.default)
             require(uses.users(op) == [cast] and logits.dtype == torch.float32 and logits.device == op.values[0].device)
         *bias, x, weight = op.args
         require(op.values[0].shape == logits.shape and x.dtype.itemsize <= logits.dtype.itemsize)
@@ -115,7 +115,7 @@ class Head:
         """`last` makes the gradient of the logits."""
         if last.values[0].dtype != self.x.dtype:
             before, (last,) = last, uses.users_are(last, aten._to_copy.default)
-            require(whole(last.args[0], self.op.values[0]) is before.values[0] and last.values[0].dtype == self.x.dtype)
+            require(whole(last.args[0]) is before.values[0] and last.values[0].dtype == self.x.dtype)
         shapes = self.x.shape, self.weight.shape[::-1], self.weight.shape[1:]
         found = Gradients(
             [Value(each, (*each[1:], 1), self.x.dtype, self.x.device) for each in shapes], [False] * 3, {}
@@ -133,7 +133,7 @@ class Head:
         is_transposed = False
         while gradient.view and gradient.view.target is aten.t.default:
             gradient, is_transposed = gradient.view.args[0], not is_transposed
-        require(whole(gradient, self.weight) and gradient.shape == self.op.values[0].shape)
+        require(whole(gradient) and gradient.shape == self.op.values[0].shape)
         if op.target is aten.sum.dim_IntList:
             require(not is_transposed and op.args[1] == [0] and not op.kwargs)
             return 2, False
@@ -144,9 +144,8 @@ class Head:
         return int(is_for_weight), not is_left
 
 
-def whole(value: Value, like: Value) -> Value:
-    """The tensor that `value` reshapes, with all its rows."""
-    require(value.shape[-1:] == like.shape[-1:])
+def whole(value: Value) -> Value:
+    """The tensor that `value` reshapes, with all its elements in their order."""
     while value.view:
         require(value.view.traits and value.view.traits.family in _RESHAPES)
         value = value.view.args[0]

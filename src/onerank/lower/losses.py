@@ -20,17 +20,17 @@ def chunk_losses(graph: Graph) -> Graph:
 
 def _match(uses: Uses, loss: Op) -> Replacements:
     scores, target, class_weights, reduction, ignored = loss.args
-    require(class_weights is None and reduction and target.dtype == torch.int64 and len(scores.shape) == 2)
-    softmax = uses.maker(whole(scores, scores), aten._log_softmax.default)
+    require(class_weights is None and reduction and target.dtype == torch.int64)
+    softmax = uses.maker(whole(scores), aten._log_softmax.default)
     require(softmax.args[1] in (1, -1) and softmax.values[0].shape == scores.shape)
     head = Head.of(uses, softmax.args[0], [softmax])
 
     backward = aten.nll_loss_backward.default, aten._log_softmax_backward_data.default
     _, first, second = uses.users_are(softmax, loss.target, *backward)
     require(first.args[2:6] == loss.args[1:] and uses.users(first) == [second] and second.args[0] is first.values[0])
-    require(first.args[6].base is loss.results[1] and second.args[2] in (1, -1))
+    require(first.args[6].base is loss.results[1] and whole(second.args[1]) is softmax.values[0])
+    require(second.args[2] in (1, -1))
     upstream, gradients = first.args[0], head.gradients(uses, second)
-    uses.require_unwritten(head.operands, head.op, loss)
     for product in gradients.equals:
         uses.require_unwritten([upstream], first, product)
         uses.require_unwritten([target, first.args[6]], loss, product)

@@ -59,6 +59,6 @@ def _is_of_block(op: Op, *kinds: str) -> bool:
 
 
 def _is_cheap(op: Op) -> bool:
-    return bool(
-        op.traits and op.traits.is_stock and not op.is_barrier and (op.traits.family == "copy_" or is_light(op))
-    )
+    if not op.traits or op.is_opaque or op.is_barrier:
+        return False
+    return op.traits.family == "copy_" or is_light(op)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from onerank.graph.ir import Graph, Op, Suspend, Value
+from onerank.graph.ir import Graph, Op, Value
 from onerank.lower.heads import Head, Replacements, Uses, op_for, replace_matches, require
 
 aten, ours = torch.ops.aten, torch.ops.onerank
@@ -21,10 +21,10 @@ def chunk_sharded_losses(graph: Graph) -> Graph:
 def _match(uses: Uses, maximum: Op) -> Replacements:
     """The scores are `logits - all_reduce(maximum) - log(all_reduce(total))`."""
     logits, reduced = maximum.args[0], uses.users(maximum)
-    require(len(logits.shape) == 2 and _is_over_classes(maximum) and logits.dtype.itemsize >= 4)
+    require(_is_over_classes(maximum) and logits.dtype.itemsize >= 4)
     require(len(reduced) == 1 and reduced[0].collective and reduced[0].args == (maximum.values[0], "max"))
     (shifted,) = uses.users_are(reduced[0], aten.sub.Tensor)
-    require(_takes(shifted, logits, peak := reduced[0].values[0]) and _is_column(peak, logits))
+    require(_takes(shifted, logits, peak := reduced[0].values[0]))
     head = Head.of(uses, logits, [maximum, shifted])
     exponents, scores = uses.users_are(shifted, aten.exp.default, aten.sub.Tensor)
     (total,) = uses.users_are(exponents, aten.sum.dim_IntList)
@@ -33,7 +33,6 @@ def _match(uses: Uses, maximum: Op) -> Replacements:
     if [each.target for each in uses.users(scores)] == [aten._to_copy.default]:
         wide, (scores,) = scores, uses.users(scores)
         require(scores.args == (*wide.values,) and scores.kwargs == {"dtype": head.x.dtype})
-    require(uses.users(scores))
     chosen, *backward = uses.users(scores)
     require(chosen.target is aten.gather.default and chosen.args[:2] == (*scores.values, 1))
     require(chosen.values[0].shape == peak.shape)
@@ -83,7 +82,7 @@ def _backward(uses: Uses, head: Head, scores: Op, operands: tuple[Any, ...]) -> 
 def _require_same_scores(uses: Uses, head: Head, operands: tuple[Any, ...], later: Op) -> None:
     """Computed again at `later`, they must come out as they did."""
     uses.require_unwritten(operands, head.op, later)
-    require(not any(op.is_barrier or isinstance(op.target, Suspend) for op in uses.between(head.op, later)))
+    require(not any(op.is_barrier for op in uses.between(head.op, later)))
 
 
 def _is_over_classes(reduction: Op) -> bool:
