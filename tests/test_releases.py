@@ -7,11 +7,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 from cluster import on_ranks, python, torchrun
 from fixtures import version2
-from support import from_all_ranks, logged
+from support import assert_same, from_all_ranks, logged, replayed
+from torch import nn
 
+import onerank
 from onerank import cli
 from onerank.artifact import codec, toolchain
 from onerank.artifact.cache import Cache
@@ -86,6 +89,15 @@ def test_version_2_is_rebuilt_once_beside_the_old_files():
 
 
 @same_toolchain
+@on_ranks(2)
+def test_a_program_that_loses_its_optimizer_state_never_runs():
+    given("version2/forgetful", "never")
+    with pytest.raises(onerank.Error, match="optimizer"):
+        version2.compare(version2.model_named_by_the_loss, "eager")
+    assert not version2.OPTIMIZER.state
+
+
+@same_toolchain
 def test_what_precompile_made_for_a_script_that_reads_its_rank_still_runs(tmp_path):
     first, second = (shutil.copytree(FIXTURES / each, tmp_path / each) for each in FOLDERS[-2:])
     done = torchrun(2, FIXTURES / "precompiled.py", f"eager={first}", f"inductor={second}", ONERANK_COMPILE="never")
@@ -106,6 +118,32 @@ def mentions_of_our_code(folder):
     return re.findall(r"onerank\.(?!compile')[\w.]+|_onerank\w*|__main__\.py|<locals>\.\w+", str(described))
 
 
-def test_no_guard_that_precompile_makes_holds_our_code(cache):
+class Gated(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).sigmoid() * x
+
+
+def through_compiled_modules(first, second, x, compile):
+    return compile(second, backend="eager")(first(x))
+
+
+def test_no_guard_holds_our_code(cache):
+    first, second, x = replayed(Gated(4, 4)), replayed(nn.Linear(4, 4)), torch.randn(4)
+    assert_same(replayed(through_compiled_modules)(first, second, x, onerank.compile), second(first(x)))
+    assert not mentions_of_our_code(cache)
+
+
+def test_the_class_of_a_compiled_module_is_still_guarded():
+    def fn(model, x):
+        return model(x)
+
+    for original in (Gated(4, 4), nn.Linear(4, 4)):
+        model, step, x = replayed(original), replayed(fn), torch.randn(4)
+        assert_same([step(model, x) for _ in range(3)], [original(x)] * 3)
+        type(model).forward = lambda self, x: x * 2
+        assert_same(step(model, x), x * 2)
+
+
+def test_nor_does_one_that_precompile_makes(cache):
     python("-m", "onerank", "precompile", "--world-size", 2, FIXTURES / "precompiled.py", f"eager={cache}")
     assert not mentions_of_our_code(cache)
