@@ -154,6 +154,7 @@ class Effects:
     def _changed(self) -> Iterator[tuple[int, Snapshot, _Place | None, Items]]:
         """Each container with writes that are not yet in the log, with its number."""
         self._states.settle()
+        self._fakes.snapshots.take_new_class_attributes()
         places = None
         for number, (key, snapshot) in enumerate(list(self._fakes.snapshots.by_holder.items())):
             if writes := snapshot.unrecorded():
@@ -218,8 +219,8 @@ class Effects:
                     names: Any = table.keys() & {*modules.REGISTRIES, modules.UNSAVED_BUFFERS}
                     places.update({id(table[name]): _Place(path, name) for name in names})
         for key, snapshot in fakes.snapshots.by_holder.items():
-            if isinstance(snapshot.holder, Fields) and id(snapshot.holder.owner) in paths:
-                places[key] = _Place(paths[id(snapshot.holder.owner)], "fields")
+            if isinstance(snapshot.holder, Fields) and (owner := id(fakes.original(snapshot.holder.owner))) in paths:
+                places[key] = _Place(paths[owner], "fields")
         return places
 
 

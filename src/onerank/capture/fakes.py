@@ -99,6 +99,9 @@ class Fakes:
         self._symbols: dict[str, Any] = {}
         self._entry_paths: dict[tuple[int, Any], str] = {}
         self._in_place = set(map(id, ambient.GLOBAL_HOOKS.values()))
+        self._variables: dict[str, tuple[contextvars.ContextVar[Any], Any]] = {}  # each with what it was given
+        self._set_variables: list[str] = []
+        self._is_in_own_context = False
         self._filled: set[int] = set()
         self._handled: collections.Counter[int] = collections.Counter()
         overrides.callback(self.snapshots.restore)
@@ -112,9 +115,19 @@ class Fakes:
             try:
                 self._catch_up()
                 args, kwargs = arguments.rebuilt(self.of)
-                return functools.partial(self.of(fn), *args, **kwargs)
+                return functools.partial(self._run, functools.partial(self.of(fn), *args, **kwargs))
             except WasRead:  # as by a view of it
                 return _raise_was_read
+
+    def _run(self, call: Callable[[], Any]) -> Any:
+        """In a copy of the context, since a variable that the step sets could not otherwise be unset."""
+        context, self._is_in_own_context = contextvars.copy_context(), True
+        try:
+            return context.run(call)
+        finally:
+            self._is_in_own_context = False
+            variables = self._variables.items()
+            self._set_variables = [path for path, (each, was) in variables if context.get(each, was) is not was]
 
     def read(self, what: Read) -> None:
         with _outside_the_trace():
@@ -147,8 +160,9 @@ class Fakes:
         return [int(numbers[path]) for path, each in ints.items() if not symbols.source_of(each)]
 
     def changed_objects(self) -> list[str]:
-        """Of those that can be seen only by pickling them."""
-        return [path for path, (twin, state) in self._unpickled.items() if pickled_text(twin) != state]
+        """The context variables, and the objects that can be seen only by pickling them."""
+        changed = [path for path, (twin, state) in self._unpickled.items() if pickled_text(twin) != state]
+        return [*self._set_variables, *changed]
 
     def of(self, value: Any, path: str = "") -> Any:
         """Only a number or a tuple needs its path."""
@@ -203,6 +217,12 @@ class Fakes:
                 return value
             vars(rebuilt := type(value)(function, *args, **keywords)).update(vars(value))
             return rebuilt
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            twin = value.copy()
+            for index in np.ndindex(value.shape):
+                twin[index] = self.of(value[index])
+            self.snapshots.take_array(twin, path)
+            return twin
         if isinstance(value, weakref.ref):
             return value if (new := self.of(value())) is value() else weakref.ref(new)
         if isinstance(value, VIEWS_OF_DICTS):
@@ -261,9 +281,10 @@ class Fakes:
         for holder, snapshot in snapshots:
             self._fill(holder, snapshot)
         for slot in self._new(walk.lookups):
-            snapshot = self.snapshots.take(
-                self._made.get(id(slot.holder), slot.holder), slot.path.removesuffix(slot.key).rstrip(".:")
-            )
+            holder = self.copy_of(slot.holder)
+            if slot.key == "default_factory" and type(twin := self.copy_of(getattr(holder, "owner", None))) in _COPIED:
+                holder = holders.Fields(twin, holder.names)
+            snapshot = self.snapshots.take(holder, slot.path.removesuffix(slot.key).rstrip(".:"))
             if (new := self.of(value := slot.get(), slot.path)) is not value:
                 snapshot.put(slot.key, new)
         for path, value in objects.items():
@@ -295,6 +316,8 @@ class Fakes:
             self.snapshots.take(self._stands_for(vars(value), vars(twin)), path, is_copy=True)
         elif isinstance(value, np.ndarray | bytearray | array.array | memoryview):
             self.snapshots.take_array(value, path)
+        elif isinstance(value, type):
+            self.snapshots.take_class(value, path)
         elif isinstance(value, (types.FunctionType, threading.local, *_COPIED)):
             self._in_place.update([id(vars(value))] if hasattr(value, "__dict__") else [])
         elif isinstance(value, torch.nn.Module | torch.optim.Optimizer) or (
@@ -312,7 +335,9 @@ class Fakes:
             and id(holder) not in self._in_place
             and not is_namespace(holder)
         ):
-            self._stands_for(holder, copy.copy(holder))
+            twin = self._stands_for(holder, copy.copy(holder))
+            if hasattr(twin, "__dict__"):
+                self._stands_for(vars(holder), vars(twin))
         given = self._made.get(id(holder), holder)
         return self.snapshots.take(given, path, is_copy=given is not holder)
 
@@ -337,10 +362,12 @@ class Fakes:
     def _complete(self, value: Any, path: str) -> None:
         if isinstance(value, torch.Tensor):
             self.tensors[path].take_attributes(value, path, self.of)
-        elif isinstance(value, contextvars.ContextVar) and (new := self.of(current_value(value))) is not current_value(
-            value
-        ):
-            self.overrides.callback(value.reset, value.set(new))
+        elif isinstance(value, contextvars.ContextVar):
+            if (new := self.of(current_value(value))) is not current_value(value):
+                token = value.set(new)
+                if not self._is_in_own_context:
+                    self.overrides.callback(value.reset, token)
+            self._variables[path] = value, new
 
 
 def _raise_was_read() -> None:

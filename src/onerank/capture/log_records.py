@@ -38,8 +38,11 @@ class RecordCopier:
             items = [(key, self.copy(each, depth + 1)) for key, each in holders.items_of(value)]
             holders.refill(twin := copy.copy(value), items)
             return twin
+        if issubclass(kind, WriteOnly):
+            self.lasting += [self._fakes.original(value), value.written]
+            return value
         if self._fakes.is_lasting(value):
-            is_shown_without_values = issubclass(kind, torch.nn.Module | torch.optim.Optimizer | WriteOnly)
+            is_shown_without_values = issubclass(kind, torch.nn.Module | torch.optim.Optimizer)
             self.lasting += [] if is_shown_without_values else [value]
             return value
         if kind is types.SimpleNamespace or not (code.is_library(kind.__module__) or isinstance(value, type)):

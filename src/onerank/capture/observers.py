@@ -9,6 +9,7 @@ from onerank._torch import symbols as symbolic
 from onerank._torch.tensors import local_of
 from onerank.capture.effect_log import EffectLog
 from onerank.capture.fakes import Fakes
+from onerank.capture.write_only import WriteOnly
 from onerank.errors import Refusal
 from onerank.signature.code import user_line
 from onerank.signature.reach import Reach
@@ -33,7 +34,7 @@ class Observation:
         fakes = log.fakes
         self._fakes, self._recorder, self._who, self._line = fakes, fakes.recorder, who, user_line(quote=True)
         self._tensors = [each for each in reach.tensors if id(each) not in set(map(id, ignored))]
-        self._start = len(self._recorder.ops)
+        self._reach, self._start = reach, len(self._recorder.ops)
         if any(reach.includes(*each) for each in log.record_changes()):
             raise self._recorder.refuse(
                 f"{who} may read an object that the step has just stored. Store numbers and tensors, or do this "
@@ -53,3 +54,16 @@ class Observation:
                 f"{self._who} may read a tensor that the step writes to afterwards. Write to it first, or do this "
                 "outside the step."
             ).at(self._line)
+
+    def check_writes(self) -> None:
+        """The trace has not seen what the code changes, so it must not have used that."""
+        names = self._reach.written_names() & self._fakes.signature.strings
+        for snapshot in self._fakes.snapshots.by_holder.values() if names else ():
+            cell = snapshot.path.rpartition("<")[2].removesuffix(">")
+            for key, value in snapshot.given.items():
+                name = cell if type(key) is str and key == "cell_contents" else key
+                is_used = type(name) is str and name in names and not issubclass(type(value), WriteOnly)
+                if is_used and self._reach.includes(snapshot.holder, key):
+                    raise Refusal(
+                        f"{self._who} changes `{name}`, which the step uses too. Use that outside the step."
+                    ).at(self._line)

@@ -115,6 +115,7 @@ class Output:
 
         def describe(describer: ResultDescriber) -> results.Effect:
             observation.check()
+            observation.check_writes()
             return effect(describer)
 
         self.log.append(describe)

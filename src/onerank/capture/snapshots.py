@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from onerank._torch.overrides import unswitched
 from onerank.signature import holders
 from onerank.signature.holders import ABSENT, Items
 
@@ -95,7 +96,8 @@ class Snapshots:
     def __init__(self) -> None:
         self.by_holder: dict[int, Snapshot] = {}
         self.stored_names: set[str] | None = set()  # that the step's code sets; None if it may set any
-        self._arrays: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._arrays: dict[str, tuple[Any, Any]] = {}
+        self._classes: list[tuple[type, str, set[str]]] = []  # each with the names that it had
 
     def take(self, holder: Any, path: str, is_copy: bool = False) -> Snapshot:
         """Unless there is one."""
@@ -107,22 +109,35 @@ class Snapshots:
         return self.by_holder[id(holder)]
 
     def _test_for(self, holder: Any, path: str) -> Callable[[Any], bool]:
-        def is_stored(name: str) -> bool:
-            return self.stored_names is None or name in self.stored_names
-
         if isinstance(holder, holders.Fields) and isinstance(holder.owner, types.CellType):
-            return lambda _: is_stored(path.rpartition("<")[2].removesuffix(">"))
-        return is_stored if is_namespace(holder) else lambda _: True
+            return lambda _: self._is_stored(path.rpartition("<")[2].removesuffix(">"))
+        return self._is_stored if is_namespace(holder) else lambda _: True
+
+    def _is_stored(self, name: str) -> bool:
+        return self.stored_names is None or name in self.stored_names
 
     def take_array(self, buffer: Any, path: str) -> None:
-        array = np.asarray(buffer)
-        self._arrays[path] = array, array.copy()
+        """Keeps no view of it, which would stop the step from resizing it."""
+        self._arrays[path] = buffer, np.array(buffer) if isinstance(buffer, np.ndarray | memoryview) else buffer[:]
 
     def arrays(self) -> list[np.ndarray]:
-        return [array for array, _ in self._arrays.values()]
+        return [np.asarray(buffer) for buffer, _ in self._arrays.values()]
 
     def changed_arrays(self) -> list[str]:
-        return [path for path, (array, before) in self._arrays.items() if array.tobytes() != before.tobytes()]
+        return [path for path, pair in self._arrays.items() if len({np.asarray(each).tobytes() for each in pair}) > 1]
+
+    def take_class(self, kind: type, path: str) -> None:
+        self._classes.append((kind, path, set(vars(kind))))
+
+    def take_new_class_attributes(self) -> None:
+        """Those that the step has added, which no read has led to."""
+        for kind, path, known in self._classes:
+            for name in sorted(vars(kind).keys() - known):
+                is_ours = name.startswith("__") or unswitched(vars(kind)[name]) is not vars(kind)[name]
+                if not is_ours and self._is_stored(name):
+                    known.add(name)
+                    snapshot = self.take(holders.Fields(kind, (name,)), path)
+                    snapshot.real, snapshot.given = {name: ABSENT}, {name: ABSENT}
 
     def accept_overrides(self, kind: type) -> None:
         """What capture has put on a class is no change of the step's."""
@@ -132,7 +147,12 @@ class Snapshots:
 
     def restore(self) -> None:
         for path in self.changed_arrays():
-            np.copyto(*self._arrays[path])
+            buffer, before = self._arrays[path]
+            if isinstance(before, np.ndarray):
+                np.copyto(np.asarray(buffer), before)
+            else:
+                buffer[:] = before
+        self.take_new_class_attributes()
         for each in reversed(self.by_holder.values()):
             each.restore()
 

@@ -36,11 +36,12 @@ class Uses:
 
 
 class WriteOnly:
-    __slots__ = ("_added", "_first_length", "_is_rearranged", "_is_selected", "_item", "_uses", "kind")
+    __slots__ = ("_added", "_first_length", "_is_rearranged", "_is_selected", "_item", "_uses", "kind", "written")
 
     def __init__(self, kind: type, uses: Uses) -> None:
         self.kind, self._uses, self._first_length = kind, uses, uses.length
         self._added: list[Any] = []
+        self.written: list[Any] = []  # the arguments of all writes
         self._item: Any = ABSENT  # what the step has put in the selected item's place
         self._is_selected = False
         self._is_rearranged = False  # by a write that may have moved or replaced that item
@@ -67,7 +68,7 @@ class WriteOnly:
                 getattr(self._added, name)(*args, **kwargs)
                 self._first_length = int if name == "clear" else self._first_length
             self._is_rearranged = True
-            self._uses.on_write(name, args, kwargs)
+            self._write(name, args, kwargs)
 
         return write
 
@@ -77,7 +78,11 @@ class WriteOnly:
         else:
             self._selected(key)
             self._item = value
-        self._uses.on_write("__setitem__", (key, value), {})
+        self._write("__setitem__", (key, value), {})
+
+    def _write(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.written += args, kwargs
+        self._uses.on_write(method, args, kwargs)
 
     def __getitem__(self, key: Any) -> Any:
         return self._added[key] if type(key) is int and -len(self._added) <= key < 0 else self._selected(key)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import threading
 from collections.abc import Collection
 from typing import Any
 
@@ -75,7 +76,8 @@ class Slot:
 
 def attributes_of(owner: Any) -> dict[str, Any]:
     """`vars(owner)`, without running any of the owner's code."""
-    return object.__getattribute__(owner, "__dict__")
+    base: Any = threading.local if issubclass(type(owner), threading.local) else object
+    return base.__getattribute__(owner, "__dict__")
 
 
 def attributes_if_any(owner: Any) -> dict[str, Any] | None:

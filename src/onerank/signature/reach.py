@@ -34,11 +34,9 @@ _PLAIN_BUILTINS = frozenset(
     {"abs", "all", "any", "bool", "dict", "divmod", "enumerate", "float", "getattr", "hasattr", "int", "isinstance"}
     | {"len", "list", "map", "max", "min", "pow", "range", "round", "sorted", "sum", "super", "tuple", "type", "zip"}
 )
-_READING_METHODS = frozenset({"copy", "count", "get", "index", "items", "keys", "values"})
-_NAMES_WITH_EFFECTS = frozenset(
-    {name for name in dir(builtins) if name.islower() and name not in _PLAIN_BUILTINS}
-    | {name for kind in _CONTAINERS for name in dir(kind) if name not in _READING_METHODS}
-) - {"__class__", "__name__"}
+_READING_METHODS = frozenset({"copy", "count", "get", "index", "items", "keys", "values", "__class__"})
+_WRITING_METHODS = frozenset(name for kind in _CONTAINERS for name in dir(kind)) - _READING_METHODS
+_NAMES_WITH_EFFECTS = _WRITING_METHODS | (set(filter(str.islower, dir(builtins))) - _PLAIN_BUILTINS - {"__name__"})
 
 
 class Reach:
@@ -75,6 +73,10 @@ class Reach:
         """Whether the code may read this entry of a container."""
         owner = id(holder.owner if isinstance(holder, Fields) else holder)
         return owner in self._whole or (owner in self._by_name and self._is_named(key))
+
+    def written_names(self) -> set[str]:
+        """Of the variables and attributes that the code sets, and of the containers that it changes."""
+        return {name for body in self.code for name in _written_names(body)}
 
     def code_hash(self) -> str:
         return digest(sorted(map(code.code_hash, self.code)))
@@ -159,6 +161,24 @@ def _methods(kind: type) -> list[Any]:
     return [
         each for name, each in vars(kind).items() if name not in rare and (callable(each) or type(each) in _WRAPPERS)
     ]
+
+
+def _written_names(body: types.CodeType) -> Iterator[str]:
+    """But for the attributes of its arguments, such as a log record."""
+    steps = [each for each in dis.get_instructions(body) if each.opname != "EXTENDED_ARG"]
+    arguments = set(body.co_varnames[: body.co_argcount]) - {"self"}
+    for at, each in enumerate(steps):
+        before = [other.argval for other in steps[max(at - 2, 0) : at] if isinstance(other.argval, str)]
+        if each.opname in ("STORE_GLOBAL", "STORE_DEREF") or (
+            each.opname == "STORE_ATTR" and arguments.isdisjoint(before[-1:])
+        ):
+            yield each.argval
+        elif each.opname.startswith(("STORE_SUBSCR", "DELETE_SUBSCR")):
+            yield from before
+        elif each.opname in ("LOAD_ATTR", "LOAD_METHOD") and each.argval in _WRITING_METHODS:
+            yield from before[-1:]
+    if "setattr" in body.co_names:
+        yield from (each for each in body.co_consts if isinstance(each, str))
 
 
 def schedulers_within(scheduler: Any) -> Iterator[Any]:

@@ -181,7 +181,8 @@ class Walk:
             if isinstance(value, enum.Enum) and not self.is_legacy and not code.is_library(type(value).__module__):
                 self._paths[id(value)], self.objects[path] = path, value
                 self._class(type(value))
-                self.visit(value.value, f"{path}.value")
+                name = "_value_" if self.version >= 3 else "value"
+                self._look_up(Fields(value, (name,)), name, f"{path}.value")
                 self._own_attributes(value, path)
         elif isinstance(value, type):
             self.notes[path] = self._class(value)
@@ -461,7 +462,8 @@ class Walk:
             self._probe(f"{path} state", lambda: pickled_text(value) or "unknown")
 
     def _subclass_attributes(self, value: Any, path: str) -> None:
-        if not code.is_library(type(value).__module__) and (table := getattr(value, "__dict__", value)) is not value:
+        is_walked = self.version >= 3 or not code.is_library(type(value).__module__)
+        if is_walked and (table := getattr(value, "__dict__", value)) is not value:
             self._entries(table, path, lambda name: f"{path}.{name}")
 
 
