@@ -165,7 +165,7 @@ def test_a_second_derivative_after_a_change_is_an_error(change):
     offset = torch.zeros(4)
     y = replayed(lambda x: model(x + offset) ** 2)
     result = y(x)
-    setattr(model[1], "negative_slope", 0.1) if change == "setting" else offset.add_(1)  # noqa: B010
+    setattr(model[1], "negative_slope", 0.1) if change == "setting" else offset.add_(1)
     with pytest.raises(onerank.Error, match=r"test_gradients.py:\d+.*has since"):
         torch.autograd.grad(result.sum(), x, create_graph=True)
 
@@ -194,9 +194,9 @@ def test_the_gradient_of_a_result_that_another_was_computed_from(how, which):
             elif how == "hooked":
                 hidden.register_hook(lambda gradient: seen.append(gradient) or gradient * 3)
             elif how == "asked for":
-                seen += torch.autograd.grad(loss, [hidden, model.first[0].weight], retain_graph=True)
+                seen.extend(torch.autograd.grad(loss, [hidden, model.first[0].weight], retain_graph=True))
             loss.backward()
-            seen += [hidden.grad] if how == "retained" else []
+            seen.append(hidden.grad if how == "retained" else None)
         return seen, gradients(model)
 
     steps = assert_matches_eager(scenario, programs=None)

@@ -14,15 +14,15 @@ from torch.nn.parallel import DistributedDataParallel
 from onerank import settings
 from onerank._torch import ddp, fsdp
 from onerank.artifact.cache import Cache
-from onerank.parts import ORIGINAL_CLASS
 from onerank.runtime.options import Options
+from onerank.signature.own import ORIGINAL
 from onerank.step import Step
 
 
 def compile_module(module: torch.nn.Module, options: Options) -> Any:
     if _needs_first_release(module, options):
         return Step(module, options)
-    original = vars(type(module)).get(ORIGINAL_CLASS, type(module))
+    original = vars(type(module)).get(ORIGINAL, type(module))
     twin = _instance(original, options, module.module if isinstance(module, DistributedDataParallel) else None)
     object.__setattr__(twin, "__dict__", vars(module))
     fsdp.share_state(module, twin)
@@ -65,7 +65,7 @@ def _instance(original: Any, options: Options, wrapped: torch.nn.Module | None =
         return _instance, (original, options, self.module), *state
 
     members = {"forward": forward, **_compiling_replacements(original, step)} if inner is None else ddp.calling(inner)
-    members |= {"__getattr__": __getattr__, "__reduce_ex__": __reduce_ex__, ORIGINAL_CLASS: original}
+    members |= {"__getattr__": __getattr__, "__reduce_ex__": __reduce_ex__, ORIGINAL: original}
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
     return object.__new__(type(original)(original.__name__, (original,), members | names))
 
@@ -79,14 +79,15 @@ def _compiling_replacements(original: Any, step: Step[..., Any]) -> dict[str, An
             is_the_classes = getattr(own, "__func__", None) is type(self).forward
             vars(self)["forward"] = own if is_the_classes else step.with_function(own)
 
+    @functools.wraps(original.__call__)
     def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         compile_own(self)
         return original.__call__(self, *args, **kwargs)
 
+    @functools.wraps(original.__setattr__)
     def assign(self: torch.nn.Module, name: str, value: Any) -> None:
         original.__setattr__(self, name, value)
         if name == "forward":
             compile_own(self)
 
-    # A signature lists a class's callable attributes. These are not, so released artifacts still fit.
-    return {"__call__": functools.partialmethod(call), "__setattr__": functools.partialmethod(assign)}
+    return {"__call__": call, "__setattr__": assign}

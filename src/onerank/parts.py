@@ -11,10 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from onerank._torch import calls
 from onerank.signature.library import is_library_class
+from onerank.signature.own import ORIGINAL
 from onerank.signature.walk import CompiledCallable
 
 Function = Callable[..., Any]
-ORIGINAL_CLASS = "_onerank_original"  # an attribute of a compiled module's class
 
 
 class Parts:
@@ -49,7 +49,7 @@ def _forget(reference: weakref.ref[Parts], key: int) -> None:
 
 
 def _is_worth_compiling(module: torch.nn.Module, forward: Function) -> bool:
-    if isinstance(getattr(forward, "__func__", forward), CompiledCallable) or hasattr(type(module), ORIGINAL_CLASS):
+    if isinstance(getattr(forward, "__func__", forward), CompiledCallable) or hasattr(type(module), ORIGINAL):
         return False  # it is compiled already
     if isinstance(module, DistributedDataParallel | torch.jit.ScriptModule):
         return False

@@ -20,7 +20,7 @@ from onerank.runtime.derivatives import Forward
 from onerank.runtime.fast_path import FastPath, FastPaths
 from onerank.runtime.options import Options
 from onerank.runtime.resolver import Resolver, Stats
-from onerank.runtime.verdicts import InParts, Streak
+from onerank.runtime.verdicts import InParts
 from onerank.signature.arguments import Arguments, parameters_of
 from onerank.signature.code import definition_line
 from onerank.signature.tensors import FirstState
@@ -66,7 +66,7 @@ class Step(CompiledCallable, Generic[Params, Result]):
         self._resolver = self.resolver_class(fn, options, is_forward, outer)
         self._fast_paths = FastPaths()
         self._parts = Parts(functools.partial(Step, options=options, is_forward=True, outer=self._resolver))
-        self._is_disabled, self._has_run_whole = calls.is_disabled(fn), False
+        self._is_disabled = calls.is_disabled(fn)
 
     @property
     def stats(self) -> Stats:
@@ -113,13 +113,11 @@ class Step(CompiledCallable, Generic[Params, Result]):
 
     def _whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The call's result, or else why it must run in parts, with nothing left of the attempt."""
-        resolver, streak = self._resolver, self._resolver.streak
-        progress = Progress(may_fall_back=resolver.runs_programs and not resolver.fullgraph)
+        resolver, fallback = self._resolver, self._resolver.fallback
         resolver.begin_call()
-        # A checkpoint's second run must go as its first did, which only a step that never ran whole can promise.
-        if streak.last and streak.skips_check and not self._has_run_whole:
-            streak.calls += 1
-            return streak.last
+        if found := fallback.without_a_check():
+            return found
+        progress = Progress(may_fall_back=resolver.runs_programs and not resolver.fullgraph)
         arguments = Arguments(self._parameters, args, kwargs)
         try:
             if self._is_disabled:
@@ -132,12 +130,10 @@ class Step(CompiledCallable, Generic[Params, Result]):
         except InParts as caught:
             found = caught.anew()
         else:
-            if streak.calls or streak.misses:
-                resolver.streak = Streak()
-            self._has_run_whole = True
+            fallback.ran_whole()
             return result
         progress.backups.restore()
-        resolver.leave(found, progress.backups.obstacle)
+        fallback.leave(found, progress.backups.obstacle)
         return found
 
     def _refuse_disabled(self) -> None:
@@ -151,11 +147,11 @@ class Step(CompiledCallable, Generic[Params, Result]):
             resolver.warn(verdict)
             return calls.call_with(self._parts, self.fn, *args, **kwargs)
         # Only a real run tells whose error it was. In a job the peers compile their parts, so this rank must too.
-        is_on_trial = resolver.streak.calls == 1 and resolver.runs_programs and not resolver.job()
+        is_on_trial = resolver.fallback.calls == 1 and resolver.runs_programs and not resolver.job()
         try:
             result = calls.call_with(None if is_on_trial else self._parts, self.fn, *args, **kwargs)
         except Exception:
-            resolver.streak = Streak()
+            resolver.fallback.reset()
             if found.program:
                 resolver.forget(found.program)
                 self._fast_paths.clear()
@@ -174,7 +170,7 @@ class Step(CompiledCallable, Generic[Params, Result]):
         """Check the signature, and return what runs the call's next stretch."""
         for fast_path in self._fast_paths.after(progress):
             if run := fast_path.prepare(arguments):
-                self._resolver.admit(fast_path.binding)
+                self._resolver.fallback.admit(fast_path.binding)
                 return fast_path.binding, run
         found = self._resolver.resolve(arguments, progress)
         inputs = map(found.fit.signature.objects.get, found.binding.entry.inputs)
@@ -185,7 +181,7 @@ class Step(CompiledCallable, Generic[Params, Result]):
                 is_settled = not any(isinstance(each, FirstState) for each in inputs)
                 earlier = self._fast_paths.after(progress)
                 self._fast_paths.update(progress, FastPath(found.binding, found.fit, earlier) if is_settled else None)
-        self._resolver.admit(found.binding)
+        self._resolver.fallback.admit(found.binding)
         return found.binding, functools.partial(found.binding.run_fit, found.fit)
 
 

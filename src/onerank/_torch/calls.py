@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import os
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -32,6 +33,7 @@ class _Current(threading.local):
 
 
 _current = _Current()
+os.register_at_fork(after_in_child=lambda: setattr(_current, "replacements", None))  # as for a DataLoader's workers
 
 
 def call_with(replacements: Replacements | None, function: Function, /, *args: Any, **kwargs: Any) -> Any:

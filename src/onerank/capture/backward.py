@@ -52,7 +52,7 @@ class Backward:
         self.rewritten = {path: self.outputs.index(each) for path, each in descriptions.items() if each in self.outputs}
         self._behind, self._ends = [nodes for _, nodes in behind], ends
         self._nodes = set().union(*self._behind)
-        self._edges: dict[str | results.Tensor, GradientEdge] = {**edges, **self._leaves_let_out(describer, made)}
+        self._edges: dict[Any, GradientEdge] = {**edges, **self._leaves_let_out(describer, made)}  # by path, or by leaf
         self._sources = {key: found for key, edge in self._edges.items() if (found := self._reaching(edge.node))}
         self._tangents = list(map(self._tangent, self._tensors))
         self.tangents = tuple(

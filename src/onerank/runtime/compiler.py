@@ -64,7 +64,7 @@ class Compiler:
                 traced = trace(request)
             except Stopped as stopped:
                 # Its peers may be within a program, and can only be told of the error.
-                if not (stopped.is_on_purpose and resolver.communicates):
+                if not (stopped.is_on_purpose and resolver.fallback.communicates):
                     self._assumed, self._fault = (stopped.assumed, stopped.values), stopped.error
                 raise stopped.error from stopped.error.__cause__
             self._assumed = Guards(traced.reads, {}, {}, traced.symbols, traced.conditions), traced.values

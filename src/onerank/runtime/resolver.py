@@ -25,17 +25,17 @@ from onerank.program.program import BRANCHES, DERIVATIVES, REVISION, VERSION, Pr
 from onerank.program.sources import Environment
 from onerank.report import log
 from onerank.runtime import limits, misses, verdicts
-from onerank.runtime.agreement import Agreement
 from onerank.runtime.binding import Binding, Code, Progress
 from onerank.runtime.channels import Channel, channels_of
 from onerank.runtime.claims import Claims, found_in_cache
+from onerank.runtime.fallback import Fallback
 from onerank.runtime.handshake import shake_hands
 from onerank.runtime.job import Job
 from onerank.runtime.loader import load
 from onerank.runtime.options import Options
 from onerank.runtime.rendezvous import Rendezvous
 from onerank.runtime.store import explaining_lost_store
-from onerank.runtime.verdicts import InParts, Streak, fit_of
+from onerank.runtime.verdicts import InParts, fit_of
 from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature
 from onerank.signature.code import definition_line, user_line, user_line_of
@@ -96,15 +96,15 @@ class Resolver:
         self.name = getattr(body, "__qualname__" if outer else "__name__", type(body).__name__)
         line = getattr(getattr(body, "__code__", None), "co_firstlineno", 0)
         self.label = f"{getattr(body, '__qualname__', self.name)}:{line}"
-        self.stats, self.is_forward = outer.stats if outer else Stats(), is_forward
+        self.stats: Stats = outer.stats if outer else Stats()
+        self.is_forward = is_forward
         sharers = type(self), getattr(body, "__code__", body), self._backend, self.dynamic, self.fullgraph
         self._sharers = sharers if is_forward else None
         self._memory = _Memory()
         self._used: list[_Loaded] = []  # by this step itself
         self._marked: dict[str, frozenset[int]] = {}  # a mark on one batch holds for the later ones
         self._recompiles = limits.Recompiles()
-        self._agreement: Agreement | None = None
-        self.streak = Streak()
+        self.fallback = Fallback(self.name, self.label)
 
     def cache(self) -> Cache:
         return Cache(self._folder or settings.cache_dir())
@@ -122,35 +122,8 @@ class Resolver:
     def begin_call(self) -> None:
         if job := self.job():
             job.calls[self.label] += 1
-        if job is not (self._agreement and self._agreement.job) and not self.fullgraph:
-            self._agreement = job and Agreement(job, self.label)
-
-    @property
-    def communicates(self) -> bool:
-        """Whether the step has run a program with collectives."""
-        return self._agreement is not None and self._agreement.communicates
-
-    def admit(self, binding: Binding) -> None:
-        """Raises `InParts` unless the program may run."""
-        if binding.program.verdict:
-            raise InParts(binding.program.verdict, binding.program)
-        if self._agreement:
-            self._agreement.enter(binding.channels)
-
-    def leave(self, found: InParts, obstacle: str) -> None:
-        """Returns once the call may run in parts. `obstacle` is what it has done that cannot be undone."""
-        with explaining_lost_store():
-            if obstacle:
-                why = f"the call has {obstacle} before its branch on data"
-            elif self._agreement is None or self._agreement.leave(found.verdict):
-                self.streak.last, self.streak.calls = found, self.streak.calls + 1
-                return
-            else:
-                why = "ranks that this one communicates with have gone on into a program"
-        error = Refusal(f"{found} It is too late to run `{self.name}` in parts, since {why}.")
-        if job := self.job():
-            Rendezvous(job, self.label).announce(error)
-        raise error from None
+        if not self.fullgraph:
+            self.fallback.join(job)
 
     def warn(self, verdict: Verdict) -> None:
         """Once for each line. A part's causes come to light when the call around it no longer hides them."""
@@ -250,7 +223,7 @@ class Resolver:
 
     def _agree(self, rendezvous: Rendezvous, program: Program, channels: list[Channel]) -> None:
         if channels:
-            agreement = self._agreement
+            agreement = self.fallback.agreement
             follow = functools.partial(agreement.follow, channels) if agreement else lambda: None
             is_new = agreement is not None and not agreement.communicates
             return shake_hands(
@@ -326,9 +299,8 @@ class Resolver:
             if all(each.program.facts.get(name) == call.facts.get(name) for name in (BRANCHES, DERIVATIVES))
             and not each.program.verdict
         ]
-        if self.streak.last and self.streak.skips_trace:
-            raise self.streak.last.anew()
-        self.streak.misses += not progress.answers
+        if not progress.answers:
+            self.fallback.on_miss()
         changed = misses.nearest(alike, call)
         self._recompiles.count(self.name, changed)
         if changed and not progress.answers:
@@ -376,20 +348,21 @@ class Resolver:
         may_leave = not self.fullgraph and not progress.backups.obstacle
         used = [each.program for each in self._used if not each.program.verdict]
         try:
-            return limits.check_branches(self.name, used, progress.lines, may_leave, alone=not self.communicates)
+            limits.check_branches(self.name, used, progress.lines, may_leave, alone=not self.fallback.communicates)
         except Refusal as refusal:
             if self.fullgraph:
                 raise
             reads = (*progress.last.guards.reads, Environment("ONERANK_RECOMPILE_LIMIT"))
             assumed = dataclasses.replace(progress.last.guards, reads=reads)
             return verdicts.as_artifact(self.name, call, Verdict(str(refusal)), assumed, call.fit(progress.last).values)
+        return None
 
     def _like_a_verdict(self, call: Call, cache: Cache) -> InParts | None:
         """Where nothing may be traced. The state that such a step changes is not what `precompile` made up."""
         for program in () if self.fullgraph else cache.programs(cache.paths(self.name, call.key), []).values():
             if program.verdict and program.revision == REVISION and fit_of(call, program).changed_numbers:
                 return InParts(program.verdict)
-        return self.streak.last and self.streak.last.anew()
+        return self.fallback.last and self.fallback.last.anew()
 
     def _outdated(self, call: Call, cache: Cache, progress: Progress) -> tuple[Artifact, Call] | None:
         """An artifact that fits, but is of an earlier revision of the compiler."""

@@ -21,9 +21,6 @@ from onerank.signature.code import running_script
 from onerank.signature.fit import Call, Fit, served_ranks
 from onerank.signature.topology import world_size
 
-_MOST_TRACES = 3  # for calls in a row that all end in parts
-_CHECKED = 16  # calls in a row. From then on, so many share one check.
-
 
 class InParts(Exception):
     """Ends the search for a call's program."""
@@ -100,21 +97,3 @@ def warn(name: str, verdict: Verdict) -> None:
             "whole program, which is faster, change this: %s",
             *(name, verdict.cause),
         )
-
-
-@dataclasses.dataclass
-class Streak:
-    """The latest calls of a step that all ran in parts. Such a step may change any state, and so miss on each call."""
-
-    last: InParts | None = None
-    calls: int = 0
-    misses: int = 0
-
-    @property
-    def skips_check(self) -> bool:
-        return self.calls >= _CHECKED and self.calls % _CHECKED != 0
-
-    @property
-    def skips_trace(self) -> bool:
-        """The traces then come ever more rarely."""
-        return self.misses >= _MOST_TRACES and (self.calls < _CHECKED or self.calls.bit_count() > 1)
