@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import random
 import re
 import sys
 import time
@@ -77,6 +78,33 @@ def training(options: argparse.Namespace) -> Figures:
     figures["step_s"] = median_seconds(lambda: step(model, optimizer, next(batches)), options.steps)
     figures["step_cpu_s"] = over_ranks(sum(os.times()[:4]) - spent, dist.ReduceOp.SUM) / options.steps
     return figures | {"loss": step(model, optimizer, next(batches)).to_local().item()}
+
+
+class DrawingDecoder(decoder.Decoder):
+    def forward(self, *args: Any) -> torch.Tensor:
+        random.random()
+        return super().forward(*args)
+
+
+def drawing_step(*args: Any) -> torch.Tensor:
+    random.random()
+    return decoder.train_step(*args)
+
+
+def parts(options: argparse.Namespace) -> Figures:
+    """The same job in parts, for a draw in its step or in its model, against a plain step with each block compiled."""
+    mesh, text = init_device_mesh("cpu", (4,)), torch.randint(decoder.VOCABULARY, (decoder.BATCH, decoder.LENGTH + 1))
+    ways = {}
+    for name, kind, step in (
+        ("blocks", decoder.Decoder, decoder.train_step),
+        ("step", decoder.Decoder, onerank.compile(drawing_step)),
+        ("model", DrawingDecoder, onerank.compile(decoder.train_step)),
+    ):
+        model = decoder.parallelize(kind(options.layers), mesh)
+        for block in model.layers if name == "blocks" else ():
+            block.forward = onerank.compile(block.forward)
+        ways[name] = functools.partial(step, model, torch.optim.AdamW(model.parameters(), lr=1e-3), text)
+    return alternating(ways, options.steps)
 
 
 def fsdp_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, text: torch.Tensor) -> None:
@@ -154,4 +182,4 @@ if __name__ == "__main__":
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--fsdp", action="store_true")
-    run(parser, training, memory, signature, dropout, experts, attention)
+    run(parser, training, parts, memory, signature, dropout, experts, attention)

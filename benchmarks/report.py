@@ -56,6 +56,13 @@ def targets(results: Results) -> Iterator[tuple[str, float, float]]:
             best = min(found.get(f"{peer}_{figure}", float("inf")) for peer in ("eager", "blocks"))
             yield f"arithmetic: {way}_{figure} / the best peer's", found[f"{way}_{figure}"] / best, most
         yield "arithmetic: error of the memory estimate", abs(found["estimate_mb"] / found["onerank_mb"] - 1), 0.1
+    if found := results.get("parts"):
+        for where in ("step", "model"):
+            yield (
+                f"in parts for a draw in the {where} / each block compiled",
+                found[f"{where}_s"] / found["blocks_s"],
+                1.05,
+            )
     if found := results.get("scale"):
         yield "first step, cold, 32 layers / 4", found["32 layers"]["first_s"] / found["4 layers"]["first_s"], 1.5
         for figure in ("wall_s", "peak_mb"):

@@ -114,6 +114,10 @@ def features(cache: str) -> Results:
     return results | {"experts": job(cache, "experts"), "token": token}
 
 
+def parts(cache: str) -> Results:
+    return job(cache, "parts")
+
+
 def overlap(cache: str) -> Results:
     command = HERE / "sharded.py", "light_steps"
     return {f"{delay} ms": json.loads(python(cache, HERE / "slow_link.py", delay, *command)) for delay in (0, 10)}
@@ -123,7 +127,7 @@ def store(cache: str) -> Results:
     return {f"{size} ranks": json.loads(python(cache, HERE / "store_load.py", size)) for size in (64, 1024, 4096)}
 
 
-PARTS = {part.__name__: part for part in (dispatch, arithmetic, scale, memory, features, overlap, store)}
+PARTS = {part.__name__: part for part in (dispatch, arithmetic, parts, scale, memory, features, overlap, store)}
 
 
 def main() -> None:
