@@ -203,6 +203,10 @@ class SymbolicEnv:
             torch._check(number >= 0)
         return number
 
+    @property
+    def has_ints_from_data(self) -> bool:
+        return self.shape_env.unbacked_symint_counter != 0
+
     def has_made(self, value: Any) -> bool:
         """Whether a tensor or a symbolic number is one of its own."""
         if isinstance(value, SYMBOLIC):

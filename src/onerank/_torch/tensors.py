@@ -80,6 +80,11 @@ def user_attributes(tensor: torch.Tensor) -> list[str]:
     return [name for name in vars(tensor) if name in noted or not name.startswith(ours)]
 
 
+def attributes_to_keep(tensor: torch.Tensor) -> list[str]:
+    """Of a new tensor. A module has taken note of what `nn.Buffer` says."""
+    return [name for name in user_attributes(tensor) if name != "persistent" or "_is_buffer" not in vars(tensor)]
+
+
 def note_attribute(tensor: torch.Tensor, name: str) -> None:
     """The application sets it, although its name may look like one of a fake tensor's own."""
     if isinstance(tensor, FakeTensor) and name.startswith("_") and not name.startswith(_BOOKKEEPING):

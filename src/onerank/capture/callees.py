@@ -27,11 +27,24 @@ _UNFOLLOWED = frozenset(
         *("torch", "functorch", "onerank", "sympy", "mpmath", "triton", "filelock"),
         *("abc", "enum", "re", "inspect", "linecache", "traceback", "warnings", "_py_warnings"),
         *("importlib", "_frozen_importlib", "_frozen_importlib_external", "pkgutil", "zipimport"),
+        *("weakref", "_weakrefset"),  # whose callbacks run whenever an object is freed
     }
 )
 # All that they do with a number is to pass it on, or to use its operators.
 _KNOW_SYMBOLS = frozenset(
-    {"torch", "functorch", "onerank", "triton", "inspect", "warnings", "math", "_operator", "itertools", "_bisect"}
+    {
+        "torch",
+        "functorch",
+        "onerank",
+        "triton",
+        "inspect",
+        "warnings",
+        "weakref",
+        "math",
+        "_operator",
+        "itertools",
+        "_bisect",
+    }
 )
 _HOLDERS = (
     *(list, tuple, dict, set, frozenset, collections.deque, slice, types.SimpleNamespace, BaseException),

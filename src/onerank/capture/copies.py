@@ -20,6 +20,12 @@ class Copies:
         for kind in (symbolic.FakeTensor, DTensor):
             overrides.method(kind, "__deepcopy__", self._deep)
             overrides.method(kind, "__reduce_ex__", self._reduce)
+        overrides.method(symbolic.FakeTensor, "as_subclass", self._as_subclass)
+
+    def _as_subclass(self, tensor: torch.Tensor, kind: type) -> torch.Tensor:
+        if kind is not torch.Tensor:
+            raise self._recorder.refuse(f"the step makes a `{kind.__name__}` of a tensor. Do that outside the step.")
+        return torch.ops.aten.alias.default(tensor)
 
     def _reduce(self, tensor: torch.Tensor, protocol: int) -> tuple[Any, ...]:
         if caller().f_code is not copy.copy.__code__:

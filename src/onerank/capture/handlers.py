@@ -17,7 +17,7 @@ from onerank._torch.overrides import Overrides, stock_code
 from onerank.capture.frames import Bytecode, Stack, bytecode_of
 from onerank.capture.instructions import follower_of, look_up
 from onerank.capture.recorder import Recorder
-from onerank.graph.ir import leaves
+from onerank.graph.ir import Op, Value, leaves
 
 Errors = tuple[type[BaseException], ...]
 
@@ -35,7 +35,7 @@ _TAKE_ANY_INTEGERS = frozenset(
     {
         *("_to_copy", "copy", "cat", "stack", "repeat", "flip", "roll", "constant_pad_nd", "tril", "triu", "fill"),
         *("sum", "prod", "cumsum", "max", "min", "amax", "amin", "argmax", "argmin", "any", "all", "sort", "topk"),
-        *("mm", "bmm", "nonzero", "equal", "zero", "lift_fresh", "_local_scalar_dense", "masked_fill"),
+        *("mm", "bmm", "nonzero", "equal", "zero", "lift_fresh", "_local_scalar_dense", "masked_fill", "clone"),
     }
 )
 
@@ -45,11 +45,17 @@ class Handlers:
         self._recorder = recorder
 
     def install(self, overrides: Overrides) -> None:
+        def record(op: Op, results: Any) -> None:
+            if isinstance(op.target, Operator) and op.traits:  # it has come by a way of its own
+                self._rule(op.target, op.traits, op.args, op.kwargs)
+            stock_record(op, results)
+
+        stock_record = overrides.method(self._recorder, "record", record)
         self._recorder.rules.insert(0, self._rule)
         symbolic.watch_checks(overrides, self._before_check)
 
     def _rule(self, op: Operator, traits: Traits, args: Any, kwargs: Any) -> Any:
-        if (errors := _errors_of(traits, args, kwargs)) is not None:
+        if (errors := _errors_of(traits, args, kwargs, self._recorder.symbols.env.has_ints_from_data)) is not None:
             require_uncaught(self._recorder, f"`{traits.family}`", *errors)
         return NotImplemented
 
@@ -72,13 +78,13 @@ def is_caught(*errors: type[BaseException]) -> bool:
     return any(_catches(frame, errors) for frame in frames if frame.f_code.co_exceptiontable and follower_of(frame))
 
 
-def _errors_of(traits: Traits, args: Any, kwargs: Any) -> Errors | None:
+def _errors_of(traits: Traits, args: Any, kwargs: Any, has_ints_from_data: bool) -> Errors | None:
     """None if its kernel takes any data."""
     if traits.namespace != "aten":
         return None if traits.namespace in _OWN_NAMESPACES else _ANY
     family, operands = traits.family.removesuffix("_"), leaves((args, kwargs))
-    tensors = [each for each in operands if isinstance(each, torch.Tensor)]
-    sizes = (*operands, *(size for each in tensors for size in each.shape))
+    tensors = [each for each in operands if isinstance(each, torch.Tensor | Value)]
+    sizes = (*operands, *(size for each in tensors for size in each.shape)) if has_ints_from_data else ()
     integers = [each for each in tensors if not (each.dtype.is_floating_point or each.dtype.is_complex)]
     may_fail = (
         (family.startswith(_CHECK_FLOATS) and family not in _CHECK_NOTHING)

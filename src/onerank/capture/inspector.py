@@ -18,7 +18,7 @@ from onerank._torch import compiler
 from onerank._torch import tensors as torch_tensors
 from onerank.capture import callees, numbers, unwatched
 from onerank.capture.fakes import Fakes
-from onerank.capture.instructions import Call, Follower, Kind, Use, announce_instructions, call_of, follower_of
+from onerank.capture.instructions import Call, Kind, Use, announce_instructions, call_of, follower_of
 from onerank.capture.number_uses import NumberUses
 from onerank.capture.text import Texts
 from onerank.capture.text_uses import TextUses
@@ -27,8 +27,22 @@ from onerank.signature import code
 _REDIRECTING = (__name__, Call.__module__, NumberUses.__module__, numbers.__name__)
 _APPLY_FIRST = frozenset(map(id, (map, filter, functools.reduce, itertools.starmap)))
 _APPLY_KEY = frozenset(map(id, (sorted, min, max, list.sort)))
-# It counts as the standard library's, so that it is followed, and is no line of the user's.
-_apply = types.FunctionType((lambda function, /, *args: function(*args)).__code__, {"__name__": "functools"})
+
+
+def _followed(function: Any) -> Any:
+    """It counts as the standard library's, so that it is followed, and is no line of the user's."""
+    return types.FunctionType(function.__code__, {"__name__": "functools"})
+
+
+@_followed
+def _apply(function: Any, /, *args: Any) -> Any:
+    return function(*args)
+
+
+@_followed
+def _until(produce: Any, last: Any) -> Iterator[Any]:
+    while (item := produce()) is not last and not item == last:  # noqa: SIM201
+        yield item
 
 
 class Inspector:
@@ -63,11 +77,9 @@ class Inspector:
         """What a finalizer does is no doing of the step's."""
         self._is_collecting = phase == "start"
 
-    def follow(self, frame: types.FrameType, is_users: bool, on_event: Callable[..., Any]) -> Any:
-        """The frame's trace function, if it is the user's or followed code has called it."""
-        if self._is_collecting or not (is_users or follower_of(_caller_of(frame))):
-            return None
-        return Follower(frame, self, on_event).trace
+    def follows(self, frame: types.FrameType, is_users: bool) -> bool:
+        """If it is the user's, or followed code has called it."""
+        return not self._is_collecting and (is_users or follower_of(_caller_of(frame)) is not None)
 
     def before_disabled(self, frame: types.FrameType) -> None:
         if (function := compiler.disabled_by_user(frame)) is not None:
@@ -84,6 +96,7 @@ class Inspector:
         kind = use.instruction.kind
         try:
             if kind is Kind.CALL:
+                self._text_uses.check(use)
                 self._before_call(call_of(use))
             elif kind is Kind.SET_ATTRIBUTE:
                 self._before_setting(use.operands[-1], use.instruction.detail, *use.operands[:-1])
@@ -92,6 +105,8 @@ class Inspector:
                 self._text_uses.check(use)
         except BaseException as error:
             self._halt(error)
+            if kind is Kind.SET_ATTRIBUTE:  # it runs all the same
+                use.replace(len(use.operands) - 1, types.SimpleNamespace())
         if self._is_due and kind is Kind.CALL:
             self._is_due = False
             use.replace(0, self._raise)
@@ -107,7 +122,7 @@ class Inspector:
         if callees.is_followed(function):
             return
         unwatched.check_call(self._recorder, call, function)
-        if (function is iter and call.args[1:]) or (function is collections.defaultdict and call.args):
+        if function is collections.defaultdict and call.args:
             unwatched.check_call(self._recorder, dataclasses.replace(call, args=[]), callees.behind(call.args[0]))
         self._text_uses.check_call(call, function)
         self._number_uses.check_call(call, function)
@@ -117,6 +132,8 @@ class Inspector:
             call.redirect(self._id)
         elif id(function) in _APPLY_FIRST or ("key" in call.keywords and id(function) in _APPLY_KEY):
             call.redirect(_with_followed_function)
+        elif function is iter and len(call.args) == 2:
+            call.redirect(lambda _, produce, last: _until(produce, last))
         elif dtype := numbers.legacy_dtype(call.function, call.args):
             call.redirect(lambda _, data: torch.tensor(data, dtype=dtype))
         elif (replacement := self._builtins.get(id(call.function))) and numbers.has_stand_in(call.args):

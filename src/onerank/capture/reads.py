@@ -23,6 +23,7 @@ from onerank.capture import callees
 from onerank.capture.caches import Caches
 from onerank.capture.fakes import Fakes
 from onerank.capture.inspector import Inspector
+from onerank.capture.instructions import Follower
 from onerank.capture.rank_queries import RankQueries
 from onerank.program import sources
 from onerank.program.sources import Read
@@ -132,12 +133,11 @@ class Reads:
             settrace(self._on_call)  # a native tracer puts itself back
         if known.is_disabling:
             self._inspector.before_disabled(frame)
-        if not known.may_be_followed:
+        if not (known.may_be_followed and self._inspector.follows(frame, known.is_users)):
             return theirs
-        on_event = functools.partial(self._on_event, theirs, known.is_users)
-        if ours := self._inspector.follow(frame, known.is_users, on_event):
-            frame.f_trace_lines |= bool(theirs or self.on_line)
-        return ours or theirs
+        follower = Follower(frame, self._inspector, functools.partial(self._on_event, theirs, known.is_users))
+        frame.f_trace_lines |= bool(theirs or self.on_line)
+        return follower.trace
 
     def _on_event(self, theirs: Any, is_users: bool, frame: types.FrameType, event: str, argument: Any) -> None:
         if theirs:

@@ -93,7 +93,7 @@ class ResultDescriber:
         self._enclosing.add(id(value))
         try:
             described = self._container(value, where)
-            if not isinstance(value, tuple | frozenset):
+            if type(value) not in (tuple, torch.Size):
                 self._shared[id(value)] = value, (described := results.Shared(len(self._shared), described))
             return described
         finally:
@@ -125,7 +125,7 @@ class ResultDescriber:
     def tensor(self, tensor: torch.Tensor, where: str) -> results.Tensor:
         if transform := autograd.transform_of(tensor):
             raise Refusal(f"{where} is still under {transform}. Unpack it within the step.")
-        if names := torch_tensors.user_attributes(tensor):
+        if names := torch_tensors.attributes_to_keep(tensor):
             raise Refusal(f"{where} is a new tensor with the attribute `{names[0]}`. Return that value beside it.")
         history: Any = "none" if not tensor.requires_grad else "leaf" if tensor.is_leaf else "computed"
         if isinstance(tensor, torch.nn.Parameter) and tensor.is_leaf:

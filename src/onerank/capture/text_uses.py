@@ -17,6 +17,9 @@ from onerank.capture.text import Texts
 from onerank.capture.write_only import WriteOnly
 
 _PERCENT_FIELD = re.compile(r"%(?:\(([^()]*)\))?([-+ #0]*\d*(?:\.\d*)?[hlL]?[a-zA-Z%])")
+_OF_WHOLE_BUFFERS = frozenset(
+    map(id, (io.StringIO.getvalue, io.StringIO.close, io.StringIO.flush, io.StringIO.__enter__))
+)
 _TRACED = (*symbolic.SYMBOLIC, torch.Tensor)
 
 
@@ -25,9 +28,11 @@ class TextUses:
         self._texts = texts
 
     def check(self, use: Use) -> None:
-        """Of any instruction but a call."""
+        """Of any instruction. Of a call, only that it does not unpack text."""
         kind, operands = use.instruction.kind, use.operands
-        if kind is Kind.FORMAT:
+        if kind is Kind.CALL:
+            self._shallow(operands[1:2] if use.instruction.name == "CALL_FUNCTION_EX" else ())
+        elif kind is Kind.FORMAT:
             self._format(use)
         elif kind is Kind.OPERATOR:
             self._operator(use)
@@ -35,6 +40,8 @@ class TextUses:
             self._shallow(operands)
         elif kind is Kind.ITEM:
             self._shallow(operands[:1])
+            if use.instruction.name.startswith("STORE") and (len(operands) > 2 or type(operands[1]) is slice):
+                self._shallow(use.follower.stack.read(use.instruction.start - 1, use.instruction.start))
             self._deep(() if issubclass(type(operands[0]), WriteOnly) else operands[1:])
         elif kind is Kind.PAIRS:
             self._deep(operands[::2])
@@ -48,7 +55,9 @@ class TextUses:
         handling, args = handling_of(function), call.args
         if _is_write(call, function):
             handling = Handling.KEEPS if call.use.instruction.drops_result else Handling.INSPECTS  # it gives a length
-        if handling is Handling.ITERATES and _makes_keys(function, args):
+        elif args and type(args[0]) is io.StringIO and id(function) not in _OF_WHOLE_BUFFERS:
+            self._deep([] if args[0].closed else [args[0].getvalue()])
+        if handling is Handling.ITERATES and (_makes_keys(function, args) or _has_unseen_operands(call)):
             handling = Handling.INSPECTS
         if handling is Handling.INSPECTS:
             call.use.follower.takes_text = False
@@ -110,6 +119,9 @@ class TextUses:
             else:
                 use.follower.takes_text = False
                 self._deep([right])
+        elif sign in ("&", "|", "-", "^") and not (issubclass(type(left), dict) and issubclass(type(right), dict)):
+            use.follower.takes_text = False
+            self._deep(use.operands)
         elif (sign, type(left), type(right)) not in (("+", str, str), ("*", str, int), ("*", int, str)):
             self._shallow(use.operands)
 
@@ -133,9 +145,9 @@ class _Template:
     def __mod__(self, right: Any) -> str:
         fields = [found for found in _PERCENT_FIELD.findall(self.text) if found[1] != "%"]
         values = list(right) if isinstance(right, tuple) else [right]
-        if any(name for name, _ in fields):
+        if fields and all(name for name, _ in fields):
             values = [right[name] for name, _ in fields]
-        if len(values) != len(fields):
+        if len(values) != len(fields) or len({not name for name, _ in fields}) > 1:
             return self.text % right
         texts = (self.uses.percent_field(f"%{spec}", value) for (_, spec), value in zip(fields, values))
         return _PERCENT_FIELD.sub(lambda found: "%" if found[2] == "%" else next(texts), self.text)
@@ -151,6 +163,11 @@ def _is_write(call: Call, function: Any) -> bool:
     """To a buffer that the step has made, or to a lasting file, whose methods are overridden."""
     is_files = function is not call.function or (call.args and type(call.args[0]) is io.StringIO)
     return bool(is_files) and getattr(function, "__name__", "") in ("write", "writelines")
+
+
+def _has_unseen_operands(call: Call) -> bool:
+    """They come from a generator, as in `zip(*rows)`."""
+    return call.use.instruction.name == "CALL_FUNCTION_EX" and not isinstance(call.use.operands[1], list | tuple)
 
 
 def _makes_keys(function: Any, args: list[Any]) -> bool:
