@@ -13,6 +13,7 @@ from onerank.capture import numbers
 from onerank.capture.callees import contents, is_python_class, may_follow, takes_symbols
 from onerank.capture.instructions import Call, Kind, Use
 from onerank.capture.recorder import Recorder
+from onerank.capture.write_only import WriteOnly
 
 _PLAIN = symbolic.PLAIN_TYPES
 _OPERANDS = (int, float, str, bytes, list, tuple, dict, set, type(None), torch.Tensor, *_PLAIN)
@@ -57,7 +58,11 @@ class NumberUses:
             return
         call.use.follower.takes_numbers = False
         given = [*args, *call.keywords.values()]
-        if not _PLAIN.keys().isdisjoint(map(type, contents(given))):
+        found = list(contents(given))
+        for each in found:
+            if issubclass(type(each), WriteOnly):
+                iter(each)  # native code would not know it for a container, so have it read
+        if not _PLAIN.keys().isdisjoint(map(type, found)):
             self.reject(map(self._plain, given))
             call.redirect(self._call_with_plain_values)
 

@@ -35,7 +35,7 @@ _CALLED_BY_TORCH = ("forward", "step", "setup_context", "backward", "vjp", "jvp"
 _UNREAD_NAMES = frozenset({"__builtins__", "__doc__", "__file__", "__loader__", "__path__", "__spec__", "__cached__"})
 _READ_ALL_ATTRIBUTES = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__", "__copy__", "__deepcopy__")
 _SET_BY_NAME = frozenset({"globals", "vars", "setattr", "delattr", "exec", "__dict__", "cell_contents"})
-_NAMES_A_SYMBOL = re.compile("Sym(Int|Float|Bool)")
+_NAMES_A_STAND_IN = re.compile("Sym(Int|Float|Bool)|WriteOnly")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,18 +142,8 @@ class Reads:
     def _on_event(self, theirs: Any, is_users: bool, frame: types.FrameType, event: str, argument: Any) -> None:
         if theirs:
             theirs(frame, event, argument)
-        if event == "exception" and self.swallowed is None and frame.f_code.co_exceptiontable:
-            meets_symbol = isinstance(argument[1], TypeError) and (
-                _NAMES_A_SYMBOL.search(str(argument[1]))
-                or any(type(each) in symbolic.SYMBOLIC for each in frame.f_locals.values() if is_users)
-            )
-            meets_container = isinstance(argument[1], TypeError) and "WriteOnly" in str(argument[1])
-            if (
-                meets_symbol
-                or meets_container
-                or isinstance(argument[1], (*symbolic.NEEDS_DATA, symbolic.NO_SHAPE_RULE))
-            ):
-                self.swallowed = argument[1]
+        if event == "exception" and frame.f_code.co_exceptiontable and _is_not_eagers(argument[1], frame, is_users):
+            self.swallowed = self.swallowed or argument[1]
         if self.on_line and is_users:
             self.on_line(frame)
 
@@ -263,6 +253,14 @@ class Reads:
 
         stock_get = overrides.method(type(os.environ), "__getitem__", get)
         stock_set = overrides.method(type(os.environ), "__setitem__", set_)
+
+
+def _is_not_eagers(error: BaseException, frame: types.FrameType, is_users: bool) -> bool:
+    """Whether a stand-in may be its cause."""
+    if not isinstance(error, TypeError):
+        return isinstance(error, (*symbolic.NEEDS_DATA, symbolic.NO_SHAPE_RULE))
+    variables = frame.f_locals.values() if is_users else ()
+    return bool(_NAMES_A_STAND_IN.search(str(error))) or any(type(each) in symbolic.SYMBOLIC for each in variables)
 
 
 def _asked_by_user() -> bool:
