@@ -41,6 +41,9 @@ def once(text): print(text)
 def noise(size): return torch.randn(size)
 @functools.lru_cache
 def zeros(size): return torch.zeros(size)
+@functools.cache
+def singleton(): return Swallowing()
+counter = functools.cache(iter)
 def shout(text): print(text + "!")
 layer, weights = torch.nn.Linear(3, 3), {"task1": 2.0}
 disabled = torch.compiler.disable(lambda x: x * 2)
@@ -131,6 +134,8 @@ REFUSED = {
     "pickled": ("no values to pickle", "pickle.dumps(x)"),
     "copied views": ("share memory", "copy.deepcopy([x, x[1:]])"),
     "cached draw": ("draws random", "return noise(3)"),
+    "cached object": ("changes its result", "singleton().count = 1"),
+    "cached iterator": ("is an iterator", "return next(counter((1, 2)))"),
     "cached effect": ("only once", "once('a')"),
     "cached and changed": ("changes its result", "return zeros(3).add_(x) * 1"),
 }

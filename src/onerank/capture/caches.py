@@ -1,23 +1,29 @@
 """Calls of functions under `functools.lru_cache`. A trace reads what a cache holds, and never adds to it."""
 
 import dataclasses
+import logging
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from onerank._torch import meshes
 from onerank._torch import symbols as symbolic
 from onerank._torch.tensors import local_of
+from onerank.capture.callees import contents, is_python_class
 from onerank.capture.fakes import Fakes
 from onerank.errors import Refusal
 from onerank.graph.ir import Value, leaves, map_leaves
 from onerank.program import sources
 from onerank.signature import code, memoised
+from onerank.signature.holders import attributes_of
+from onerank.signature.values import plain_text
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+_OPAQUE = (type, torch.Tensor, logging.Logger, DeviceMesh, *symbolic.SYMBOLIC)
 _DRAWS = ("onerank.stream_key", "onerank.random_words")
 
 
@@ -27,7 +33,7 @@ class _Computed:
 
     path: str
     result: Any
-    items: list[Any]  # its leaves when it was made
+    items: list[Any]  # all that it held when it was made
     storages: set[Value]  # that were made for it
     end: int  # of its ops
     uses_inputs: bool
@@ -43,12 +49,17 @@ class Caches:
     def finish(self) -> None:
         for each in self._computed.values():
             written = {value.base for op in self._recorder.ops[each.end :] for value in op.written}
-            if written & each.storages or list(map(id, leaves(each.result))) != list(map(id, each.items)):
+            if written & each.storages or list(map(id, self._within(each.result))) != list(map(id, each.items)):
                 raise _needs_entry(each.path, "the step changes its result")
 
     def call(self, function: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What a cache already holds is state like any other."""
         arguments = args, kwargs
+        if not memoised.can_be_asked(function):
+            result = self._compute(function, path, arguments, (path, repr(map_leaves(_key, arguments)))).result
+            if any(plain_text(each) is None for each in (result if type(result) is tuple else [result])):
+                raise self._recorder.refuse(f"`{path}` hides what it has cached. Put the cache on a Python function.")
+            return result
         if any(isinstance(each, symbolic.SYMBOLIC) for each in leaves(arguments)):
             computed = self._compute(function, path, arguments, (path, repr(map_leaves(_key, arguments))))
             if not function.cache_info().currsize or self._stands_for_every_entry(computed, function, arguments):
@@ -65,17 +76,31 @@ class Caches:
         if key not in self._computed:
             recorder, start, effects = self._recorder, len(self._recorder.ops), self.effects_so_far()
             result = function.__wrapped__(*arguments[0], **arguments[1])
-            ops, items = recorder.ops[start:], leaves(result)
+            ops, items = recorder.ops[start:], self._within(result)
             if any(op.traits and op.traits.name.startswith(_DRAWS) for op in ops):
                 raise recorder.refuse(str(_needs_entry(path, "it draws random numbers")))
             if self.effects_so_far() != effects:
                 raise recorder.refuse(str(_needs_entry(path, "it has an effect that eager would have only once")))
+            if any(hasattr(type(each), "__next__") for each in items):
+                raise recorder.refuse(str(_needs_entry(path, "its result is an iterator")))
             made = {value.base for op in ops for value in op.values}
             tensors = {recorder.value(local_of(each)).base for each in items if isinstance(each, torch.Tensor)}
             used = {each.base for op in ops for each in op.operands if isinstance(each, Value)}
             uses_inputs = not used | tensors <= made | recorder.constants.keys()
             self._computed[key] = _Computed(path, result, items, tensors & made, len(recorder.ops), uses_inputs)
         return self._computed[key]
+
+    def _within(self, result: Any) -> list[Any]:
+        """Also the attributes of the objects that were made for it."""
+        found, unvisited, seen = [], [result], set()
+        while unvisited:
+            found += (new := list(contents([unvisited.pop()])))
+            for each in new:
+                is_new = id(each) not in seen and not issubclass(type(each), _OPAQUE) and not self._fakes.path_of(each)
+                if is_new and type(each).__dictoffset__ and is_python_class(type(each)):
+                    seen.add(id(each))
+                    unvisited.append(attributes_of(each))
+        return found
 
     def _entry(self, function: Any, text: str) -> list[Any]:
         """What the real cache holds for these arguments, if anything."""
@@ -92,9 +117,12 @@ class Caches:
             return True
         if any(isinstance(each, torch.Tensor) for each in computed.items):
             return False
-        text = memoised.as_text(*map_leaves(symbolic.hint_of, arguments), self._fakes.path_of)
+        args, kwargs = map_leaves(symbolic.hint_of, arguments)
+        text = memoised.as_text(args, kwargs, self._fakes.path_of)
         entries = self._entry(function, text) if text else []
-        return text is not None and all(leaves(each) == [*map(symbolic.hint_of, computed.items)] for each in entries)
+        return text is not None and all(
+            leaves(each) == [*map(symbolic.hint_of, leaves(computed.result))] for each in entries
+        )
 
 
 def _needs_entry(path: str, reason: str) -> Refusal:

@@ -46,7 +46,7 @@ _KNOW_SYMBOLS = frozenset(
         "_bisect",
     }
 )
-_HOLDERS = (
+_HOLDERS: tuple[type, ...] = (
     *(list, tuple, dict, set, frozenset, collections.deque, slice, types.SimpleNamespace, BaseException),
     *(types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())),
 )

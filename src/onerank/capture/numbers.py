@@ -58,7 +58,8 @@ def _type(*args: Any, **options: Any) -> Any:
 def with_true_class(value: Any) -> Any:
     """Something whose `__class__` is that of what `value` stands for."""
     kind = _type(value)
-    return value if kind is type(value) else type("Classed", (), {"__class__": kind})()
+    is_true = kind is type(value) or issubclass(type(value), WriteOnly)  # which answers for itself
+    return value if is_true else type("Classed", (), {"__class__": kind})()
 
 
 def has_stand_in(values: Iterable[Any]) -> bool:

@@ -18,13 +18,17 @@ def is_memoised(value: Any) -> bool:
     return hasattr(type(value), "cache_clear") and hasattr(value, "cache_info")
 
 
+def can_be_asked(function: Any) -> bool:
+    return isinstance(function.__wrapped__, types.FunctionType)
+
+
 def is_cached(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Ask a memoised function without letting it run."""
 
     def miss(*_: Any, **__: Any) -> None:
         raise _NotCached
 
-    if not isinstance(function.__wrapped__, types.FunctionType):
+    if not can_be_asked(function):
         return False
     with Overrides() as overrides, stock(False), contextlib.suppress(_NotCached):
         overrides.function(function, "__wrapped__", miss)
