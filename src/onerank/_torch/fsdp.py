@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from onerank._torch import releases
 from onerank._torch.overrides import Overrides
 from onerank._torch.tensors import local_of
+from onerank.errors import Refusal
 
 _STATE_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_state"  # already imported wherever FSDP is in use
 _UNTRACEABLE = {
@@ -31,6 +32,7 @@ _DEFAULT_ONLY = (
 _FIXED_SWITCHES = (*(name for name, _, _ in _DEFAULT_ONLY), "gradient_divide_factor")
 BACKWARD_SWITCHES = ("reduce_grads", "all_reduce_grads", "reshard_after_backward")  # which a step may set
 _SWITCH_SETTERS = ("set_requires_gradient_sync", "set_requires_all_reduce", "set_reshard_after_backward")
+_BACKWARD_OPTIONS = ("grad_tensors", "keep_graph", "create_graph", "inputs", "allow_unreachable", "accumulate_grad")
 UNREDUCED = "unsharded_accumulated_grad"
 
 
@@ -161,6 +163,8 @@ class Unit:
 
         Gradients that it left on those move to where FSDP keeps them under mixed precision, which it also accepts.
         """
+        for group in (group for group in self.groups if group.is_unsharded):
+            _check_nothing_is_lost(group)
         for group in self.groups:
             for each in (each for each in group.fsdp_params if UNREDUCED in vars(each)):
                 if (gathered := getattr(each, "_unsharded_param", None)) is not None and gathered.grad is not None:
@@ -192,6 +196,29 @@ class Unit:
         )
 
 
+def _check_nothing_is_lost(group: Any) -> None:
+    """A program gathers afresh, where eager's next forward pass would go on with what is gathered."""
+    for each in group.fsdp_params:
+        if each._unsharded_param.grad is not None and group.reduce_grads and group._post_forward_indices:
+            raise Refusal(
+                "an earlier backward pass has left FSDP2's gradients unreduced. Have the module return the tensors "
+                "for the loss."
+            )
+        if not _matches_shard(each):
+            raise Refusal(
+                "FSDP2's parameters are gathered, and differ from their shards. Call `reshard()` on the module first."
+            )
+
+
+def _matches_shard(parameter: Any) -> bool:
+    whole, shard = local_of(parameter._unsharded_param).detach(), local_of(parameter.sharded_param).detach()
+    group = getattr(parameter.mesh_info, "shard_process_group", None)
+    if not shard.numel() or (group and torch.distributed.get_backend(group) == "fake"):  # which gathers no values
+        return True
+    own = whole.chunk(group.size(), parameter.fsdp_placement.dim)[group.rank()] if group else whole
+    return torch.equal(own, shard.to(own))
+
+
 def unit_of(module: torch.nn.Module) -> Unit | None:
     states = sys.modules.get(_STATE_MODULE)
     state = states and states._get_module_fsdp_state(module)
@@ -209,7 +236,8 @@ def around_backward(
 
     def backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         nodes = [each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in roots]
-        with context(nodes, args[3] if len(args) > 3 else kwargs.get("inputs", ()), kwargs["accumulate_grad"]):
+        given = dict(zip(_BACKWARD_OPTIONS, args), **kwargs)
+        with context(nodes, given.get("inputs", ()), given.get("accumulate_grad", False)):
             return original(roots, *args, **kwargs)
 
     original = overrides.function(torch.autograd.graph, "_engine_run_backward", backward)
