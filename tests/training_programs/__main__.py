@@ -46,6 +46,7 @@ def main():
         for label, program in programs.items():
             verdict = workers.verdict(program)
             counts[verdict.kind] += 1
+            print(f"{label}: {verdict.kind}, at {workers.seconds:.0f} CPU seconds", file=sys.stderr)
             if verdict.is_failure:
                 has_failed = True
                 failure = (program, verdict) if options.no_shrink else workers.shrunk(program, verdict)
