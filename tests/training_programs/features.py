@@ -9,7 +9,7 @@ JOB = Table((0,), {ON_RANKS: Feature()})
 COMPILED = one_of(
     {
         "step": Feature(setup="step = compile(step)", tags="function", weight=8),
-        "module": Feature(inside_wrapper="model = compile(model)", tags="backward outside", weight=2),
+        "module": Feature(inside_wrapper="model = net = compile(model)", tags="backward outside", weight=2),
         "wrapped module": Feature(outside_wrapper="model = compile(model)", tags="backward outside", needs=ON_RANKS),
         "blocks' forward": Feature(
             inside_wrapper="for block in net.blocks:\n    block.forward = compile(block.forward)",

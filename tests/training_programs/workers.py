@@ -1,5 +1,6 @@
 """Processes that judge one program after another, so that a crash or a hang fails only its own program."""
 
+import contextlib
 import dataclasses
 import datetime
 import faulthandler
@@ -44,8 +45,8 @@ def _serve(rank, size, port, pipe):
 class Workers:
     """One process with no process group, or the ranks of one job."""
 
-    def __init__(self, ranks, settings, timeout=300):
-        self._ranks, self._settings, self._timeout = ranks, settings, timeout
+    def __init__(self, ranks, settings, timeout=300, judge=judge):
+        self._ranks, self._settings, self._timeout, self._judge = ranks, settings, timeout, judge
         self._processes, self._served = {}, 0
         self._failures = []  # shrunk
         self.seconds = 0  # of CPU time, on all ranks
@@ -72,12 +73,13 @@ class Workers:
             self._processes[ours].start()
             theirs.close()
 
-    def verdict(self, program, judge=judge):
+    def verdict(self, program):
         if not self._processes:
             self._start()
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             for pipe in self._processes:
-                pipe.send((judge, program, self._settings, folder))
+                with contextlib.suppress(ConnectionError):  # it has died since its last answer
+                    pipe.send((self._judge, program, self._settings, folder))
             verdicts = self._answers()
             self._served += 1
             self.seconds += sum(each.seconds for each in verdicts)
