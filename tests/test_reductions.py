@@ -56,6 +56,11 @@ def reentrant_twice(net, x):
     return checkpoint(net.a, reentrant(net, x), use_reentrant=True)
 
 
+def reentrant_twice_at_the_start(net, x):
+    hidden = checkpoint(net.a, x.clone().requires_grad_(), use_reentrant=True)
+    return net.b(checkpoint(net.a, hidden, use_reentrant=True)) * net.scale
+
+
 def only_a(net, x):
     return net.a(x)
 
@@ -289,7 +294,7 @@ AS_IN_EAGER = {
     "DDP: unused results": (SEARCHING, partly_unused),
     "DDP: a dataclass": (SEARCHING, lambda m, x: m(x, lambda net, x: Pair(net.a(x), x)).first.sum().backward()),
     "DDP: static, unused parameters": (STATIC, through(only_a)),
-    "DDP: static, two reentrant checkpoints": (STATIC, through(reentrant_twice)),
+    "DDP: static, two reentrant checkpoints": (STATIC, through(reentrant_twice_at_the_start)),
     "DDP: static, two backward passes": (STATIC, two_backward_passes),
     "FSDP2: a distribution": (sharded(), likelihood),
     "FSDP2: nothing returned": (sharded(), from_attribute),
@@ -331,6 +336,7 @@ REFUSED = {
         replicated(lambda m: setattr(m.module, "scale", nn.Parameter(torch.ones(4)))),
         plain,
     ),
+    "`scale` gets no gradient, so": (replicated(), lambda m, x: (through(only_a)(m, x), plain(m, x))),
     "`a.bias` gets a gradient that": (replicated(), through(reentrant_twice)),
     "does not come through the module's result": (SEARCHING, likelihood),
     "needs the loss to come from tensors": (STATIC, likelihood),
@@ -413,3 +419,39 @@ def test_a_write_to_parameters_that_are_resharded_to_part_of_the_mesh():
     (step := replayed(plain))(whole, own_data(3, 4))
     with pytest.raises(onerank.Error, match="part of the mesh"):
         step(sharded(scaling(scale_weights), reshard_after_forward=2)(Net()), own_data(3, 4))
+
+
+@on_ranks(2)
+def test_a_backward_pass_outside_the_step_is_left_to_eagers_reducer():
+    model = replicated()(Net())
+    with pytest.raises(onerank.Error, match="DistributedDataParallel is inside the step"):
+        replayed(lambda x: model(x))(own_data(3, 4)).sum().backward()
+
+
+@on_ranks(2)
+def test_a_hook_left_by_eager_code_on_a_gathered_parameter_is_refused():
+    model, step = sharded()(Net()), replayed(plain)
+    for _ in range(3):
+        step(model, own_data(3, 4))
+    model.unshard()
+    model.scale.register_hook(torch.neg)
+    model.reshard()
+    with pytest.raises(onerank.Error, match="a hook on a gathered parameter"):
+        step(model, own_data(3, 4))
+
+
+@on_ranks(2)
+def test_a_head_that_is_written_between_the_passes_is_not_taken_for_the_same():
+    """The logits are large enough for the loss to go in chunks, which would use one weight for both passes."""
+
+    def step(model, x, labels):
+        loss = nn.functional.cross_entropy(model(x), labels)
+        model.weight.detach().mul_(0.5)
+        loss.backward()
+
+    def scenario(compile):
+        model = fully_shard(nn.Linear(8, 4096, bias=False), mesh=line(), reshard_after_forward=True)
+        compile(step)(model, x := own_data(1100, 8).requires_grad_(), torch.randint(4096, (1100,)))
+        return x.grad * 1100
+
+    assert_matches_eager(scenario, "inductor", tolerance=1e-3)
