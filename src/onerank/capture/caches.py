@@ -1,29 +1,25 @@
 """Calls of functions under `functools.lru_cache`. A trace reads what a cache holds, and never adds to it."""
 
 import dataclasses
-import logging
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
 
 from onerank._torch import meshes
 from onerank._torch import symbols as symbolic
 from onerank._torch.tensors import local_of
-from onerank.capture.callees import contents, is_python_class
+from onerank.capture.callees import contents_and_attributes
 from onerank.capture.fakes import Fakes
 from onerank.errors import Refusal
 from onerank.graph.ir import Value, leaves, map_leaves
 from onerank.program import sources
 from onerank.signature import code, memoised
-from onerank.signature.holders import attributes_of
 from onerank.signature.values import plain_text
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-_OPAQUE = (type, torch.Tensor, logging.Logger, DeviceMesh, *symbolic.SYMBOLIC)
 _DRAWS = ("onerank.stream_key", "onerank.random_words")
 
 
@@ -92,15 +88,7 @@ class Caches:
 
     def _within(self, result: Any) -> list[Any]:
         """Also the attributes of the objects that were made for it."""
-        found, unvisited, seen = [], [result], set()
-        while unvisited:
-            found += (new := list(contents([unvisited.pop()])))
-            for each in new:
-                is_new = id(each) not in seen and not issubclass(type(each), _OPAQUE) and not self._fakes.path_of(each)
-                if is_new and type(each).__dictoffset__ and is_python_class(type(each)):
-                    seen.add(id(each))
-                    unvisited.append(attributes_of(each))
-        return found
+        return contents_and_attributes(result, self._fakes.path_of)
 
     def _entry(self, function: Any, text: str) -> list[Any]:
         """What the real cache holds for these arguments, if anything."""

@@ -8,17 +8,20 @@ import functools
 import gc
 import heapq
 import itertools
+import logging
 import types
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import unswitched
 from onerank.capture.instructions import look_up
 from onerank.signature import code
+from onerank.signature.holders import attributes_of
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 # Their Python is not followed: it knows symbols, or reads files that no result depends on.
@@ -50,6 +53,7 @@ _HOLDERS: tuple[type, ...] = (
     *(list, tuple, dict, set, frozenset, collections.deque, slice, types.SimpleNamespace, BaseException),
     *(types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())),
 )
+_OPAQUE = (type, torch.Tensor, logging.Logger, DeviceMesh, *symbolic.SYMBOLIC)
 
 
 class Handling(enum.Enum):
@@ -77,7 +81,11 @@ _HANDLING: dict[int, Handling] = {
             *(each for kind in _DICTS for each in _members(kind, "keys values items clear copy popitem")),
             *_members(contextvars.ContextVar, "set get"),
             *(functools.partial, types.SimpleNamespace, types.MethodType, types.GeneratorType.send, object.__new__),
-            *(BaseException.__init__, Exception.__init__, RuntimeError.__init__, ValueError.__init__),
+            *(
+                each.__init__
+                for each in vars(builtins).values()
+                if isinstance(each, type) and issubclass(each, BaseException)
+            ),
             *(types.GeneratorType.throw, torch.nn.Module.__call__, torch.nn.Module.__setattr__, *symbolic.ASSERTIONS),
         ],
         Handling.ITERATES: [
@@ -180,3 +188,16 @@ def contents(values: Iterable[Any]) -> Iterator[Any]:
         if (issubclass(kind, _HOLDERS) or is_iterator) and kind is not types.GeneratorType and id(value) not in seen:
             seen.add(id(value))
             unvisited += gc.get_referents(value)
+
+
+def contents_and_attributes(value: Any, is_left_out: Callable[[Any], Any] = lambda _: False) -> list[Any]:
+    """Also what the objects of Python classes among them hold."""
+    found, unvisited, seen = list[Any](), [value], set()
+    while unvisited:
+        found += (new := list(contents([unvisited.pop()])))
+        for each in new:
+            is_object = (kind := type(each)).__dictoffset__ and is_python_class(kind) and not issubclass(kind, _OPAQUE)
+            if is_object and id(each) not in seen and not is_left_out(each):
+                seen.add(id(each))
+                unvisited.append(attributes_of(each))
+    return found

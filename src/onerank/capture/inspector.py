@@ -124,6 +124,9 @@ class Inspector:
         unwatched.check_call(self._recorder, call, function)
         if function is collections.defaultdict and call.args:
             unwatched.check_call(self._recorder, dataclasses.replace(call, args=[]), callees.behind(call.args[0]))
+        if callees.module_of(function) == "_pickle":  # which looks into objects too
+            self._texts.reject(self._texts.within(found := callees.contents_and_attributes(call.args)))
+            self._number_uses.reject(found)
         self._text_uses.check_call(call, function)
         self._number_uses.check_call(call, function)
         if function is setattr and call.args[1:]:

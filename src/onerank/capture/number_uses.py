@@ -3,9 +3,11 @@
 Any other use gets the number's plain value, under a condition or after a branch. For a float from data it is refused.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
 from onerank._torch import symbols as symbolic
@@ -56,6 +58,8 @@ class NumberUses:
             is_allowed = takes_symbols(function)
         if is_allowed:
             return
+        if function is np.prod and not call.keywords and _is_one_shape(args):  # a common way to count elements
+            return call.redirect(lambda _, shape: math.prod(shape))
         call.use.follower.takes_numbers = False
         given = [*args, *call.keywords.values()]
         found = list(contents(given))
@@ -91,6 +95,11 @@ class NumberUses:
             "a number from data goes to code that needs its value, which the step does not have yet. Keep it in a "
             "tensor, or return it and use it outside the step."
         )
+
+
+def _is_one_shape(args: list[Any]) -> bool:
+    kinds = set(map(type, args[0])) if len(args) == 1 and type(args[0]) in (torch.Size, tuple, list) else set()
+    return torch.SymInt in kinds and kinds <= {int, torch.SymInt}
 
 
 def _has_alike(symbol: Any, name: str) -> bool:
