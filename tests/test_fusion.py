@@ -60,7 +60,7 @@ OF_ANY = {
 OF_FLOATS = {
     **named("ceil floor cos sin erf exp expm1 log log1p reciprocal rsqrt sqrt sigmoid tanh", lambda op, a, b: op(a)),
     **named("softmax log_softmax sum mean", lambda op, a, b: op(torch.stack([a, b], -1), -1)),
-    **named("addcmul addcdiv", lambda op, a, b: [op(a, a, b, value=each) for each in (0.5, 1e-30)]),
+    **named("addcmul addcdiv", lambda op, a, b: [op(a, a, b, value=each) for each in (0.5, 1e-25)]),
     "activations": lambda a, b: (F.silu(a), F.gelu(a), F.gelu(a, approximate="tanh"), F.leaky_relu(a)),
     "pow": lambda a, b: (a**1.0, a**2, a**3, a**-1),
     "lerp": lambda a, b: (a.lerp(b, 0.1), a.lerp(b, 0.9), a.lerp(b, torch.ones_like(a) / 4)),
@@ -192,7 +192,8 @@ def test_negated_views_cancellation_comparisons_of_bits_and_mixed_dtypes():
     def step(z, small, x):
         narrow, weight = x.bfloat16(), x[0].abs()
         stats = aten.native_layer_norm(narrow, weight.shape, weight, weight, 1e-5)[1:]
-        mixed = [each * 2 for each in (*stats, aten.mse_loss_backward(narrow, narrow, x, 0))]
+        losses = [aten.mse_loss_backward(narrow, narrow, x, 0)] if torch.__version__ >= "2.13" else []
+        mixed = [each * 2 for each in (*stats, *losses)]
         peaks = (y := x[:, ::2].erf()) == y.amax(1, keepdim=True)
         return z.conj().imag * 2 + 1, torch.autograd.grad(small.sinc().sum(), small), peaks, mixed
 

@@ -163,9 +163,12 @@ LOSS_OBSTACLES = f"""
 """
 
 
+def loss_graph(edit):
+    return traced(edited(LOSS, edit), "x, w, bias, i, one", ((N, 16), (N, 16), (N,), (N,), ()))
+
+
 def is_chunked(edit):
-    graph = traced(edited(LOSS, edit), "x, w, bias, i, one", ((N, 16), (N, 16), (N,), (N,), ()))
-    return "linear_cross_entropy" in added(chunk_losses, graph)
+    return "linear_cross_entropy" in added(chunk_losses, loss_graph(edit))
 
 
 @pytest.mark.parametrize("edit", ["", CAST])
@@ -176,6 +179,18 @@ def test_a_loss_is_chunked(edit):
 @pytest.mark.parametrize("edit", lines(LOSS_OBSTACLES))
 def test_a_loss_is_not_chunked(edit):
     assert not is_chunked(edit)
+
+
+@pytest.mark.parametrize("change", [{"shape": (N, ir.Formula("n"))}, {"device": "cuda"}])
+def test_a_loss_is_not_chunked_if_its_width_varies_or_its_logits_change_device(change):
+    head = next(op for op in loss_graph(CAST).ops if op.target is aten.addmm.default)
+    with mock.patch.multiple(head.args[1] if "shape" in change else head.values[0], **change):
+        assert not is_chunked(CAST)
+
+
+@pytest.mark.parametrize(("edit", "shape"), [("", (N, 1)), ("g @ w -> w.t() @ g.t()", (1, N))])
+def test_ignored_labels_mask_the_rows_of_the_inputs_gradient(edit, shape):
+    assert next(op for op in chunk_losses(loss_graph(edit)).ops if op.target is aten.ne.Scalar).args[0].shape == shape
 
 
 SHARDED_LOSS = """

@@ -96,6 +96,15 @@ def test_pruning_keeps_the_results_that_are_awaited_or_measured():
     assert [op.results for op in prune(build.graph(Formula.of(size))).ops] == [[reduced], [found]]
 
 
+def test_pruning_keeps_a_view_that_is_an_op_for_its_size():
+    build, size = Builder(), Symbol("n")
+    measured, other = build.view(build.x), build.tensor()
+    other.view, measured.view.sizes = measured.view, (ir.Size(size, measured, "size(0)"),)
+    measured.view.results.append(other)
+    build.ops.append(measured.view)
+    assert prune(build.graph(Formula.of(size), other)).ops[0].results == [measured, other]
+
+
 def test_a_write_through_an_alias_does_not_overtake_a_region():
     build = Builder()
     build.x.alias = build.y.alias = "shared"
@@ -270,7 +279,7 @@ def test_work_that_is_put_off_comes_before_what_needs_it(obstacle):
     build = Builder()
     scaled = build.add(aten.div.Tensor, build.all_reduce(build.x, BLOCK), 2, origin=BACKWARD)
     target, operand = (
-        aten.mm.default if obstacle == "heavy" else aten.mul.Tensor,
+        aten.mm.default if obstacle == "heavy" else aten.copy_.default,
         build.y if obstacle == "barrier" else scaled,
     )
     build.add(target, operand, build.y, is_barrier=obstacle != "heavy", origin=BACKWARD)

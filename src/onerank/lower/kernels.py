@@ -198,11 +198,11 @@ def _evaluate(formula: Formula, numbers: Mapping[str, Any]) -> Any:
 
 
 def _with_rounded_fill(op: Op) -> Op:
-    """Inductor would keep a fill value in float32, where a tensor of a narrower type holds it rounded."""
+    """Inductor would widen a fill value as it was given, where a tensor holds it rounded."""
     at = _FILL_VALUES.get(family_of(op), len(op.args)) if op.traits else len(op.args)
     if at >= len(op.args) or type(op.args[at]) not in (int, float):
         return op
-    if (dtype := (op.written or op.values)[0].dtype) not in (torch.bfloat16, torch.float16):
+    if not (dtype := (op.written or op.values)[0].dtype).is_floating_point:
         return op
     rounded = torch.tensor(op.args[at], dtype=dtype, device="cpu").item()
     return dataclasses.replace(op, args=(*op.args[:at], rounded, *op.args[at + 1 :]))
