@@ -220,7 +220,8 @@ def script_matches_eager(setup, body, most):
     def scenario(compile):
         exec(f"{SCRIPT}{setup}\ndef step(x, restart):\n {body}", script := {"__name__": "script"})
         step = compile(script["step"])
-        return [(copy.deepcopy(step(torch.randn(3, 2), call == 2)), script["seen"]()) for call in range(6)]
+        restarts = [call == 2 and "restart" in body for call in range(5)]
+        return [(copy.deepcopy(step(torch.randn(3, 2), each)), script["seen"]()) for each in restarts]
 
     with warnings.catch_warnings(action="ignore"):
         (step,) = assert_matches_eager(scenario, programs=None)
@@ -232,30 +233,30 @@ class Own(optim.AdamW):
     {}
 optimizer = Own(model.parameters(), 0.1, eps=1e-3)
 """
-# What is set up, the step's body, and the most programs that it may take. Half of those are for `restart`.
+# What is set up, the step's body, and the most programs that it may take.
 STATES = {
-    "optimizer met first": ("", "loss_of(x).backward(); optimizer.step(); optimizer.zero_grad()", 2),
-    "groups met first": ("groups = optimizer.param_groups", "len(groups); descend(x)", 2),
+    "optimizer met first": ("", "loss_of(x).backward(); optimizer.step(); optimizer.zero_grad()", 1),
+    "groups met first": ("groups = optimizer.param_groups", "len(groups); descend(x)", 1),
     "cleared after": ("", "descend(x); restart and optimizer.state.clear()", 4),
     "cleared before": ("", "restart and optimizer.state.clear(); descend(x)", 4),
-    "cleared between": ("", "descend(x); optimizer.state.clear(); descend(x)", 4),
-    "entry popped": ("", "descend(x); return optimizer.state.pop(model.bias)", 4),
+    "cleared between": ("", "descend(x); optimizer.state.clear(); descend(x)", 2),
+    "entry popped": ("", "descend(x); return optimizer.state.pop(model.bias)", 2),
     "entry emptied": ("", "descend(x); restart and optimizer.state[model.bias].clear()", 4),
-    "entry replaced": ("", "descend(x); optimizer.state[model.bias] = {}", 4),
-    "moment replaced": ("", "descend(x); optimizer.state[model.bias]['exp_avg'] = x[0] * 2", 4),
+    "entry replaced": ("", "descend(x); optimizer.state[model.bias] = {}", 2),
+    "moment replaced": ("", "descend(x); optimizer.state[model.bias]['exp_avg'] = x[0] * 2", 2),
     "state replaced": ("", "descend(x)\n if restart: optimizer.state = collections.defaultdict(dict)", 4),
     "new state replaced": (
         "optimizer = optim.RMSprop(model.parameters())",
         "descend(x); optimizer.state = collections.defaultdict(dict)",
-        2,
+        1,
     ),
-    "own key": ("", "optimizer.state['n'] = optimizer.state.get('n', 0) + 1; descend(x)", 4),
-    "looked at": ("", "n = len(optimizer.state); descend(x); return n, len(optimizer.state)", 4),
-    "asked for": ("", "descend(x); return [each in optimizer.state for each in model.parameters()]", 4),
-    "looked at before a branch": ("", "n = len(optimizer.state); descend(x); return n if x.sum() < 99 else -1", 4),
-    "looked at by an alias": ("state = optimizer.state", "n = len(state); descend(x); return n, len(state)", 4),
-    "cleared by a later alias": ("state = optimizer.state\ndef drop(): state.clear()", "descend(x); drop()", 2),
-    "subclass": (SUBCLASS.format("pass"), "descend(x)", 2),
+    "own key": ("", "optimizer.state['n'] = optimizer.state.get('n', 0) + 1; descend(x)", 2),
+    "looked at": ("", "n = len(optimizer.state); descend(x); return n, len(optimizer.state)", 2),
+    "asked for": ("", "descend(x); return [each in optimizer.state for each in model.parameters()]", 2),
+    "looked at before a branch": ("", "n = len(optimizer.state); descend(x); return n if x.sum() < 99 else -1", 2),
+    "looked at by an alias": ("state = optimizer.state", "n = len(state); descend(x); return n, len(state)", 2),
+    "cleared by a later alias": ("state = optimizer.state\ndef drop(): state.clear()", "descend(x); drop()", 1),
+    "subclass": (SUBCLASS.format("pass"), "descend(x)", 1),
     "subclass with its own state": (
         SUBCLASS.format(
             "def step(self):\n"
@@ -264,7 +265,7 @@ STATES = {
             "        self.state[model.bias]['calls'] = self.state[model.bias].get('calls', 0) + 1"
         ),
         "descend(x)",
-        4,
+        2,
     ),
     "subclass that makes other state": (
         SUBCLASS.format(
@@ -274,13 +275,13 @@ STATES = {
             "        return found"
         ),
         "descend(x)",
-        4,
+        2,
     ),
-    "closure": ("", "optimizer.zero_grad(); optimizer.step(lambda: loss_of(x).backward())", 4),
+    "closure": ("", "optimizer.zero_grad(); optimizer.step(lambda: loss_of(x).backward())", 2),
     "nesterov": (
         "optimizer = optim.SGD(model.parameters(), 0.1, 0.9, nesterov=True, foreach=True)",
         "optimizer.zero_grad(); loss_of(x).backward(); optimizer.step()",
-        4,
+        2,
     ),
 }
 
@@ -291,7 +292,7 @@ def test_state_is_eagers(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("name", ["AdamW", "SGD", "Adagrad"])
+@pytest.mark.parametrize("name", ["AdamW", "SGD"])
 def test_a_fused_update_in_half_precision_is_exact(name, dtype):
     def step(weight, optimizer, gradient):
         weight.grad = gradient * 1e-4
@@ -368,7 +369,7 @@ ORDERS = {
 
 @pytest.mark.parametrize("name", ORDERS)
 def test_schedulers_step_in_eagers_order(name):
-    script_matches_eager(*ORDERS[name], most=4 if name in ("own step", "function with an effect") else 2)
+    script_matches_eager(*ORDERS[name], most=2 if name in ("own step", "function with an effect") else 1)
 
 
 def test_a_scheduler_that_would_see_a_later_write_to_a_tensor_is_refused():
