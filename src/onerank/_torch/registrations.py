@@ -29,7 +29,7 @@ def is_custom(namespace: str) -> bool:
 def operator_named(name: str) -> Operator | None:
     """Such as `aten.add.Tensor`."""
     with contextlib.suppress(AttributeError):
-        return functools.reduce(getattr, name.split("."), torch.ops)  # type: ignore[arg-type]
+        return functools.reduce(getattr, name.split("."), torch.ops)  # type: ignore[return-value]
     return None
 
 
