@@ -158,8 +158,8 @@ class State:
             for local, data in zip(self._locals, self._data):
                 if not torch.equal(_bytes(_copy(local)), _bytes(data)):  # one that is not written may be read-only
                     _without_repeats(local).copy_(data)
-        for tensor, spec in self._specs:
-            torch_tensors.set_spec(tensor, spec)
+        for distributed, spec in self._specs:
+            torch_tensors.set_spec(distributed, spec)
         for path, gradient in self._gradients.items():
             if not (tensor := self._real[path]).is_leaf:
                 tensor.detach_()
