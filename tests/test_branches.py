@@ -72,7 +72,8 @@ def test_a_side_that_raises_does_so_after_its_writes(backend):
         if x.sum() > 4:
             x.add_(1)
             raise Diverged(f"sum {x.sum().item():.0f}")
-        assert x.min() > 0, "negative"
+        if not x.min() > 0:  # pytest's own `assert` would look into the tensor's text
+            raise AssertionError("negative")
         return x + 1
 
     def scenario(compile):
@@ -106,7 +107,7 @@ def test_a_branch_in_each_of_32_layers():
 
 
 def test_past_the_limit_the_error_names_the_line(monkeypatch):
-    monkeypatch.setattr("onerank.runtime.resolver._MOST_PATHS", 4)
+    monkeypatch.setattr("onerank.runtime.limits._MOST_PATHS", 4)
     monkeypatch.setenv("ONERANK_RECOMPILE_LIMIT", "4")
     step = replayed(repeated)
     with pytest.raises(onerank.Error, match=r"test_branches.py:\d+: .*4 paths.*ONERANK_RECOMPILE_LIMIT"):
