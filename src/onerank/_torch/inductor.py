@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -114,7 +114,7 @@ class _CheckedLowering(GraphLowering):
     @functools.cached_property
     def _compared(self) -> set[torch.fx.Node]:
         found: set[torch.fx.Node] = set()
-        for node in reversed(self.module.graph.nodes):
+        for node in reversed(cast(torch.fx.Graph, self.module.graph).nodes):
             if node in found or (node.target in _COMPARISONS and node.args[0].meta["val"].is_floating_point()):
                 found.update(node.all_input_nodes)
         return found
