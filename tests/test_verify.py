@@ -274,7 +274,7 @@ def test_under_ddp_with_and_without_sync():
     for calls, compile in (("0", lambda fn: fn), ("4", replayed)):
         pytest.MonkeyPatch().setenv("ONERANK_VERIFY", calls)
         torch.manual_seed(0)
-        model, compiled = nn.parallel.DistributedDataParallel(mlp()), compile(step)
+        model, compiled = nn.parallel.DistributedDataParallel(nn.Sequential(mlp(), nn.BatchNorm1d(8))), compile(step)
         for call in range(4):
             with contextlib.nullcontext() if call % 2 else model.no_sync():
                 compiled(model, own_data(4, 8))

@@ -50,5 +50,6 @@ def gradient_dtypes(node: Any) -> set[torch.dtype]:
 
 def reducers_attributes(owner: Any) -> set[str]:
     """Those that follow the native reducer of `DistributedDataParallel`, which only a plain call advances."""
-    names = {"_has_rebuilt_buckets", "_lazy_init_ran", "_static_graph_delay_allreduce_enqueued"}
-    return names if isinstance(owner, DistributedDataParallel) else set()
+    progress = "_has_rebuilt_buckets", "_lazy_init_ran", "_static_graph_delay_allreduce_enqueued"
+    buffers = "modules_buffers", "named_module_buffers"  # listed anew before each broadcast
+    return {*progress, *buffers} if isinstance(owner, DistributedDataParallel) else set()
