@@ -78,7 +78,6 @@ class TracedFile:
 class Output:
     read: Callable[[sources.Read], None]
     path_of: Callable[[Any], str | None]
-    on_file_read: Callable[[], None]
 
     def __init__(self, texts: Texts, overrides: Overrides) -> None:
         self._texts, self.overrides = texts, overrides
