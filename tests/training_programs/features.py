@@ -338,7 +338,10 @@ OPTIMIZERS = one_of(
         "Nesterov with foreach": _optimizer(
             "optim.SGD(groups, 0.05, momentum=0.9, nesterov=True, foreach=True)", tags="has momentum"
         ),
-        "fused SGD": _optimizer("optim.SGD(groups, 0.05, momentum=0.5, fused=True)", never="sharded, unused, frozen"),
+        # In bfloat16, PyTorch's own kernel leaves most of its momentum uninitialised.
+        "fused SGD": _optimizer(
+            "optim.SGD(groups, 0.05, momentum=0.5, fused=True)", never="sharded, unused, frozen, bfloat16"
+        ),
         "Adam": _optimizer("optim.Adam(groups, 0.03, eps=eps)", tags="has momentum", weight=3),
         "AdamW with foreach": _optimizer("optim.AdamW(groups, 0.03, eps=eps, foreach=True)", tags="has momentum"),
         "fused AdamW": _optimizer("optim.AdamW(groups, 0.03, eps=eps, fused=True)", tags="has momentum", weight=2),
