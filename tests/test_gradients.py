@@ -6,8 +6,10 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches_eager, assert_same, both_backends, gradients, mlp, replayed
+from cluster import on_ranks
+from support import assert_matches_eager, assert_same, both_backends, gradients, line, mlp, place, replayed
 from torch import nn
+from torch.distributed.tensor import Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
 import onerank
@@ -264,3 +266,13 @@ def test_two_forward_passes_with_hooks_before_one_backward_pass(name):
     compiled, got = run(lambda model: replayed(model, fullgraph=False))
     assert_same(got, run(lambda model: model)[1])
     assert compiled.stats.in_parts == (0 if name == "appends" else 4)
+
+
+@on_ranks(2)
+def test_copying_an_unreduced_gradient_does_not_reduce_it():
+    def scenario(compile):
+        first, second = (nn.Parameter(place(torch.ones(3), line(), Replicate())) for _ in range(2))
+        compile(lambda x: (first + second) * x)(place(torch.randn(4, 3), line(), Shard(0))).sum().backward()
+        return first.grad.full_tensor(), second.grad.full_tensor(), first.grad
+
+    assert_matches_eager(scenario)

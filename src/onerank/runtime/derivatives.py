@@ -195,5 +195,8 @@ def _as_traced(gradient: torch.Tensor, spec: Any) -> torch.Tensor:
     """By ops that autograd can follow."""
     if isinstance(gradient, DTensor) and gradient.placements != spec.placements:
         gradient = gradient.redistribute(placements=spec.placements)
-    is_dense = torch_tensors.local_of(gradient).is_contiguous()
-    return (gradient if is_dense else gradient.clone(memory_format=torch.contiguous_format)).resolve_conj()
+    if autograd.is_efficient_zero(gradient):
+        return torch.zeros_like(gradient)
+    local = torch_tensors.local_of(gradient)
+    is_plain = local.is_contiguous() and not local.is_conj() and not local.is_neg()
+    return gradient if is_plain else gradient.clone(memory_format=torch.contiguous_format)

@@ -59,7 +59,13 @@ class CompiledStep(torch.autograd.Function):
             return None, *map(derived.get, call.paths)
         if call.forward and not autograd.keeps_graph():
             call.forward.release()
-        taken = {_storage(each) for each in saved}
+        # Only tensors that outlive the pass, since a new storage may get a freed one's id.
+        lasting = *gradients, *saved[0 if autograd.keeps_graph() else len(ctx.saved_names) :]
+        taken = {
+            _storage(each)
+            for each in lasting
+            if each is not None and each.layout == torch.strided and not autograd.is_efficient_zero(each)
+        }
         carried = call.values | dict(zip(ctx.saved_names, saved))
         objects = call.objects | dict(zip(call.saved_paths, saved[len(ctx.saved_names) :]))
         del saved
@@ -67,7 +73,6 @@ class CompiledStep(torch.autograd.Function):
         for at, gradient in enumerate(gradients):
             carried[presence_name(at)] = gradient is not None
             carried[tangent_name(at)] = _as_traced(gradient, call.specs[at], *ctx.types[at])
-        taken.update(_storage(carried[tangent_name(at)]) for at in range(len(gradients)))
         found = call.run(objects, carried)
         return None, *(
             _unshared(each, taken) if each is not None and any(gradients[at] is not None for at in sources) else None
@@ -78,7 +83,8 @@ class CompiledStep(torch.autograd.Function):
 def _unshared(gradient: torch.Tensor, taken: set[int]) -> torch.Tensor:
     """Autograd would keep it as a `.grad`, and add to it in place."""
     if (storage := _storage(gradient)) in taken:
-        return gradient.clone()
+        copy = torch_tensors.local_of(gradient).clone()  # a DTensor's own `clone` may reduce it
+        return torch_tensors.wrap(copy, torch_tensors.spec_of(gradient)) if isinstance(gradient, DTensor) else copy
     taken.add(storage)
     return gradient
 
