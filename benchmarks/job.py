@@ -53,7 +53,7 @@ def with_torch_precompile(model: torch.nn.Module, text: torch.Tensor) -> Callabl
 
 def prepared(way: str, model: Any, text: torch.Tensor) -> Callable[..., torch.Tensor]:
     if way == "onerank":
-        return onerank.compile(decoder.train_step)
+        return onerank.compile(decoder.train_step, fullgraph=True)
     if way == "precompile":
         return with_torch_precompile(model, text)
     for module in {"eager": [], "model": [model], "blocks": model.layers}[way]:

@@ -55,7 +55,9 @@ def prepared(way: str, rows: int = 4, vocabulary: int = 16384) -> Callable[[], A
         fully_shard(module, mesh=mesh)
     fully_shard(model, mesh=mesh)
     optimizer, text = torch.optim.AdamW(model.parameters(), fused=True), torch.randint(vocabulary, (rows, 513))
-    return functools.partial(onerank.compile(train_step) if way == "onerank" else train_step, model, optimizer, text)
+    return functools.partial(
+        onerank.compile(train_step, fullgraph=True) if way == "onerank" else train_step, model, optimizer, text
+    )
 
 
 def allocated_mb(step: Callable[[], Any]) -> float:

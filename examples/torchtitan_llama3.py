@@ -80,7 +80,7 @@ def main() -> None:
     options = parser.parse_args()
 
     trainer = configure(options).build()
-    engine, compile = trainer.engine, onerank.compile(backend=options.backend)
+    engine, compile = trainer.engine, onerank.compile(backend=options.backend, fullgraph=True)
     if options.compile == "blocks":
         for block in engine.model_parts[0].layers.values():
             # Under one name, where torchtitan gives each block's checkpoint its own, they share a program.

@@ -85,7 +85,9 @@ def run(job, heading, compile):
 
 def check(job, heading):
     def compile(target):
-        compiled.append(onerank.compile(target, backend="eager", cache_dir=Path(sys.argv[1], job.__name__)))
+        compiled.append(
+            onerank.compile(target, backend="eager", cache_dir=Path(sys.argv[1], job.__name__), fullgraph=True)
+        )
         return compiled[-1]
 
     compiled = []

@@ -52,7 +52,9 @@ def test_a_gpu_draws_what_the_cpu_draws(backend):
     results = []
     for device in ("cpu", "cuda"):
         torch.manual_seed(1)
-        results.append(onerank.compile(torch.rand_like, backend=backend)(torch.ones(99, device=device)).cpu())
+        results.append(
+            onerank.compile(torch.rand_like, backend=backend, fullgraph=True)(torch.ones(99, device=device)).cpu()
+        )
     assert_same(*results, 0)
 
 

@@ -151,7 +151,7 @@ def test_an_all_to_all_sized_by_the_routing(backend):
         y = functional.all_to_all_single(F.silu(tokens @ weight) * 2, outgoing, incoming, world)[order.argsort()]
         return y.detach(), torch.autograd.grad(y.square().sum(), x)[0]
 
-    compiled, weights = onerank.compile(step, backend=backend), torch.randn(4, 5, 5)
+    compiled, weights = onerank.compile(step, backend=backend, fullgraph=True), torch.randn(4, 5, 5)
     x = (torch.randn(6, 5) + dist.get_rank()).requires_grad_()
     lone = torch.tensor([1 if dist.get_rank() == 0 else 3, 3, 3, 3, 3, 3])  # one token for rank 1, none for 0 and 2
     for choice in (torch.arange(6) % 4, lone):

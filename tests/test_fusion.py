@@ -122,7 +122,7 @@ def compare(cases, values, dtype, tolerance, monkeypatch):
 
     monkeypatch.setattr(regions, "is_fusible", noting)
     a, b = (each.contiguous() for each in torch.meshgrid(*[torch.tensor(values).to(dtype)] * 2, indexing="ij"))
-    got, wrong = onerank.compile(step)(a, b), []
+    got, wrong = onerank.compile(step, fullgraph=True)(a, b), []
     with torch.backends.mkldnn.flags(enabled=False):  # oneDNN's GELU of infinity is NaN, and PyTorch's own is not
         wanted = step(a, b)
     for name in cases:
@@ -256,7 +256,7 @@ def test_writes_keep_their_order():
 
 
 def test_a_bad_label_is_rejected():
-    step = onerank.compile(lambda labels: F.one_hot(labels, 3) * 2, backend="eager")
+    step = onerank.compile(lambda labels: F.one_hot(labels, 3) * 2, backend="eager", fullgraph=True)
     assert step(torch.tensor([2])).tolist() == [[0, 0, 2]]
     with pytest.raises(RuntimeError, match="Class values"):
         step(torch.tensor([3]))

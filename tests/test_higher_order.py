@@ -59,7 +59,7 @@ def test_attention_makes_no_dense_scores_and_serves_other_lengths():
     def step(x):
         return flex_attention(x, x, x, lambda score, b, h, q, k: torch.where(q >= k, score, -torch.inf))
 
-    compiled = onerank.compile(step, dynamic=True)
+    compiled = onerank.compile(step, dynamic=True, fullgraph=True)
     for length in (300, 1024):
         x = torch.randn(1, 2, length, 16)
         assert_same(compiled(x), torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True), 1e-4)
@@ -71,7 +71,7 @@ def test_attention_makes_no_dense_scores_and_serves_other_lengths():
 
 def test_attention_runs_on_any_number_of_threads(request):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
-    step, (query, key, value) = onerank.compile(flex_attention), torch.randn(3, 4, 8, 256, 16)
+    step, (query, key, value) = onerank.compile(flex_attention, fullgraph=True), torch.randn(3, 4, 8, 256, 16)
     for threads in (1, 32):
         torch.set_num_threads(threads)
         assert_same(step(query, key, value), torch.nn.functional.scaled_dot_product_attention(query, key, value), 1e-4)
@@ -110,7 +110,7 @@ def test_a_cond_in_each_layer_is_one_program_with_gradients(backend):
     def in_python(pred, true_fn, false_fn, operands):
         return (true_fn if pred else false_fn)(*operands)
 
-    layers, compiled = [mlp(4, 4) for _ in range(3)], onerank.compile(step, backend=backend)
+    layers, compiled = [mlp(4, 4) for _ in range(3)], onerank.compile(step, backend=backend, fullgraph=True)
     for _ in range(6):
         x, found = torch.randn(2, 4, requires_grad=True), []
         for each, cond in ((compiled, torch.cond), (step, in_python)):
@@ -140,7 +140,7 @@ def test_a_loop_of_any_length_is_one_program_with_gradients(backend):
             carried = body(*carried)
         return carried
 
-    compiled, weight = onerank.compile(run, backend=backend), torch.rand(3, requires_grad=True)
+    compiled, weight = onerank.compile(run, backend=backend, fullgraph=True), torch.rand(3, requires_grad=True)
     for turns in (0, 3, 300):
         x, found = torch.randn(3, requires_grad=True), []
         for each, loop in ((compiled, while_loop), (run, in_python)):

@@ -146,7 +146,7 @@ def test_recomputing_saves_memory_and_the_estimate_is_near(cache):
         nn.ModuleList(nn.ModuleList([nn.Linear(32, 256), nn.Linear(256, 32)]) for _ in range(6)),
         torch.ones(512, 32),
     )
-    (compiled := onerank.compile(step))(model, x)
+    (compiled := onerank.compile(step, fullgraph=True))(model, x)
     (path,) = cache.iterdir()
     measured = peak_bytes(compiled, model, x)
     assert measured < 0.75 * peak_bytes(step, model, x)

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 dist.init_process_group("gloo")
 size = dist.get_world_size()
-compile = onerank.compile(backend=os.environ.get("BACKEND", "eager"))
+compile = onerank.compile(backend=os.environ.get("BACKEND", "eager"), fullgraph="in_parts" not in sys.argv)
 """
 TRAINING = """
 mesh = init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=("dp", "tp"))

@@ -40,7 +40,7 @@ KNOWN_ANSWERS = [
 @both_backends
 def test_known_answers(backend):
     words = onerank.compile(
-        lambda index, key: torch.ops.onerank.random_words(index + 0, key[0], key[1]), backend=backend
+        lambda index, key: torch.ops.onerank.random_words(index + 0, key[0], key[1]), backend=backend, fullgraph=True
     )
     for counter, key, answer in KNOWN_ANSWERS:
         index = torch.tensor([counter[0] | counter[1] << 32] * 37, dtype=torch.uint64).view(torch.int64)
@@ -71,7 +71,7 @@ def draws(x):
 
 def drawn(fn, *args, backend="eager"):
     torch.manual_seed(7)
-    return onerank.compile(fn, backend=backend)(*args)
+    return onerank.compile(fn, backend=backend, fullgraph=True)(*args)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])

@@ -105,7 +105,7 @@ def verdict(step: Callable[..., Any], arguments: Any, backend: str) -> tuple[str
     is_random = not torch.equal(state, torch.get_rng_state())
     try:
         with tempfile.TemporaryDirectory() as cache:
-            got = onerank.compile(step, backend=backend, cache_dir=cache)(*copied(arguments))
+            got = onerank.compile(step, backend=backend, cache_dir=cache, fullgraph=True)(*copied(arguments))
     except Exception as error:
         return "refused" if isinstance(error, onerank.Error) else "wrong", f"{type(error).__name__}: {error}"
     try:

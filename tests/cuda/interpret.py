@@ -35,7 +35,7 @@ def results(device, backend):
     torch.manual_seed(0)
     arguments = [torch.randn(shape).to(device) for shape in ((70, 50), (70, 50), (50,))]
     torch.manual_seed(1)
-    return [each.cpu() for each in (*onerank.compile(fn, backend=backend)(*arguments), *arguments)]
+    return [each.cpu() for each in (*onerank.compile(fn, backend=backend, fullgraph=True)(*arguments), *arguments)]
 
 
 def attend(query, memory, values, slopes, document, mask):
@@ -62,7 +62,7 @@ def attention_results(device):
     slopes, document = (torch.rand(2) / 8).to(device), torch.arange(160) // 70
     mask = create_block_mask(mask_mod(document), None, None, 160, 160, "cpu").to(device)
     mask.mask_mod = mask_mod(document.to(device))
-    output = (onerank.compile(attend) if device == "cuda" else attend)(*inputs, slopes, document, mask)
+    output = (onerank.compile(attend, fullgraph=True) if device == "cuda" else attend)(*inputs, slopes, document, mask)
     return [each.detach().cpu() for each in (output, *torch.autograd.grad(output, inputs, gradient))]
 
 

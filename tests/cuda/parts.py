@@ -54,7 +54,7 @@ def trained(model, step, **options):
 
 
 def compare_training(shard, backend="inductor", **options):
-    wanted, step = trained(small_model(), train_step), onerank.compile(train_step, backend=backend)
+    wanted, step = trained(small_model(), train_step), onerank.compile(train_step, backend=backend, fullgraph=True)
     compare(trained(shard(small_model()), step, **options), wanted)
     return step
 
@@ -81,7 +81,7 @@ def nccl():
         return exchanged
 
     x = torch.randn(4096, device="cuda")
-    compare(onerank.compile(collectives)(x), collectives(x))
+    compare(onerank.compile(collectives, fullgraph=True)(x), collectives(x))
     compare_training(lambda model: in_blocks(model, init_device_mesh("cuda", (1,))))
 
 
@@ -108,7 +108,7 @@ def dropout():
 
     def drawn(fn, x, backend="inductor"):
         torch.manual_seed(1)
-        return onerank.compile(fn, backend=backend)(x)
+        return onerank.compile(fn, backend=backend, fullgraph=True)(x)
 
     def attention(x):
         return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
@@ -134,7 +134,9 @@ def grouped_matmul():
     b = torch.randn(4, 32, 16, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     for a in (b.new_empty(64, 32).normal_(), b.new_empty(32, 64).normal_().T):
         arguments = a.requires_grad_(), b, torch.tensor(edges[1:], dtype=torch.int32).cuda()
-        step = onerank.compile(with_gradients(lambda a, b, ends: torch._grouped_mm(a, b, ends)), backend="eager")
+        step = onerank.compile(
+            with_gradients(lambda a, b, ends: torch._grouped_mm(a, b, ends)), backend="eager", fullgraph=True
+        )
         compare(step(*arguments), with_gradients(in_a_loop)(*arguments), 5e-2)
 
 
@@ -150,7 +152,7 @@ def flex():
         return F.scaled_dot_product_attention(query, key, key, bias, enable_gqa=True)
 
     query, key = (torch.randn(1, heads, 256, 64, device="cuda", requires_grad=True) for heads in (4, 2))
-    compiled, slopes = onerank.compile(fused), torch.rand(4, device="cuda") / 8
+    compiled, slopes = onerank.compile(fused, fullgraph=True), torch.rand(4, device="cuda") / 8
     for length in (50, 200):
         outputs = [each(query, key, slopes, torch.arange(256, device="cuda") // length) for each in (compiled, dense)]
         compare(*((each, torch.autograd.grad(each.sin().sum(), (query, key))) for each in outputs), 1e-2)
@@ -177,7 +179,7 @@ def kernels_and_streams():
         torch.cuda.current_stream().synchronize()
         return copy + 1
 
-    compiled, whole = onerank.compile(step), torch.randn(2**22 + 1, device="cuda")
+    compiled, whole = onerank.compile(step, fullgraph=True), torch.randn(2**22 + 1, device="cuda")
     for x in (whole[:-1], whole[1:]):  # aligned, then not
         compare(compiled(x), step(x))
 
@@ -208,7 +210,7 @@ def timing_eager():
 
 
 def timing_onerank():
-    timing(lambda model: onerank.compile(train_step))
+    timing(lambda model: onerank.compile(train_step, fullgraph=True))
 
 
 def timing_torch_compile():

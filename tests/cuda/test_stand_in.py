@@ -55,7 +55,7 @@ def counted(call, *args):
 
 
 def assert_counts_as_eager(name, step, *args, backend="eager"):
-    assert counted(onerank.compile(step, backend=backend), *args)[name] == counted(step, *args)[name]
+    assert counted(onerank.compile(step, backend=backend, fullgraph=True), *args)[name] == counted(step, *args)[name]
 
 
 @contextlib.contextmanager
@@ -128,7 +128,7 @@ def test_fused_work_keeps_its_place_around_a_users_kernel(cache):
         scale[(1,)](x, y, 8, 2.0, tl.float32, 8)
         return y.cos() * 2
 
-    assert counted(onerank.compile(step), ones(8))["triton"] == 3
+    assert counted(onerank.compile(step, fullgraph=True), ones(8))["triton"] == 3
     code = artifact_in(cache).members["program.py"].decode().partition("def step")[2]
     assert re.findall("region|launch_triton", code) == ["region", "launch_triton", "region"]
 
@@ -210,7 +210,9 @@ def test_work_meant_for_another_stream_is_ordered_against_it():
 
 
 def test_pinned_memory_is_kept(cache):
-    step = onerank.compile(lambda x: (x.pin_memory().cuda(non_blocking=True), torch.zeros(3, pin_memory=True) + 1))
+    step = onerank.compile(
+        lambda x: (x.pin_memory().cuda(non_blocking=True), torch.zeros(3, pin_memory=True) + 1), fullgraph=True
+    )
     assert counted(step, torch.ones(3))["syncs"] == 0
     assert re.search(r"aten.pin_memory.*pin_memory=True", artifact_in(cache).members["program.py"].decode(), re.DOTALL)
 
@@ -247,7 +249,7 @@ def test_a_program_that_names_a_device_does_not_serve_another(move):
 @both_backends
 def test_one_program_serves_every_device(backend):
     for index in (1, 3):
-        step = onerank.compile(lambda x, where: x.sin() + torch.ones(4).to(where), backend=backend)
+        step = onerank.compile(lambda x, where: x.sin() + torch.ones(4).to(where), backend=backend, fullgraph=True)
         with torch.cuda.device(index):
             assert step(ones(4), f"cuda:{index}").device.index == index
     assert (step.stats.compiled, step.stats.loaded) == (0, 1)
@@ -310,7 +312,9 @@ def test_fsdp_moves_a_batch_that_is_still_on_the_host():
 @both_backends
 def test_dropout_does_not_wait_for_the_device(backend):
     sharded = torch.distributed.tensor.ones(64, device_mesh=init_device_mesh("cuda", (4,)))
-    step = onerank.compile(lambda *tensors: [F.dropout(F.dropout(each)) for each in tensors], backend=backend)
+    step = onerank.compile(
+        lambda *tensors: [F.dropout(F.dropout(each)) for each in tensors], backend=backend, fullgraph=True
+    )
     assert counted(step, ones(64), sharded)["syncs"] == 0
 
 
@@ -337,13 +341,13 @@ def test_a_training_step_launches_no_more_than_eager(options):
 
     model = nn.Sequential(*(mlp() for _ in range(8))).cuda()
     arguments = model, torch.optim.AdamW(model.parameters(), **options), ones(4, 8)
-    ours, eager = (counted(each, *arguments) for each in (onerank.compile(step), step))
+    ours, eager = (counted(each, *arguments) for each in (onerank.compile(step, fullgraph=True), step))
     assert ours["launches"] + ours["triton"] <= eager["launches"] and ours["syncs"] == 0
 
 
 def test_kernels_load_vectors_and_a_misaligned_call_runs_unfused(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    step, whole = onerank.compile(lambda a: F.silu(a) * 3), ones(2**22 + 8, dtype=torch.bfloat16)
+    step, whole = onerank.compile(lambda a: F.silu(a) * 3, fullgraph=True), ones(2**22 + 8, dtype=torch.bfloat16)
     assert [counted(step, whole[start : start + 2**22])["triton"] for start in (0, 1, 8)] == [1, 0, 1]
     assert re.search(r"ld\.global\S*\.v[24]", "".join(path.read_text() for path in tmp_path.rglob("*.ptx")))
 
