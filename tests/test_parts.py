@@ -301,6 +301,25 @@ def test_all_ranks_leave_later_on():
     assert run_both(training(loss_of, make=lambda: wrapped("fsdp"), data=own_data))[0].stats.in_parts == 2
 
 
+@on_ranks(4)
+def test_a_parameter_that_is_used_only_without_sync_is_averaged():
+    class Either(nn.ModuleList):
+        def forward(self, x, which):
+            return self[which](x)
+
+    def scenario(compile):
+        def step(x, syncs):
+            with contextlib.nullcontext() if syncs else model.no_sync():
+                model(x * (random.random() if syncs else 1), int(syncs)).sum().backward()
+
+        model, step = DistributedDataParallel(Either([mlp(), mlp()]), find_unused_parameters=True), compile(step)
+        for syncs in (False, True):
+            step(own_data(4, 8), syncs)
+        return gradients(model)
+
+    run_both(scenario)
+
+
 def leave_alone_later_on():
     def fn(x, is_drawn):
         dist.all_reduce(x := x * (random.random() if is_drawn else 1))

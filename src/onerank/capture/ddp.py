@@ -40,9 +40,10 @@ class _Join(torch.autograd.Function):
 
 
 class Replicas:
-    def __init__(self, fakes: Fakes, collective: Collectives, is_leaving: Callable[[], bool]) -> None:
+    def __init__(self, fakes: Fakes, collective: Collectives, is_leaving: Callable[[], bool], fullgraph: bool) -> None:
         """`is_leaving` says whether the backward pass is that of the step's caller."""
         self._fakes, self._recorder, self._collective, self._is_leaving = fakes, fakes.recorder, collective, is_leaving
+        self._fullgraph = fullgraph
         self._reducers: dict[int, _Reducer] = {}
 
     def install(self, overrides: Overrides) -> None:
@@ -51,6 +52,11 @@ class Replicas:
     def finish(self) -> None:
         for reducer in self._reducers.values():
             reducer.check_is_finished()
+            if reducer.searches and reducer.is_accumulating and not self._fullgraph:
+                raise self._recorder.refuse(
+                    "with `find_unused_parameters`, a later pass that syncs in eager or in parts would not know which "
+                    "parameters this one has used under `no_sync`. Sync within the step, or pass `fullgraph=True`."
+                )
             if self._is_leaving() and reducer.expects_gradients:
                 raise self._recorder.refuse(
                     "DistributedDataParallel is inside the step, and `backward()` outside. Move `backward()` in, or "
@@ -64,6 +70,7 @@ class Replicas:
         reducer = self._reducers[key]
         if torch.is_grad_enabled():
             reducer.check_is_finished()
+            reducer.is_accumulating = not wrapper.require_backward_grad_sync
         if wrapper.require_forward_param_sync and ddp.broadcasts_buffers(wrapper):
             self._broadcast_buffers(wrapper)
         if wrapper.device_type != "cpu" and wrapper.device_ids:
@@ -111,6 +118,7 @@ class _Reducer:
         self._parameters = {name: each for name, each in parameters.items() if each is not None}
         self._is_static = wrapper.static_graph
         self.searches = wrapper.find_unused_parameters and not self._is_static
+        self.is_accumulating = False  # its last forward pass was without sync
         self._accumulators: dict[str, autograd.Accumulator] = {}
         self._round: _Round | None = None
 

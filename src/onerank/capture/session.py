@@ -64,7 +64,7 @@ class Request:
     answers: tuple[int, ...] = ()  # to its branches on data so far
     unread: Collection[str] = ()  # containers that have changed between calls, and may not matter
     derivatives: tuple[Derivative, ...] = ()  # to give in the place of its result
-    fullgraph: bool = True  # otherwise a real run can tell whose fault an error is
+    fullgraph: bool = True  # otherwise a refusal or an error is cheap, since the call can run in parts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +127,7 @@ class Session:
         self._collectives = Collectives(recorder, self._ranks)
         self._rules = Redistributor(self._symbols, self._collectives)
         self._sharded = ShardedModules(fakes, self._rules, self._collectives, lambda: self._is_leaving)
-        self._replicas = Replicas(fakes, self._collectives, lambda: self._is_leaving)
+        self._replicas = Replicas(fakes, self._collectives, lambda: self._is_leaving, request.fullgraph)
         self._streams, self._memory = Streams(recorder), DirectAccess(recorder, fakes)
         self._branches = Branches(recorder, request.answers, attempt.branches_within_ops)
         self._texts = Texts(recorder, attempt.concrete, self._retry_with_plain)
