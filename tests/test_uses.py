@@ -262,3 +262,23 @@ def test_the_depths_of_stacks_are_those_that_the_compiler_found():
         for body in bodies:
             depths = Bytecode(body).depths.values()
             assert min(depths) == 0 and max(depths) <= body.co_stacksize, body.co_qualname
+
+
+@pytest.mark.parametrize("read", [getattr, lambda owner, name: vars(owner)[name]])
+def test_an_attribute_whose_name_is_built_is_guarded(read):
+    def scenario(compile):
+        owner = type("Settings", (), {"scale_1": 1.0})
+        step, seen = compile(lambda x: x * read(owner, "scale_" + str(x.ndim))), []
+        for _ in range(3):
+            seen.append(step(torch.ones(2)))
+            owner.scale_1 += 1
+        return seen
+
+    assert_matches_eager(scenario, programs=2)
+
+
+def test_an_attribute_of_a_logger_is_not_set_only_once():
+    logger = logging.getLogger("counting")
+    with pytest.raises(onerank.Error, match="attribute of a logger"):
+        replayed(lambda: setattr(logger, "calls", 1))()
+    assert not hasattr(logger, "calls")

@@ -17,7 +17,7 @@ from onerank._torch.overrides import Overrides
 from onerank.capture.collectives import Collectives
 from onerank.capture.fakes import Fakes
 from onerank.capture.fsdp_gradients import Passes, Span, place_of
-from onerank.capture.output import Deferred, invocation
+from onerank.capture.output import Deferred, Invocation
 from onerank.graph.ir import Value, leaves
 from onerank.spmd.redistribute import Redistributor
 
@@ -240,7 +240,7 @@ class ShardedModules:
             self._unshard,
             lambda unit: self._block(unit).reshard(),
             before_switch,
-            lambda *call: log.append(invocation(*call)),
+            lambda *call: log.append(Invocation(*call)),
         )
 
     def end_partial_runs(self) -> None:

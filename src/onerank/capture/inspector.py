@@ -8,8 +8,9 @@ import functools
 import gc
 import itertools
 import logging
+import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -53,6 +54,7 @@ class Inspector:
             id(getattr(builtins, name)): each for name, each in numbers.builtins_for(fakes.recorder.symbols).items()
         }
         self.passing_ids: set[int] = set()  # that the step has taken, of objects that no other call will have
+        self.on_names: Callable[[Iterable[str]], None] = lambda _: None  # of attributes that it is about to read
         self._stop: BaseException | None = None
         self._is_due = self._is_collecting = False
 
@@ -114,6 +116,8 @@ class Inspector:
     def _before_setting(self, owner: Any, name: Any, *value: Any) -> None:
         if issubclass(type(owner), torch.Tensor) and type(name) is str:
             torch_tensors.note_attribute(owner, name)
+        elif issubclass(type(owner), logging.Logger) and self._fakes.path_of(owner):
+            raise self._recorder.refuse("the step sets an attribute of a logger. Keep it on an object of your own.")
         elif _is_librarys(owner) and (numbers.has_stand_in(callees.contents(value)) or self._texts.within(value)):
             raise self._recorder.refuse("the step stores a traced value in a library's own state. Return it instead.")
 
@@ -129,6 +133,8 @@ class Inspector:
             self._number_uses.reject(found)
         self._text_uses.check_call(call, function)
         self._number_uses.check_call(call, function)
+        if names := _names_read_by(function, call.args):
+            self.on_names(names)
         if function is setattr and call.args[1:]:
             self._before_setting(*call.args)
         elif function is id:
@@ -158,6 +164,15 @@ class Inspector:
                     self._number_uses.reject([value])
             except BaseException as error:
                 self._halt(error)
+
+
+def _names_read_by(function: Any, args: list[Any]) -> list[str]:
+    """Those of attributes, where they may have been built as the step ran."""
+    if function is vars and args and issubclass(type(args[0]), type | types.ModuleType):
+        return list(vars(args[0]))
+    if any(function is each for each in (getattr, hasattr, operator.attrgetter, operator.methodcaller)):
+        return [name for each in args if type(each) is str for name in each.split(".")]
+    return []
 
 
 def _is_librarys(owner: Any) -> bool:

@@ -25,8 +25,6 @@ from onerank.signature import code
 from onerank.signature.memoised import is_memoised
 from onerank.signature.reach import Reach
 
-invocation = Invocation
-
 _FILE_WRITES = ("write", "writelines", "flush")
 _FILE_FACTS = ("encoding", "errors", "isatty", "mode", "readable", "writable")
 _HELPERS = (sys.stdlib_module_names | {"numpy"}) - {"warnings", "_py_warnings"}

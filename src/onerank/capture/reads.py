@@ -12,7 +12,7 @@ import re
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from sys import settrace  # the stock one
 from typing import Any
 
@@ -67,6 +67,7 @@ class Reads:
         self._debugger: Any = None
         self.caches = Caches(fakes, self.read_now, self._not_following)
         fakes.on_noted, fakes.on_memoised_call = self._note, self.caches.call
+        inspector.on_names = self._mention
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -178,6 +179,11 @@ class Reads:
             if not code.is_library(name):
                 self.read(sources.Import(name))
         self._read_mentioned()
+
+    def _mention(self, names: Iterable[str]) -> None:
+        if not self._names.issuperset(names):
+            self._names.update(names)
+            self._read_mentioned()
 
     def _read_mentioned(self) -> None:
         """Reads of a class or a Python module cannot be intercepted, so take every name that the code mentions."""

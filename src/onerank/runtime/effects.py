@@ -11,7 +11,7 @@ import torch
 from onerank._torch import modules
 from onerank._torch import tensors as torch_tensors
 from onerank.program import results
-from onerank.runtime.results import ResultBuilder, _shown_as
+from onerank.runtime.results import ResultBuilder, shown_as
 from onerank.signature import holders
 
 
@@ -93,7 +93,7 @@ def _log(
 
 def _with_grad_fn(tensor: torch.Tensor, name: str) -> torch.Tensor:
     with torch.enable_grad():
-        return _shown_as(name).apply(tensor, [tensor.detach()], "")
+        return shown_as(name).apply(tensor, [tensor.detach()], "")
 
 
 def _replaced(value: Any, replacements: dict[int, Any]) -> Any:

@@ -383,12 +383,7 @@ class Resolver:
     def _may_use(self, call: Call, program: Program) -> bool:
         """For a peer's program. Numbers that it pinned otherwise will be inputs of the next."""
         self._memory.changing.update((fit := fit_of(call, program)).changed_numbers)
-        return (
-            bool(fit)
-            and self._suits(program)
-            and program.key == call.key
-            and not toolchain.mismatches(program.toolchain)
-        )
+        return bool(fit) and self._suits(program) and not toolchain.mismatches(program.toolchain)
 
     @process.without_collections()
     def _from_cache(self, call: Call, cache: Cache, problems: list[ArtifactError], revision: int) -> Artifact | None:

@@ -34,7 +34,7 @@ class _NoBackward(torch.autograd.Function):
 
 
 @functools.cache
-def _shown_as(grad_fn: str) -> Any:
+def shown_as(grad_fn: str) -> Any:
     """A function whose node has this name, for a tensor's text."""
     function = type(grad_fn, (_NoBackward,), {})
     autograd.node_class_of(function).__name__ = grad_fn
@@ -102,7 +102,7 @@ class ResultBuilder:
             case results.Formatted(value, conversion, spec, grad_fn):
                 shown = self.build(value)
                 with torch.enable_grad():
-                    shown = _shown_as(grad_fn).apply(shown, [shown.detach()], "") if grad_fn else shown
+                    shown = shown_as(grad_fn).apply(shown, [shown.detach()], "") if grad_fn else shown
                 return repr(shown) if conversion == "r" else spec % shown if conversion else format(shown, spec)
             case results.Logger(name):
                 return logging.getLogger(name)

@@ -133,14 +133,9 @@ def process_start() -> float:
     return time.time() - age - 1
 
 
-def global_names(code: types.CodeType) -> dict[str, bool]:
-    """The globals that the code names, and whether all that it does with each is to call it."""
-    names: dict[str, bool] = {}
-    for each in dis.get_instructions(code):
-        if each.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME"):
-            is_called = each.opname == "LOAD_GLOBAL" and bool((each.arg or 0) & 1)
-            names[each.argval] = names.get(each.argval, True) and is_called
-    return names
+def global_names(code: types.CodeType) -> list[str]:
+    kinds = "LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME"
+    return list(dict.fromkeys(each.argval for each in dis.get_instructions(code) if each.opname in kinds))
 
 
 def stored_names(code: types.CodeType) -> set[str]:
@@ -215,11 +210,6 @@ def definition_line(fn: Callable[..., Any]) -> str:
 
 def user_line_of(error: BaseException) -> str:
     return _line(reversed(list(traceback.walk_tb(error.__traceback__))), quote=True)
-
-
-def line_that_names(code: types.CodeType, name: str) -> str:
-    lines = (each.positions.lineno for each in dis.get_instructions(code) if each.argval == name and each.positions)
-    return f"{os.path.basename(code.co_filename)}:{next(filter(None, lines), code.co_firstlineno)}"
 
 
 def was_raised_on_purpose(error: BaseException) -> bool:
