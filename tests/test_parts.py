@@ -177,6 +177,17 @@ def test_a_checkpoint_recomputes_the_same_mask_after_the_call_has_ended(is_reent
     assert step.stats.compiled == (not is_reentrant)
 
 
+def test_a_part_that_returns_a_view_of_its_argument_may_be_written_to():
+    class Flat(nn.Module):
+        def forward(self, x):
+            return x.view(-1)
+
+    def loss_of(model, x, state):
+        return model[1](model[0](x * random.random())).relu_().sum()
+
+    run_both(training(loss_of, calls=2, make=lambda: nn.ModuleList([mlp(), Flat()])))
+
+
 def test_packed_sequences():
     def scenario(compile):
         lstm, head = nn.LSTM(8, 8), mlp()

@@ -62,6 +62,12 @@ class Backward:
         self._values: list[Value] = []
         self._ancestors: tuple[tuple[int, ...], ...] = ()
 
+    def viewed_argument(self, walk: Signature) -> str | None:
+        """One of which a result is a view. Autograd would not let the caller write to that result."""
+        values = (self._recorder.value(torch_tensors.local_of(each)) for each in self._tensors)
+        bases = {each.base for at, each in enumerate(values) if at not in self.rewritten.values()}
+        return next((path for path in walk.arguments.leaves if self._recorder.inputs.get(path) in bases), None)
+
     def _reaching(self, node: Any) -> set[int]:
         return {at for at, nodes in enumerate(self._behind) if node in nodes}
 

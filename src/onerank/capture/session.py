@@ -294,6 +294,8 @@ class Session:
             if raises or self._attempt.no_backward:
                 return main, None, None
             backward = self._backward_of(main, describer, inputs)
+            if not self._request.fullgraph and (path := backward.viewed_argument(self._signature)):
+                raise Refusal(f"it returns a view of `{path}`, which its caller could not write to. Return a clone.")
             return (main, self._trace_backward(main, backward), backward) if backward.outputs else (main, None, None)
 
     def _backward_of(self, main: _Part, describer: ResultDescriber, inputs: dict[str, FakeInput]) -> Backward:
