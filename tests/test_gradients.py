@@ -276,3 +276,83 @@ def test_copying_an_unreduced_gradient_does_not_reduce_it():
         return first.grad.full_tensor(), second.grad.full_tensor(), first.grad
 
     assert_matches_eager(scenario)
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.heads = mlp(), nn.ModuleList([mlp(), mlp()])
+
+    def forward(self, x, extra):
+        hidden = self.trunk(x)
+        return self.heads[0](hidden), self.heads[1](hidden + extra)
+
+
+def test_nothing_runs_behind_a_result_that_gets_no_gradient():
+    def scenario(compile):
+        model, before, calls = compile(Heads()), mlp(), []
+        for name, each in model.named_parameters():
+            each.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+            each.register_post_accumulate_grad_hook(lambda _, name=name: calls.append(name))
+        extra = checkpoint(before, torch.randn(4, 8, requires_grad=True), use_reentrant=True)
+        model(torch.randn(4, 8), extra)[0].sum().backward()
+        return sorted(calls), gradients(model), gradients(before)
+
+    assert_matches_eager(scenario)
+
+
+@pytest.mark.parametrize("hook", [torch.nan_to_num, lambda gradient: gradient * 1e-9])
+def test_a_hook_replaces_the_gradient_that_comes_by_a_later_result(hook):
+    def scenario(compile):
+        model = mlp()
+        logits, loss = compile(lambda x: (z := model(x), 1e9 * (z[0].sum() + (0 * z[1]).sqrt().sum() * scale)))(x)
+        logits.register_hook(hook)
+        loss.backward()
+        return [each.nan_to_num(7) / 1e9**scale for each in gradients(model)]
+
+    x, scale = torch.randn(2, 8), int(hook is torch.nan_to_num)
+    assert_matches_eager(scenario, programs=2)
+
+
+def test_batched_gradients():
+    def scenario(compile):
+        return torch.autograd.functional.jacobian(compile(Heads()), (torch.randn(8), torch.randn(8)), vectorize=True)
+
+    assert_matches_eager(scenario)
+
+
+class Scaled(torch.autograd.Function):
+    scale = 1.0
+
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * Scaled.scale, None
+
+
+def separate_passes(compile):
+    first, second = mlp(), mlp()
+    for each in compile(lambda x: (first(x), second(x)))(torch.randn(4, 8)):
+        each.sum().backward()
+    return gradients(first), gradients(second)
+
+
+def set_after_the_forward_pass(compile):
+    model, Scaled.scale = mlp(), 1.0
+    y = compile(lambda x: Scaled.apply(model(x), 2))(torch.randn(4, 8))
+    Scaled.scale = 3.0
+    y.sum().backward()
+    return gradients(model)
+
+
+@pytest.mark.parametrize("scenario", [separate_passes, set_after_the_forward_pass])
+def test_what_one_backward_program_cannot_serve_runs_in_parts(scenario):
+    results = []
+    for compile in (lambda fn: replayed(fn, fullgraph=False), lambda fn: fn):
+        torch.manual_seed(0)
+        results.append(scenario(compile))
+    assert_same(*results)

@@ -157,23 +157,43 @@ def keeps_graph() -> bool:
     return _native._get_current_graph_task_keep_graph()
 
 
-def edges_asked_for() -> set[tuple[Any, int]]:
+def will_run(node: Any) -> bool:
+    """Within the running backward pass."""
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+
+
+def is_batched(gradient: torch.Tensor) -> bool:
+    """As under `is_grads_batched`."""
+    return torch._C._functorch.is_legacy_batchedtensor(gradient)
+
+
+def for_each_in_batch(function: Callable[[Any], Sequence[Any]], gradients: Sequence[Any]) -> list[Any]:
+    """Call it on each slice of the batched ones, and make batches of its results."""
+    torch._C._vmapmode_increment_nesting()
+    level = torch._C._vmapmode_decrement_nesting()
+    batches = {
+        at: torch._remove_batch_dim(each, level, 0, 0)
+        for at, each in enumerate(gradients)
+        if each is not None and is_batched(each)
+    }
+    slices = (dict(zip(batches, each)) for each in zip(*batches.values()))
+    results = zip(*(function([each.get(at, whole) for at, whole in enumerate(gradients)]) for each in slices))
+    return [None if each[0] is None else torch._add_batch_dim(torch.stack(each), 0, level) for each in results]
+
+
+def nodes_asked_for() -> set[Any]:
     """Those whose gradients the running `autograd.grad` or `backward(inputs=...)` is for, on whichever thread."""
     if torch.autograd._is_checkpoint_valid():
         return set()
     frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
     calls = (each.f_locals.get("args", ()) for each in frames if each.f_code.co_name == "_engine_run_backward")
     asked = (each for args in calls if len(args) > 3 for each in args[3])
-    return {(each.grad_fn if isinstance(each, torch.Tensor) else each.node, each.output_nr) for each in asked}
+    return {each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in asked} - {None}
 
 
 def is_efficient_zero(tensor: torch.Tensor) -> bool:
     """It has no memory."""
     return tensor._is_zerotensor()
-
-
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
 
 
 def version_of(tensor: torch.Tensor) -> int:

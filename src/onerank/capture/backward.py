@@ -1,12 +1,16 @@
 """Gradients that leave a step. Its backward pass is traced right after it, and becomes a second entry point."""
 
 import contextlib
+import dis
 import functools
+import itertools
 import os
+import re
 import types
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NoReturn
 
+import networkx
 import torch
 from torch.autograd.graph import GradientEdge
 from torch.distributed.tensor import DTensor, Replicate
@@ -62,11 +66,24 @@ class Backward:
         self._values: list[Value] = []
         self._ancestors: tuple[tuple[int, ...], ...] = ()
 
-    def viewed_argument(self, walk: Signature) -> str | None:
-        """One of which a result is a view. Autograd would not let the caller write to that result."""
-        values = (self._recorder.value(torch_tensors.local_of(each)) for each in self._tensors)
-        bases = {each.base for at, each in enumerate(values) if at not in self.rewritten.values()}
-        return next((path for path in walk.arguments.leaves if self._recorder.inputs.get(path) in bases), None)
+    def check_boundary(self, walk: Signature, is_part: bool) -> None:
+        """Refuse the results with which a caller could do less than with eager's. `is_part` holds for a module that
+        nobody has asked to have compiled."""
+        results_ = {at: each for at, each in enumerate(self._tensors) if at not in self.rewritten.values()}
+        bases = [self._recorder.value(torch_tensors.local_of(each)).base for each in results_.values()]
+        for path in (each for each in walk.arguments.leaves if self._recorder.inputs.get(each) in bases):
+            raise Refusal(f"it returns a view of `{path}`, which its caller could not write to. Return a clone.")
+        if is_part and len(set(bases)) < len(bases):
+            raise Refusal("two of its results share memory, so its caller could not write to them. Return clones.")
+        joined = networkx.utils.UnionFind(range(len(self._behind)))
+        first: dict[Any, int] = {}
+        for at, nodes in enumerate(self._behind if len(self._behind) > 1 else ()):
+            joined.union(at, *{first.setdefault(node, at) for node in nodes - self._ends})
+        if len(list(joined.to_sets())) > 1:
+            raise Refusal(
+                "its results have separate histories, so each could have a backward pass of its own, and a program has "
+                "one. Compile each apart, or pass `fullgraph=True`."
+            )
 
     def _reaching(self, node: Any) -> set[int]:
         return {at for at, nodes in enumerate(self._behind) if node in nodes}
@@ -156,7 +173,7 @@ class Backward:
         with contextlib.ExitStack() as hooks, torch_tensors.without_autocast():
             for edge in targets.values():  # each passes its own gradient on
                 hooks.enter_context(edge.node.register_prehook(functools.partial(_without, edge.output_nr)))
-            targets = targets or {key: self._edges[key] for key in self._keys()}
+            targets |= {key: self._edges[key] for key in self._keys()}
             found = torch.autograd.grad(
                 outputs, list(targets.values()), given, create_graph=wanted.is_differentiable, allow_unused=True
             )
@@ -211,7 +228,9 @@ class Backward:
         return result
 
 
-def check_effects(forward: Entry, backward: Entry, outputs: int, ran: list[types.CodeType], walk: Signature) -> None:
+def check_effects(
+    forward: Entry, backward: Entry, outputs: int, ran: list[types.CodeType], walk: Signature, fullgraph: bool
+) -> None:
     """Other calls may come between a forward pass and its backward pass, which must not depend on what they change.
 
     `ran` has the user's code that ran in the backward pass alone, such as hooks.
@@ -229,9 +248,23 @@ def check_effects(forward: Entry, backward: Entry, outputs: int, ran: list[types
             refuse("has an effect that depends on which results get a gradient", ran[0])
     updates = (each for each in forward.effects if isinstance(each, results.Update))
     stored = {key.value for each in updates for key, _ in each.items if isinstance(key, results.Constant)}
+    if ran and not fullgraph:  # the caller may change anything, but by convention not a name in capitals
+        tensors = (path for path, info in walk.infos.items() if not info.is_parameter)
+        paths = {*walk.numbers, *walk.plain, *tensors} - walk.arguments.leaves.keys() - walk.sizes
+        stored |= {name for path in paths for name in re.findall(r"(\w+)\W*$", path) if not name.isupper()}
     for code in ran:
-        for name in stored.intersection((*code.co_names, *code.co_consts)) - {None}:
-            refuse(f"reads `{name}`, which the next forward pass changes", code)
+        for name in sorted(stored.intersection(_names_read(code)), key=str):
+            refuse(f"reads `{name}`, which may change after the forward pass", code)
+
+
+def _names_read(code: types.CodeType) -> Iterator[str]:
+    """Of variables, attributes and items, but for what a function's forward pass has left on its context."""
+    context = code.co_varnames[:1] if code.co_name in ("backward", "vjp") else ()
+    for before, each in itertools.pairwise(dis.get_instructions(code)):
+        last = before.argval[-1:] if isinstance(before.argval, tuple) else (before.argval,)
+        is_saved = "LOAD_FAST" in before.opname and last == context
+        if each.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST") or (each.opname == "LOAD_ATTR" and not is_saved):
+            yield from [each.argval] if isinstance(each.argval, str) else ()
 
 
 def _is_foreign_function(node: Any) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn
 
@@ -65,6 +66,7 @@ class Request:
     unread: Collection[str] = ()  # containers that have changed between calls, and may not matter
     derivatives: tuple[Derivative, ...] = ()  # to give in the place of its result
     fullgraph: bool = True  # otherwise a refusal or an error is cheap, since the call can run in parts
+    is_part: bool = False  # of a call that does
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,7 +179,12 @@ class Session:
             self.reads.found[contents] = None
             call = self._fakes.call(self._request.fn, self._request.arguments, contents)
             with ops.plain_eager(), self._symbols.env.faking(), self._recorder:
-                parts = self._parts(call)
+                try:
+                    parts = self._parts(call)
+                except BaseException as error:  # the step's finalizers must run while their effects go nowhere
+                    with contextlib.suppress(Exception):
+                        traceback.clear_frames(error.__traceback__)
+                    raise
             self.reads.finish()
             self._memory.finish()
         with ambient.without_modes():
@@ -262,6 +269,8 @@ class Session:
                 yield
         except (Unanswered, WasRead):
             pass
+        except SystemExit:  # unless a signal's handler raised it, which `interruption` tells
+            self._recorder.refuse("the step exits. Return a flag, and exit outside the step.")
         if path := self.effects.was_read:
             unread = self._attempt.unread - {path} if self._attempt.wrong_guesses < _MOST_WRONG_GUESSES else frozenset()
             self._try_again(unread=unread, wrong_guesses=self._attempt.wrong_guesses + 1)
@@ -273,8 +282,8 @@ class Session:
         with self._running_the_step():
             try:
                 returned = call()
-            except Exception as error:
-                is_the_steps = self._attempt.keeps_errors or was_raised_on_purpose(error)
+            except (Exception, SystemExit) as error:
+                is_the_steps = self._attempt.keeps_errors or was_raised_on_purpose(error) or type(error) is SystemExit
                 if not (self.has_branched and is_the_steps) or isinstance(error, (Error, *symbolic.NEEDS_DATA)):
                     raise
                 returned, raises = error.with_traceback(None), True
@@ -294,8 +303,8 @@ class Session:
             if raises or self._attempt.no_backward:
                 return main, None, None
             backward = self._backward_of(main, describer, inputs)
-            if not self._request.fullgraph and (path := backward.viewed_argument(self._signature)):
-                raise Refusal(f"it returns a view of `{path}`, which its caller could not write to. Return a clone.")
+            if not self._request.fullgraph:
+                backward.check_boundary(self._signature, self._request.is_part)
             return (main, self._trace_backward(main, backward), backward) if backward.outputs else (main, None, None)
 
     def _backward_of(self, main: _Part, describer: ResultDescriber, inputs: dict[str, FakeInput]) -> Backward:
@@ -361,7 +370,7 @@ class Session:
                 raise
             raise TryAgain(dataclasses.replace(self._attempt, no_backward=str(error))) from None
         ran = [each for each in self.reads.users_code if each not in ran_before]
-        check_effects(main.entry, later.entry, len(backward.outputs), ran, self._signature)
+        check_effects(main.entry, later.entry, len(backward.outputs), ran, self._signature, self._request.fullgraph)
         return later
 
     def _gather(self, main: _Part, later: _Part | None, backward: Backward | None) -> Trace:

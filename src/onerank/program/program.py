@@ -117,7 +117,7 @@ class Derivative:
     """Gradients that `backward` does not give. Their program runs the forward pass again, and has no effects."""
 
     outputs: tuple[int, ...]  # that have a gradient
-    ancestors: tuple[int, ...]  # the outputs whose gradients are wanted. With none, the inputs' are.
+    ancestors: tuple[int, ...]  # outputs whose gradients are wanted beside the inputs', and not passed on
     is_differentiable: bool
 
 

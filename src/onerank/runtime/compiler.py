@@ -60,6 +60,7 @@ class Compiler:
                     unread,
                     progress.derivatives,
                     resolver.fullgraph,
+                    resolver.is_part,
                 )
                 traced = trace(request)
             except Stopped as stopped:

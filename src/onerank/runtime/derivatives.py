@@ -93,10 +93,10 @@ class Forward:
     def derive(
         self, gradients: Mapping[int, torch.Tensor | None], specs: Sequence[Any], ancestors: tuple[int, ...] = ()
     ) -> dict[Any, torch.Tensor | None]:
-        """From some outputs' gradients: those of the inputs by path, or else those of `ancestors`."""
+        """From some outputs' gradients: those of the inputs by path, and of `ancestors`, which pass none on."""
         present = {at: each for at, each in gradients.items() if each is not None}
         wanted = Derivative(tuple(present), ancestors, torch.is_grad_enabled())
-        self._check(wanted)
+        self._check()
         resolver = self._firmly(self._resolver)
         later = copy.copy(self)  # for the next derivative, which is of this one's result
         order = len(self._start.derivatives)
@@ -107,7 +107,7 @@ class Forward:
         with ambient.as_in(self._binding.ambient), autograd.without_saved_tensor_hooks():
             return calls.call_with(None, later._run, resolver.for_derivatives)
 
-    def _check(self, wanted: Derivative) -> None:
+    def _check(self) -> None:
         program = self._binding.program
         link, written = program.main.differentiable, self._start.backups.paths
         assert link
@@ -115,7 +115,7 @@ class Forward:
             self._refuse(self._obstacle)
         if link.rewritten or link.leaves or any(f"{path} storage" in program.facts for path in written):
             self._refuse("writes to an input that has a history or an alias, or lets out a new leaf")
-        if program.entries[BACKWARD].effects and not wanted.ancestors:
+        if program.entries[BACKWARD].effects:
             self._refuse("has effects in its backward pass")
         for (path, tensor), version in zip(self._tensors.items(), self._versions):
             if path not in written and autograd.version_of(tensor) != version:

@@ -1,7 +1,8 @@
-"""Joins a program's two entry points by one autograd node, so that gradients pass through it like any other op's."""
+"""Joins a program's two entry points for autograd, so that gradients pass through it like any other op's."""
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,8 @@ from onerank._torch import autograd
 from onerank._torch import tensors as torch_tensors
 from onerank.program.program import BACKWARD, Differentiable, Program, presence_name, tangent_name
 from onerank.program.results import Layout
-from onerank.runtime.ancestors import link_ancestors
 from onerank.runtime.derivatives import Forward
+from onerank.runtime.outputs import Gradients, Nodes
 from onerank.runtime.results import ResultBuilder
 
 # Given the objects by path and what the entry point takes over, runs it and returns its result.
@@ -24,7 +25,7 @@ RunBackward = Callable[[dict[str, Any], dict[str, Any]], Any]
 class _Node:
     """What the node is made from."""
 
-    outputs: list[torch.Tensor]
+    types: list[tuple[torch.Size, torch.dtype, torch.device]]  # of its outputs
     values: dict[str, Any]  # that the forward pass computed for the backward pass
     objects: dict[str, Any]  # that the backward pass needs, by path
     saved_paths: list[str]  # of the tensors among those that must not change meanwhile
@@ -39,45 +40,46 @@ class CompiledStep(torch.autograd.Function):
     """It saves through `save_for_backward`, so version checks, saved-tensor hooks and outer checkpoints work."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Node, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, call: _Node, output: Callable[[], torch.Tensor], *_: torch.Tensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.saved_names = [name for name, each in call.values.items() if isinstance(each, torch.Tensor)]
+        ctx.call, ctx.saved_names = call, [name for name, each in call.values.items() if isinstance(each, torch.Tensor)]
         ctx.save_for_backward(*map(call.values.pop, ctx.saved_names), *map(call.objects.pop, call.saved_paths))
-        ctx.types = [(local.shape, local.dtype, local.device) for local in map(torch_tensors.local_of, call.outputs)]
-        ctx.call = dataclasses.replace(call, outputs=[])
-        # Autograd does not know which of them share memory. It refuses a write to a view that a function returns.
-        uses = collections.Counter(map(_storage, (*inputs, *call.outputs)))
-        return tuple(each.view_as(each) if uses[_storage(each)] > 1 else each for each in call.outputs)
+        return output()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
-        call, saved = ctx.call, ctx.saved_tensors
-        if all(each is None for each in gradients) or not call.sources:
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[Any, ...]:
+        if gradient is None or not ctx.call.sources:
             return (None,) * len(ctx.needs_input_grad)
-        if torch.is_grad_enabled():
-            derived = call.forward.derive(dict(enumerate(gradients)), call.specs)
-            return None, *map(derived.get, call.paths)
-        if call.forward and not autograd.keeps_graph():
-            call.forward.release()
-        # Only tensors that outlive the pass, since a new storage may get a freed one's id.
-        lasting = *gradients, *saved[0 if autograd.keeps_graph() else len(ctx.saved_names) :]
-        taken = {
-            _storage(each)
-            for each in lasting
-            if each is not None and each.layout == torch.strided and not autograd.is_efficient_zero(each)
-        }
-        carried = call.values | dict(zip(ctx.saved_names, saved))
-        objects = call.objects | dict(zip(call.saved_paths, saved[len(ctx.saved_names) :]))
-        del saved
+        return None, None, *_pass_back(ctx, [gradient], is_last=True)
+
+
+def _pass_back(ctx: Any, gradients: Gradients, is_last: bool) -> Gradients:
+    """From the outputs' gradients to the inputs'. Unless it `is_last`, the running pass will bring more of them."""
+    if any(each is not None and autograd.is_batched(each) for each in gradients):
+        return autograd.for_each_in_batch(functools.partial(_pass_back, ctx, is_last=False), gradients)
+    call, saved = ctx.call, ctx.saved_tensors
+    if torch.is_grad_enabled():
+        return list(map(call.forward.derive(dict(enumerate(gradients)), call.specs).get, call.paths))
+    frees = is_last and not autograd.keeps_graph()
+    # Only tensors that outlive the pass, since a new storage may get a freed one's id.
+    lasting = (each for each in (*gradients, *saved[len(ctx.saved_names) * frees :]) if each is not None)
+    taken = {
+        _storage(each) for each in lasting if each.layout == torch.strided and not autograd.is_efficient_zero(each)
+    }
+    carried = call.values | dict(zip(ctx.saved_names, saved))
+    objects = call.objects | dict(zip(call.saved_paths, saved[len(ctx.saved_names) :]))
+    del saved
+    if frees:
         ctx.maybe_clear_saved_tensors()
-        for at, gradient in enumerate(gradients):
-            carried[presence_name(at)] = gradient is not None
-            carried[tangent_name(at)] = _as_traced(gradient, call.specs[at], *ctx.types[at])
-        found = call.run(objects, carried)
-        return None, *(
-            _unshared(each, taken) if each is not None and any(gradients[at] is not None for at in sources) else None
-            for each, sources in zip(found, call.sources)
-        )
+        if call.forward:
+            call.forward.release()
+    for at, gradient in enumerate(gradients):
+        carried[presence_name(at)] = gradient is not None
+        carried[tangent_name(at)] = _as_traced(gradient, call.specs[at], *call.types[at])
+    return [
+        _unshared(each, taken) if each is not None and any(gradients[at] is not None for at in sources) else None
+        for each, sources in zip(call.run(objects, carried), call.sources)
+    ]
 
 
 def _unshared(gradient: torch.Tensor, taken: set[int]) -> torch.Tensor:
@@ -87,6 +89,10 @@ def _unshared(gradient: torch.Tensor, taken: set[int]) -> torch.Tensor:
         return torch_tensors.wrap(copy, torch_tensors.spec_of(gradient)) if isinstance(gradient, DTensor) else copy
     taken.add(storage)
     return gradient
+
+
+def _as_output(tensor: torch.Tensor, is_shared: bool) -> torch.Tensor:
+    return tensor.view_as(tensor) if is_shared else tensor
 
 
 def _storage(tensor: torch.Tensor) -> int:
@@ -125,22 +131,20 @@ def connect(
     saved = [
         path for path in entry.inputs if path in needed and path not in written and not needed[path].is_inference()
     ]
-    call = _Node(
-        outputs,
-        dict(zip(link.saved, values)),
-        needed,
-        saved,
-        list(map(spec, link.tangents, outputs)),
-        link.sources,
-        run,
-        link.inputs,
-        forward,
-    )
+    types = [(local.shape, local.dtype, local.device) for local in map(torch_tensors.local_of, outputs)]
+    specs = list(map(spec, link.tangents, outputs))
+    call = _Node(types, dict(zip(link.saved, values)), needed, saved, specs, link.sources, run, link.inputs, forward)
     inputs = [*(objects[path] for path in link.inputs), *map(builder.build, link.leaves)]
+    # Autograd does not know which of them share memory. It refuses a write to a view that a function returns.
+    uses = collections.Counter(map(_storage, (*inputs, *outputs)))
+    given: list[Any] = [functools.partial(_as_output, each, uses[_storage(each)] > 1) for each in outputs]
     with torch.enable_grad():
-        connected = CompiledStep.apply(call, *inputs or [torch.empty(0, requires_grad=True)])
-        if link.ancestors and forward:
-            connected = link_ancestors(connected, link.ancestors, forward, call.specs)
+        if len(outputs) == 1:
+            connected = [CompiledStep.apply(call, given[0], *inputs or [torch.empty(0, requires_grad=True)])]
+        else:  # that node is then outside the graph, and only keeps what is saved
+            keeper = CompiledStep.apply(call, lambda: torch.empty(0), torch.empty(0, requires_grad=True))
+            nodes = Nodes(link, lambda *given: _pass_back(keeper.grad_fn, *given), forward, specs)
+            connected = nodes.connect(inputs, given)
         for path, at in link.rewritten.items():  # it has these values already, and only takes their history
             with autograd.versions_kept([objects[path]]):
                 objects[path].copy_(connected[at])
