@@ -190,3 +190,17 @@ def test_a_script_with_ddp(script, form):
     if form == "in_parts":
         assert re.search(r"runs in parts: job.py:\d+.*numpy.random.rand", said)
         assert re.search(r"in parts +job.py:\d+.*numpy.random.rand", python("-m", "onerank", "inspect").stdout)
+
+
+def test_a_refused_side_of_a_branch_leaves_the_other_whole(script):
+    job = script("""
+import time
+@compile
+def step(x):
+    return x * time.time() if x.isnan().any() else x + 1
+for _ in range(3):
+    step(torch.ones(2))
+assert step.stats.in_parts == 0
+""")
+    assert "runs in parts" not in precompile(1, job, "in_parts").stdout
+    torchrun(1, job, "in_parts", ONERANK_COMPILE="never")

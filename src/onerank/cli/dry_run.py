@@ -10,7 +10,8 @@ import torch
 
 from onerank.artifact.cache import file_name
 from onerank.artifact.format import Artifact
-from onerank.program.program import NumberType, TensorType
+from onerank.program.program import NumberType, Program, TensorType
+from onerank.runtime import verdicts
 from onerank.runtime.binding import Code, Progress
 from onerank.runtime.resolver import Resolution, Resolver
 from onerank.runtime.verdicts import InParts
@@ -46,12 +47,20 @@ class DryResolver(Resolver):
     def resolve(self, arguments: Arguments, progress: Progress) -> Resolution:
         known = len(self.seen)
         try:
-            found = self._with_both_sides(arguments, progress, self._resolve(arguments, progress))
+            found = self._resolve(arguments, progress)
+            if (refused := self._with_both_sides(arguments, progress, found)) is not found:  # on every way through it
+                found = self._keep(arguments, refused.binding.program)
         except InParts:
             self._note_call(progress, is_repeat=None)
             raise
         self._note_call(progress, is_repeat=None if found.binding.program.verdict else len(self.seen) == known)
         return found
+
+    def _keep(self, arguments: Arguments, verdict: Program) -> Resolution:
+        with self.listener.onerank_at_work():
+            self.cache().save(file_name(verdict), verdicts.without_code(verdict).to_bytes())
+        self._memory.loaded.clear()  # so that the verdict is found before the program that led up to it
+        return self._resolve(arguments, Progress())
 
     def _note_call(self, progress: Progress, is_repeat: bool | None) -> None:
         """A call in parts, for which `is_repeat` is None, shows only by the next whether its parts were all known."""
@@ -64,7 +73,7 @@ class DryResolver(Resolver):
         with self.listener.onerank_at_work():
             found = super().resolve(arguments, progress)
         program = found.binding.program
-        if program.verdict and program.verdict.is_error and not is_taken:  # the job may never come this way
+        if program.verdict and not is_taken:  # the job may never come this way
             self.forget(program)
         else:
             path = self.cache().folder / file_name(program)
@@ -77,6 +86,7 @@ class DryResolver(Resolver):
         path, branch = self.cache().folder / file_name(program), program.main.branch
         is_new = path not in self.seen
         self.seen.add(path)
+        refused = None
         for answer in (0, 1) if branch and is_new else ():
             assert branch
             if not (branch.has_two_sides and (answer == 0 or self._paths < self.listener.most_paths)):
@@ -89,12 +99,11 @@ class DryResolver(Resolver):
             self._paths += answer
             later = Progress((*progress.answers, answer), branch.trail, program, lines=(*progress.lines, branch.line))
             side = self._with_both_sides(arguments, later, self._resolve(arguments, later, is_taken=False))
-            verdict = side.binding.program.verdict
-            if verdict and not verdict.is_error:  # it holds for the whole call
-                return side
-            if not verdict and not side.binding.entry.raises:
+            if side.binding.program.verdict:
+                refused = refused or side
+            elif not side.binding.entry.raises:
                 _answers.setdefault(program.key, answer)
-        return found
+        return refused if refused and program.key not in _answers else found
 
     def _code(self, artifact: Artifact, device: torch.device | None) -> Code:
         program = artifact.program

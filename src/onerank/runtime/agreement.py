@@ -20,6 +20,7 @@ class Agreement:
     def __init__(self, job: Job, label: str) -> None:
         job.steps[label] += 1
         self.job, self._label, self._keys = job, label, job.keys / "parts" / label / job.steps[label]
+        self._namesakes = job.keys / "parts" / label  # a rank may have made more steps of this function than its peers
         self._entered: set[str] = set()  # the channels on which it has run programs
         self._left: set[int] = set()
         self._verdict: Verdict | None = None  # once this rank has left
@@ -28,12 +29,14 @@ class Agreement:
     def communicates(self) -> bool:
         return bool(self._entered)
 
-    def follow(self, channels: Iterable[Channel]) -> None:
-        """Raises `InParts` if a member of one of the channels has left."""
+    def follow(self, channels: Iterable[Channel], is_overdue: bool = False) -> None:
+        """Raises `InParts` if a member of one of the channels has left. It `is_overdue` once a member stays away."""
         if self._verdict:
             raise InParts(self._verdict)
-        if gone := self._ranks_left() and self._left & {rank for channel in channels for rank in channel.members}:
-            cause = self._keys.peek("cause")
+        is_doubtful = is_overdue and not self.communicates
+        left = self._ranks_left() | set(self._namesakes.entries("ranks") if is_doubtful else ())
+        if gone := left and left & {rank for channel in channels for rank in channel.members}:
+            cause = self._keys.peek("cause") or self._namesakes.peek("cause")
             raise InParts(Verdict(f"{cause} [on {name_ranks(gone)}, with which this rank communicates]"))
 
     def enter(self, channels: list[Channel]) -> None:
@@ -49,14 +52,16 @@ class Agreement:
         """Before a call runs in parts. False if a member has gone on into a program."""
         if self._verdict:
             return True
-        self._keys.post_first("cause", verdict.cause)
-        self._keys.append("ranks", self.job.rank)
+        for keys in (self._keys, self._namesakes):
+            keys.post_first("cause", verdict.cause)
+            keys.append("ranks", self.job.rank)
         self._keys.add("count")
         for channel, runs, timeout in self._keys.entries("entered"):
             members = {rank for first, last in runs for rank in range(first, last + 1)}
             if self.job.rank in members and not self._all_leave(channel, members, timeout):
                 return False
-        self._verdict = verdict
+        after_error = f"Ranks that communicate in it had to run an earlier call in parts, for this: {verdict.cause}"
+        self._verdict = Verdict(after_error) if verdict.is_error else verdict
         # A peer that still compiles must not be waited for in a collective, which may time out.
         rendezvous, heartbeat = Rendezvous(self.job, self._label), Heartbeat(self.job.keys)
         for _ in self.job.polls():

@@ -21,7 +21,7 @@ from onerank.runtime.rendezvous import Rendezvous
 from onerank.runtime.verdicts import InParts
 
 _LAST_CHANCE = 3.0  # seconds, before an earlier failure of this call is taken to be why a member is absent
-_GRACE = 5.0  # for members to come with a schedule that these ranks have never run
+GRACE = 5.0  # for members to come with a schedule that these ranks have never run
 _FIX = "Every member of a group must call the same collectives in the same order, so move it out of the branch."
 
 
@@ -52,8 +52,8 @@ def _mismatch(at: int, *calls: str) -> str:
 class _Attempt:
     """This rank's part in settling one channel. The verdict, posted once, is the same for every member."""
 
-    def __init__(self, rendezvous: Rendezvous, channel: Channel, needs_everyone: bool, is_patient: bool) -> None:
-        self._is_patient = is_patient
+    def __init__(self, rendezvous: Rendezvous, channel: Channel, needs_everyone: bool, patience: float) -> None:
+        self._patience = patience
         self._rendezvous, self._job, self.channel = rendezvous, rendezvous.job, channel
         self.is_first = not channel.history.identity
         self.needs_everyone = needs_everyone or self.is_first
@@ -131,7 +131,7 @@ class _Attempt:
         if without in channel.members and self.is_first and not self._keys.peek(f"rank {without}"):
             self.give_up(_mismatch(0, self._side.describe(0, [job.rank]), f"on rank {without} it is missing"))
         elif not self.needs_everyone:
-            if (channel.outline in channel.history.may_bucket and not self._is_patient) or silence > _GRACE:
+            if silence >= (self._patience if channel.outline in channel.history.may_bucket else GRACE):
                 self.decide()
         elif (lost := sorted(job.lost.intersection(channel.members))) and silence > job.patience:
             self.give_up(
@@ -163,27 +163,31 @@ class _Attempt:
 
 
 def shake_hands(
-    rendezvous: Rendezvous, channels: list[Channel], needs_everyone: bool, is_patient: bool, follow: Callable[[], None]
+    rendezvous: Rendezvous,
+    channels: list[Channel],
+    needs_everyone: bool,
+    patience: float,
+    follow: Callable[[bool], None],
 ) -> None:
     """Returns once this rank may run. `follow` raises `InParts` if a member has chosen that.
 
-    With `is_patient`, absent members are given time to choose even for a schedule that these ranks have run before.
+    Absent members get `patience` seconds to choose, even for a schedule that these ranks have run before.
     """
     job, attempts = rendezvous.job, []
     members = {rank for channel in channels for rank in channel.members}
     rendezvous.arrive()
     try:
-        follow()
+        follow(False)
         # They settle one mesh dimension after another, so no rank runs while a member's member may still leave.
         for channel in sorted(channels, key=lambda each: (each.members[1] - each.members[0], each.members)):
-            (attempt := _Attempt(rendezvous, channel, needs_everyone, is_patient)).post()
+            (attempt := _Attempt(rendezvous, channel, needs_everyone, patience)).post()
             attempts.append(attempt)
         rendezvous.leave()
         heartbeat = Heartbeat(job.keys)
         for _ in job.polls():
             silence = heartbeat.silence()
             is_quiet = not rendezvous.busy_ranks() or silence > job.patience
-            follow()
+            follow(is_quiet and silence >= GRACE)
             for at, attempt in enumerate(attempts):
                 attempt.poll(may_confirm=all(each.is_settled for each in attempts[:at]))
             # Waiting for the others' verdicts too lets a mismatch stop even the ranks whose own groups agree.

@@ -29,7 +29,7 @@ from onerank.runtime.binding import Binding, Code, Progress
 from onerank.runtime.channels import Channel, channels_of
 from onerank.runtime.claims import Claims, found_in_cache
 from onerank.runtime.fallback import Fallback
-from onerank.runtime.handshake import shake_hands
+from onerank.runtime.handshake import GRACE, shake_hands
 from onerank.runtime.job import Job
 from onerank.runtime.loader import load
 from onerank.runtime.options import Options
@@ -44,6 +44,7 @@ from onerank.signature.fit import Call, Fit
 if TYPE_CHECKING:
     from onerank.runtime.compiler import Compiler
 
+_FOR_A_LONE_MISS = 1.0  # seconds
 _MOST_TRIES = 3  # while other threads change what the step reads
 
 
@@ -224,11 +225,14 @@ class Resolver:
     def _agree(self, rendezvous: Rendezvous, program: Program, channels: list[Channel]) -> None:
         if channels:
             agreement = self.fallback.agreement
-            follow = functools.partial(agreement.follow, channels) if agreement else lambda: None
-            is_new = agreement is not None and not agreement.communicates
-            return shake_hands(
-                rendezvous, channels, bool(program.flattened) or DERIVATIVES in program.facts, is_new, follow
-            )
+            follow = functools.partial(agreement.follow, channels) if agreement else lambda _: None
+            needs_everyone, patience = bool(program.flattened) or DERIVATIVES in program.facts, 0.0
+            if (
+                agreement
+            ):  # a member may be about to leave, and most likely if it is new to the step or unlike this rank
+                is_like_before = agreement.communicates and len(program.ranks) == program.world_size
+                patience = _FOR_A_LONE_MISS if is_like_before else GRACE
+            return shake_hands(rendezvous, channels, needs_everyone, patience, follow)
         is_one_side = len(program.ranks) < program.world_size and program.guards.conditions
         if is_one_side and not (program.main.branch or program.groups or program.verdict):
             rendezvous.keys.post("without collectives", rendezvous.job.rank)  # in case the other side has some
@@ -318,6 +322,11 @@ class Resolver:
             if outdated is None:
                 if found := self._like_a_verdict(call, cache):
                     raise found
+                if (
+                    self.is_part and not self.fullgraph
+                ):  # which parts a call has may depend on what is drawn, or on data
+                    log.warning("No artifact fits this call of the part `%s`, so it runs uncompiled.", self.name)
+                    raise InParts(Verdict("no artifact fits it"))
                 raise misses.forbidden(cache, self.name, call, problems)
             _refuse_known_faults(outdated[0].program)
             log.warning(

@@ -65,6 +65,10 @@ def as_artifact(name: str, call: Call, verdict: Verdict, assumed: Guards, values
         script=running_script(),
         verdict=verdict,
     )
+    return without_code(program)
+
+
+def without_code(program: Program) -> Artifact:
     return Artifact(program, {GRAPH: b"", CODE: b""})
 
 
