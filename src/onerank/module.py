@@ -46,6 +46,11 @@ def _instance(original: Any, options: Options, wrapped: torch.nn.Module | None =
 
     @functools.wraps(step.fn)
     def forward(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal step
+        if step.is_traced():
+            return original.forward(self, *args, **kwargs)
+        if step.fn is not original.forward:  # the class has been patched
+            step = step.with_function(original.forward)
         return step(self, *args, **kwargs)
 
     def __getattr__(self: Any, name: str) -> Any:

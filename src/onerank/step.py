@@ -83,6 +83,15 @@ class Step(CompiledCallable, Generic[Params, Result]):
         """So that it can decorate a method."""
         return self if instance is None else types.MethodType(self, instance)
 
+    def __getattr__(self, name: str) -> Any:
+        """It passes for the method that it wraps, which accelerate takes apart."""
+        if name in ("__func__", "__self__"):
+            return getattr(self.fn, name)
+        raise AttributeError(name)
+
+    def __reduce__(self) -> Any:
+        return Step, (self.fn, self._options, self._resolver.is_forward)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Step[Params, Result]":
         """As in `block.forward = onerank.compile(block.forward)`, where a copy of the block must call its own."""
         return Step(copy.deepcopy(self.fn, memo), self._options)
