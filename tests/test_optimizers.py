@@ -381,3 +381,24 @@ def test_another_function_in_a_scheduler_is_another_program():
     body = "run.count += 1; a.step(); descend(x)"
     for setup in ("a = LambdaLR(optimizer, lambda _: 0.5)", BY_COUNT):
         script_matches_eager(setup, body, 2)
+
+
+def test_a_scheduler_may_set_any_setting_for_a_later_update():
+    class Decaying(torch.optim.lr_scheduler.LRScheduler):
+        def get_lr(self):
+            for group in self.optimizer.param_groups:
+                group["weight_decay"], group["betas"] = 0.1 * self.last_epoch, (0.9, 0.5 + 0.05 * self.last_epoch)
+            return self.base_lrs
+
+    def scenario(compile):
+        def step(x):
+            scheduler.step()
+            train_step(model, optimizer, x)
+
+        model = mlp()
+        scheduler, step = Decaying(optimizer := torch.optim.AdamW(model.parameters(), 0.1, eps=1e-3)), compile(step)
+        for _ in range(4):
+            step(torch.randn(4, 8))
+        return model.state_dict()
+
+    assert_matches_eager(scenario, programs=None)

@@ -25,6 +25,7 @@ from onerank.program import results, sources
 from onerank.signature.holders import ABSENT, attributes_of
 from onerank.signature.reach import Reach, only_sets_rates, scheduler_reach, schedulers_within
 
+_SECOND_BETA = "betas[1]"
 _LAST_RATE = "_last_lr"
 
 
@@ -71,7 +72,7 @@ class Schedulers:
             raise recorder.refuse("the step makes a scheduler, and then steps it. Make it outside the step.")
         groups = [self._fakes.snapshots.take(each, "") for each in attributes_of(scheduler)["optimizer"].param_groups]
         places = [(at, name) for at, group in enumerate(groups) for name in _settings(group.holder, reach)]
-        tensors = [old for at, name in places if isinstance(old := groups[at].holder[name], torch.Tensor)]
+        tensors = [old for at, name in places if isinstance(old := groups[at].holder.get(name), torch.Tensor)]
         observation = Observation(self._log, reach, "the scheduler", tensors)
         self._keep_tensor_rates(groups, places)
         arguments = map_leaves(snapshot, arguments)
@@ -88,8 +89,10 @@ class Schedulers:
         last = [(at, _LAST_RATE) for at in range(len(groups)) if has_own_step]
         rates = self._trial([*places, *last], observation.tensors())
         for (at, name), rate in zip(places, rates):
-            old = groups[at].holder[name]
-            if isinstance(old, torch.Tensor):
+            old = groups[at].holder.get(name)
+            if name == _SECOND_BETA:
+                groups[at].put("betas", (groups[at].holder["betas"][0], rate))
+            elif isinstance(old, torch.Tensor):
                 old.fill_(rate)
             else:
                 groups[at].put(name, (rate, *old[1:]) if name == "betas" else rate)
@@ -101,7 +104,7 @@ class Schedulers:
     def _keep_tensor_rates(self, groups: list[Snapshot], places: list[tuple[int, str]]) -> None:
         """The program writes each new rate to such a tensor, but the real step must start from the old one."""
         for at, name in places:
-            if isinstance(rate := groups[at].holder[name], torch.Tensor):
+            if isinstance(rate := groups[at].holder.get(name), torch.Tensor):
                 before, group = snapshot(rate), self._object(self._fakes.path_of(groups[at].holder))
                 self._log.append(Invocation(rate, "copy_", (before,), {}))
                 self._first_rates.append((len(self._steps), group, "", "put", (name, self._operand(before)), {}))
@@ -160,9 +163,10 @@ class Schedulers:
 
 def _settings(group: dict[str, Any], reach: Reach) -> list[str]:
     """Those that a scheduler may change."""
-    is_set = any(body.co_name == "step" for body in reach.code)  # by the user's own code
+    is_set = bool(reach.code)  # by the user's own code
     cycled = ("momentum", "betas") if "max_momentum" in group else ()
     named = [name for name in group if is_set and name in reach.names and _is_setting(name, group[name])]
+    named += [_SECOND_BETA] * ("betas" in named)
     return list(dict.fromkeys(["lr", *(name for name in cycled if name in group), *named]))
 
 

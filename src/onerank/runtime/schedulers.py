@@ -11,6 +11,7 @@ import torch
 from onerank.signature import holders
 from onerank.signature.reach import schedulers_within
 
+SECOND_BETA = "betas[1]"
 LAST_RATE = "_last_lr"
 
 
@@ -57,6 +58,8 @@ def _setting(scheduler: Any, at: int, name: str) -> Any:
     group = scheduler.optimizer.param_groups[at]
     if name == LAST_RATE:
         return getattr(scheduler, name)[at] if hasattr(scheduler, name) else group["lr"]
+    if name == SECOND_BETA:
+        return group["betas"][1]
     return group[name][0] if name == "betas" else group[name]
 
 
