@@ -1,13 +1,17 @@
 """A call that cannot be compiled whole runs in parts, and gives all that eager gives."""
 
 import contextlib
+import functools
 import itertools
 import os
 import random
+import sys
 import threading
+import types
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 import torch.distributed as dist
 from cluster import Ranks, on_ranks
@@ -188,6 +192,101 @@ def test_a_part_that_returns_a_view_of_its_argument_may_be_written_to():
     run_both(training(loss_of, calls=2, make=lambda: nn.ModuleList([mlp(), Flat()])))
 
 
+def retries(state):
+    while True:
+        try:
+            return next(state.draws)
+        except Exception:
+            continue
+
+
+def exits_on_error(state):
+    try:
+        return random.random()
+    except Exception:
+        sys.exit(1)
+
+
+def takes_a_lock(state):
+    assert state.lock.acquire(timeout=5)
+    drawn = random.random()
+    state.lock.release()
+    return drawn
+
+
+def leaves_a_generator(state):
+    def numbers():
+        try:
+            yield 1.0
+        finally:
+            state.seen.append("closed")
+
+    return next(_kept := numbers()) * random.random()
+
+
+def enters_autocast(state):
+    (cast := torch.autocast("cpu")).__enter__()
+    drawn = random.random()
+    cast.__exit__(None, None, None)
+    return drawn
+
+
+def formats_with_a_fallback(state):
+    try:
+        state.seen.append(f"{torch.ones(2):.2f}")
+    except TypeError:
+        state.seen.append("no scalar")
+    return 1.0
+
+
+def saves_natively(state):
+    safetensors.numpy.save_file({"a": np.full(1, 2.0)}, state.path)
+    return 1.0
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        retries,
+        exits_on_error,
+        takes_a_lock,
+        leaves_a_generator,
+        enters_autocast,
+        formats_with_a_fallback,
+        saves_natively,
+    ],
+)
+def test_an_attempt_leaves_no_trace(body, tmp_path):
+    def scenario(compile):
+        state = types.SimpleNamespace(draws=itertools.count(), lock=threading.Lock(), seen=[], path=str(tmp_path / "a"))
+        step, results = compile(lambda x: x * body(state)), []
+        for _ in range(3):
+            results.append((step(torch.ones(2)), os.path.exists(state.path), torch.is_autocast_enabled("cpu")))
+            (tmp_path / "a").unlink(missing_ok=True)
+        return results, state.seen
+
+    run_both(scenario)
+
+
+def test_an_exit_after_a_branch_comes_with_its_output(capsys):
+    def fn(x):
+        if not x.isfinite().all():
+            print("diverged")
+            sys.exit(3)
+
+    with pytest.raises(SystemExit) as caught:
+        compiled(fn, fullgraph=True)(torch.ones(2) / 0)
+    assert caught.value.code == 3 and capsys.readouterr().out == "diverged\n"
+
+
+def test_a_cached_function_of_the_weights_keeps_its_first_result():
+    def scenario(compile):
+        first = functools.cache(lambda model: model[0].weight.detach().clone())
+        return training(lambda model, x, _: model(x).mean() + (model[0].weight - first(model)).square().sum())(compile)
+
+    assert run_both(scenario)[0].stats.in_parts == 1
+
+
 def test_packed_sequences():
     def scenario(compile):
         lstm, head = nn.LSTM(8, 8), mlp()
@@ -331,6 +430,19 @@ def test_a_parameter_that_is_used_only_without_sync_is_averaged():
     run_both(scenario)
 
 
+@on_ranks(4)
+def test_a_rank_that_has_made_one_more_step_of_the_function_is_followed():
+    def fn(x, communicates):
+        if communicates:
+            dist.all_reduce(x := x + (0 * random.random() if dist.get_rank() == 0 else 0))
+        return x
+
+    if dist.get_rank() == 0:
+        compiled(fn)(torch.ones(2), False)
+    assert_same((step := compiled(fn))(torch.ones(2), True), torch.full((2,), 4.0))
+    assert step.stats.in_parts == 1
+
+
 def leave_alone_later_on():
     def fn(x, is_drawn):
         dist.all_reduce(x := x * (random.random() if is_drawn else 1))
@@ -363,4 +475,13 @@ def test_a_forward_that_is_assigned_later_is_compiled(handle):
     model(x)
     (model if handle == "compiled" else original).forward = model.loss
     assert_same(model(x), Trained.loss(original, x))
+    assert model.stats.compiled == 2
+    assert model.forward.__func__ is Trained.loss  # which accelerate wraps, for mixed precision
+
+
+def test_a_class_that_is_patched_later_is_followed(monkeypatch):
+    model, x = compiled(Trained(8, 8), fullgraph=True), torch.randn(4, 8)
+    model(x)
+    monkeypatch.setattr(Trained, "forward", Trained.loss)
+    assert_same(model(x), Trained.loss(model, x))
     assert model.stats.compiled == 2

@@ -100,16 +100,28 @@ def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     return _disable_current_modes() if has_dispatch_mode() else contextlib.nullcontext()
 
 
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Put back what a traced step leaves changed, as `loss_parallel` does when its block raises."""
     handlers, dtype, flags = dict(_handlers), torch.get_default_dtype(), kernel_flags()
+    casts = [(each, torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in ("cpu", "cuda")]
+    depth = _autocast_depth()
     torch.clear_autocast_cache()
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()):
             yield
     finally:
         torch.clear_autocast_cache()
+        for device, is_enabled, cast in casts:
+            torch.set_autocast_enabled(device, is_enabled)
+            torch.set_autocast_dtype(device, cast)
+        while _autocast_depth() > depth:
+            torch.autocast_decrement_nesting()
         torch.set_default_dtype(dtype)
         set_kernel_flags(**flags)
         _handlers.clear()

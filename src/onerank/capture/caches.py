@@ -66,7 +66,9 @@ class Caches:
         self._read(call := sources.MemoisedCall(path, text, bool(self._entry(function, text))))
         if call.is_cached:
             return self._fakes.of(self._fakes.signature.results[call], f"{path}({text})")
-        return self._compute(function, path, arguments, call).result
+        if (computed := self._compute(function, path, arguments, call)).uses_inputs:
+            raise self._recorder.refuse(str(_needs_entry(path, "it reads tensors that may change")))
+        return computed.result
 
     def _compute(self, function: Any, path: str, arguments: Arguments, key: Any) -> _Computed:
         if key not in self._computed:

@@ -9,6 +9,7 @@ import gc
 import itertools
 import logging
 import operator
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
@@ -26,7 +27,7 @@ from onerank.capture.text_uses import TextUses
 from onerank.signature import code
 
 _REDIRECTING = (__name__, Call.__module__, NumberUses.__module__, numbers.__name__)
-_APPLY_FIRST = frozenset(map(id, (map, filter, functools.reduce, itertools.starmap)))
+_APPLY_FIRST = frozenset(map(id, (map, filter, functools.reduce, itertools.starmap, operator.call)))
 _APPLY_KEY = frozenset(map(id, (sorted, min, max, list.sort)))
 
 
@@ -46,6 +47,10 @@ def _until(produce: Any, last: Any) -> Iterator[Any]:
         yield item
 
 
+class Abandoned(BaseException):
+    """The step has caught a refusal, and would go on."""
+
+
 class Inspector:
     def __init__(self, fakes: Fakes, texts: Texts, retry: Callable[[set[Any]], NoReturn]) -> None:
         self._fakes, self._recorder, self._texts = fakes, fakes.recorder, texts
@@ -57,6 +62,7 @@ class Inspector:
         self.on_names: Callable[[Iterable[str]], None] = lambda _: None  # of attributes that it is about to read
         self._stop: BaseException | None = None
         self._is_due = self._is_collecting = False
+        self._locks: list[Any] = []  # that the step has taken by hand
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -65,15 +71,31 @@ class Inspector:
         gc.callbacks.append(self._on_collection)
         try:
             yield
-        except (KeyboardInterrupt, SystemExit):
+        except KeyboardInterrupt:
             raise
+        except Abandoned:
+            self._release_locks()
         except BaseException:
+            self._release_locks()
             if self._stop is None:
                 raise
         finally:
             gc.callbacks.remove(self._on_collection)
         if self._stop:
             raise self._stop
+
+    def _release_locks(self) -> None:
+        """For a step that was cut short, and will be run again."""
+        while self._locks:
+            with contextlib.suppress(RuntimeError):  # another thread has released it
+                self._locks.pop().release()
+
+    def _use_lock(self, lock: Any, method: Any, /, *args: Any, **keywords: Any) -> Any:
+        if result := method(*args, **keywords):
+            self._locks.append(lock)
+        elif result is None and lock in self._locks:
+            self._locks.remove(lock)
+        return result
 
     def _on_collection(self, phase: str, _: Any) -> None:
         """What a finalizer does is no doing of the step's."""
@@ -92,12 +114,14 @@ class Inspector:
         self._stop, self._is_due = self._stop or error, True
 
     def _raise(self, *_: Any, **__: Any) -> NoReturn:
-        raise self._stop  # type: ignore[misc]
+        raise Abandoned
 
     def before(self, use: Use) -> None:
         kind = use.instruction.kind
         try:
-            if kind is Kind.CALL:
+            if kind is Kind.CALL and self._recorder.refusal and sys.exception() is None:
+                self._halt(self._recorder.refusal)  # it was swallowed
+            elif kind is Kind.CALL:
                 self._text_uses.check(use)
                 self._before_call(call_of(use))
             elif kind is Kind.SET_ATTRIBUTE:
@@ -137,6 +161,8 @@ class Inspector:
             self.on_names(names)
         if function is setattr and call.args[1:]:
             self._before_setting(*call.args)
+        elif callees.module_of(function) == "_thread" and getattr(function, "__name__", "") in ("acquire", "release"):
+            call.redirect(functools.partial(self._use_lock, call.args[0]))
         elif function is id:
             call.redirect(self._id)
         elif id(function) in _APPLY_FIRST or ("key" in call.keywords and id(function) in _APPLY_KEY):

@@ -1,6 +1,7 @@
 """What a step prints, logs, warns of and writes to files. Each rank does so on each call, once the program has run."""
 
 import builtins
+import contextvars
 import functools
 import inspect
 import io
@@ -22,14 +23,17 @@ from onerank.capture.results import ResultDescriber
 from onerank.capture.text import Texts
 from onerank.program import results, sources
 from onerank.signature import code
+from onerank.signature.holders import changes
 from onerank.signature.memoised import is_memoised
 from onerank.signature.reach import Reach
 
 _FILE_WRITES = ("write", "writelines", "flush")
 _FILE_FACTS = ("encoding", "errors", "isatty", "mode", "readable", "writable")
 _HELPERS = (sys.stdlib_module_names | {"numpy"}) - {"warnings", "_py_warnings"}
-_REFUSED: dict[type, tuple[str, ...]] = {
+_REFUSED: dict[Any, tuple[str, ...]] = {
     logging.Logger: ("handle", "addHandler", "removeHandler", "setLevel"),
+    logging.Handler: ("setLevel", "setFormatter"),
+    logging: ("disable",),
     logging.Filterer: ("addFilter", "removeFilter"),
     threading.Thread: ("start",),
 }
@@ -79,7 +83,7 @@ class Output:
 
     def __init__(self, texts: Texts, overrides: Overrides) -> None:
         self._texts, self.overrides = texts, overrides
-        self._filters = warnings.filters
+        self._filters, self._context = warnings.filters, list(contextvars.copy_context().items())
         self.log = EffectLog()
 
     def install(self) -> None:
@@ -108,6 +112,10 @@ class Output:
     def add(self, effect: Deferred, observers: list[Any], who: str) -> None:
         """The code of the `observers` runs when the effect is replayed."""
         reach = Reach(observers, current_in(self.log.fakes), is_followed=_is_scripts)
+        if reach.code and changes(self._context, list(contextvars.copy_context().items())):
+            raise self.log.fakes.recorder.refuse(
+                f"{who} may read a context variable that the step has set. Log outside."
+            )
         observation = Observation(self.log, reach, who)
 
         def describe(describer: ResultDescriber) -> results.Effect:
@@ -117,7 +125,7 @@ class Output:
 
         self.log.append(describe)
 
-    def _refuse_calls(self, owner: type, name: str) -> None:
+    def _refuse_calls(self, owner: Any, name: str) -> None:
         def method(*args: Any, **kwargs: Any) -> Any:
             if _is_for_the_step(caller()) and not _is_importing():
                 raise self.log.fakes.recorder.refuse(

@@ -106,6 +106,12 @@ class Texts:
             return repr(plain) if conversion == "r" else spec % plain if conversion else format(plain, spec)
         if is_inspected:
             raise self._refusal()
+        if spec and not conversion:  # it raises now, as in eager, if the spec does not suit the type
+            is_tensor = isinstance(value, torch.Tensor)
+            if is_tensor and value.ndim:
+                raise TypeError("unsupported format string passed to Tensor.__format__")
+            kind = (float if value.is_floating_point() else int) if is_tensor else symbolic.PLAIN_TYPES[type(value)]
+            format(kind(), spec)
         grad_fn = type(value.grad_fn).__name__ if isinstance(value, torch.Tensor) and value.grad_fn else ""
         self.tokens.append(Token(snapshot(value), conversion, spec, grad_fn, site))
         return f"{_OPEN}{len(self.tokens) - 1}{_CLOSE}"

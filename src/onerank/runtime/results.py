@@ -139,6 +139,8 @@ class ResultBuilder:
         """Made without running the class's constructor, which has had its effect in the trace."""
         if issubclass(kind, BaseException):
             instance: Any = kind.__new__(kind, *items)
+            if issubclass(kind, SystemExit):  # only this sets its `code`
+                SystemExit.__init__(instance, *items)
         elif kind.__module__ == "numpy":
             instance = kind(*items)
         elif scalar := next((each for each in (int, float, str) if issubclass(kind, each)), None):
