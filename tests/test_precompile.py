@@ -188,8 +188,8 @@ def test_a_script_with_ddp(script, form):
     said = precompile(2, "--probe", 1, job := script(REPLICATED), form).stdout
     torchrun(2, job, form, ONERANK_COMPILE="never")
     if form == "in_parts":
-        assert re.search(r"runs in parts: job.py:\d+.*numpy.random.rand", said)
-        assert re.search(r"in parts +job.py:\d+.*numpy.random.rand", python("-m", "onerank", "inspect").stdout)
+        assert re.search(r"runs in parts: job.py:\d+.*np.random.rand", said)
+        assert re.search(r"in parts +job.py:\d+.*np.random.rand", python("-m", "onerank", "inspect").stdout)
 
 
 def test_a_refused_side_of_a_branch_leaves_the_other_whole(script):

@@ -78,6 +78,7 @@ class Claims:
             claim.post_first("outcome", {"file": name, "rank": job.rank})
             return artifact
         except BaseException as error:
+            self.rendezvous.announce(error)  # first, or a peer that moves on would meet it in its next call
             claim.post_first("outcome", {"failure": failure_note(job.rank, error)})
             raise
         finally:
