@@ -188,8 +188,8 @@ class Layered(nn.Module):
 def test_the_gradient_of_a_result_that_another_was_computed_from(how, which):
     def scenario(compile):
         model, seen = compile(Layered()), []
-        for _ in range(2):
-            late, loss = model(torch.randn(4, 8))
+        for rows in (4, 3):
+            late, loss = model(torch.randn(rows, 8))
             hidden, loss = (model.early, late)[which], loss + late.sum()
             if how == "retained":
                 hidden.retain_grad()

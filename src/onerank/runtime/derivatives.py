@@ -37,6 +37,26 @@ class _Weak:
 
 
 @dataclasses.dataclass(frozen=True)
+class _Blank:
+    """A tensor with a history, as far as guards see it."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    def build(self) -> torch.Tensor:
+        tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        return _WithHistory.apply(torch.empty(0, requires_grad=True), [tensor])
+
+
+class _WithHistory(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, tensor: list[torch.Tensor]) -> torch.Tensor:
+        return tensor[0]
+
+
+@dataclasses.dataclass(frozen=True)
 class _Entry:
     """What a call found where its effects then put something else."""
 
@@ -87,7 +107,13 @@ class Forward:
             for key, _ in effect.items if isinstance(effect, results.Update) else ():
                 if isinstance(key, results.Constant) and (slot := _slot(effect, key.value, objects)):
                     old = slot.get()
-                    if isinstance(old, int | float | str | None) or old is holders.ABSENT or _has_no_history(old):
+                    if type(old) is torch.Tensor and old.grad_fn:
+                        old = _Blank(old.shape, old.stride(), old.dtype, old.device)
+                    if (
+                        isinstance(old, int | float | str | _Blank | None)
+                        or old is holders.ABSENT
+                        or _has_no_history(old)
+                    ):
                         yield _Entry(effect, key.value, old)  # type: ignore[arg-type]
 
     def derive(
@@ -156,7 +182,10 @@ class Forward:
         with contextlib.ExitStack() as stack:
             signature = resolver.describe(arguments, position, program.version).extended(program.guards.reads)[0]
             for each in self._entries:
-                put(_slot(each.effect, each.key, signature.objects), each.value)
+                put(
+                    _slot(each.effect, each.key, signature.objects),
+                    each.value.build() if isinstance(each.value, _Blank) else each.value,
+                )
             for path, tensor in self._tensors.items():
                 put(signature.tensor_homes.get(path), tensor)
             call = resolver.describe(arguments, position, program.version)
