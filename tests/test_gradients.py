@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from cluster import on_ranks
 from support import assert_matches_eager, assert_same, both_backends, gradients, line, mlp, place, replayed
 from torch import nn
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
 import onerank
@@ -273,7 +273,9 @@ def test_copying_an_unreduced_gradient_does_not_reduce_it():
     def scenario(compile):
         first, second = (nn.Parameter(place(torch.ones(3), line(), Replicate())) for _ in range(2))
         compile(lambda x: (first + second) * x)(place(torch.randn(4, 3), line(), Shard(0))).sum().backward()
-        return first.grad.full_tensor(), second.grad.full_tensor(), first.grad
+        placements = {each.grad.placements for each in (first, second)}
+        assert compile(abs) is abs or placements == {(Partial(),)}  # eager's own copy may reduce it
+        return first.grad.full_tensor(), second.grad.full_tensor()
 
     assert_matches_eager(scenario)
 

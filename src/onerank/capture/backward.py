@@ -27,6 +27,8 @@ from onerank.program.program import Derivative, Differentiable, Entry, given_pat
 from onerank.signature.call import Signature
 from onerank.spmd.shards import strides_in_order
 
+_STOCK_NAMES = frozenset(dir(torch.Tensor))  # such as `device`, which hooks ask of their tensors
+
 
 def nodes_behind(roots: Iterable[Any], ends: Iterable[Any] = ()) -> set[Any]:
     """The autograd nodes that a backward pass from `roots` would reach, up to and including `ends`."""
@@ -262,8 +264,11 @@ def _names_read(code: types.CodeType) -> Iterator[str]:
     context = code.co_varnames[:1] if code.co_name in ("backward", "vjp") else ()
     for before, each in itertools.pairwise(dis.get_instructions(code)):
         last = before.argval[-1:] if isinstance(before.argval, tuple) else (before.argval,)
+        is_stock = each.opname == "LOAD_ATTR" and each.argval in _STOCK_NAMES
         is_saved = "LOAD_FAST" in before.opname and last == context
-        if each.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST") or (each.opname == "LOAD_ATTR" and not is_saved):
+        if each.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST") or (
+            each.opname == "LOAD_ATTR" and not is_saved and not is_stock
+        ):
             yield from [each.argval] if isinstance(each.argval, str) else ()
 
 
