@@ -282,3 +282,11 @@ def test_an_attribute_of_a_logger_is_not_set_only_once():
     with pytest.raises(onerank.Error, match="attribute of a logger"):
         replayed(lambda: setattr(logger, "calls", 1))()
     assert not hasattr(logger, "calls")
+
+
+def test_a_loop_over_chunks_takes_a_program_for_each_number_of_them():
+    def scenario(compile):
+        step = compile(lambda x: [x[at : at + 8].sum() for at in range(0, x.size(0), 8)])
+        return [step(torch.randn(length)) for length in (2, 3, 5, 7, 10, 12, 15)]
+
+    assert_matches_eager(scenario, programs=3)

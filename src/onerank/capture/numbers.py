@@ -37,6 +37,14 @@ def _divmod(left: Any, right: Any) -> Any:
     return (left // right, left % right) if torch.SymInt in (type(left), type(right)) else divmod(left, right)
 
 
+def _range(*args: Any) -> range:
+    """A loop over chunks fixes how many there are, and not the size that they are cut from."""
+    if list(map(type, args)) == [int, torch.SymInt, int] and args[2] > 1:
+        start, stop, step = args
+        return range(start, start + step * int((stop - start + step - 1) // step), step)
+    return range(*args)
+
+
 def _len(value: Any) -> Any:
     if isinstance(value, WriteOnly):
         return value.length()
@@ -114,6 +122,7 @@ def builtins_for(symbols: SymbolTable) -> dict[str, Any]:
         "type": _type,
         "len": _len,
         "divmod": _divmod,
+        "range": _range,
         "round": rounded,
         "min": extreme(min, torch.sym_min),
         "max": extreme(max, torch.sym_max),
