@@ -153,8 +153,9 @@ def module_of(function: Any) -> str:
     if (kind := type(function)) is types.FunctionType:
         return code.module_name(function.__globals__.get("__name__"))
     if kind is types.BuiltinFunctionType:
-        owner = function.__self__
-        return function.__module__ or (owner if issubclass(type(owner), type) else type(owner)).__module__
+        owner = function.__self__ if issubclass(type(function.__self__), type) else type(function.__self__)
+        bases = (base for base in (*owner.__mro__, type) if function.__name__ in vars(base))  # it may be inherited
+        return function.__module__ or next(bases, owner).__module__
     if kind in (types.MethodDescriptorType, types.WrapperDescriptorType):
         return function.__objclass__.__module__
     if hasattr(kind, "cache_info") or "cython" in kind.__name__ or issubclass(kind, type):
