@@ -159,7 +159,7 @@ def keeps_graph() -> bool:
 
 def will_run(node: Any) -> bool:
     """Within the running backward pass."""
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    return torch._C._will_engine_execute_node(node)
 
 
 def is_batched(gradient: torch.Tensor) -> bool:

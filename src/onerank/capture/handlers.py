@@ -1,6 +1,7 @@
 """Whether the step would catch an error that only a real run can raise. A program cannot go on in the handler."""
 
 import contextlib
+import dataclasses
 import dis
 import inspect
 import itertools
@@ -18,6 +19,7 @@ from onerank.capture.frames import Bytecode, Stack, bytecode_of
 from onerank.capture.instructions import follower_of, look_up
 from onerank.capture.recorder import Recorder
 from onerank.graph.ir import Op, Value, leaves
+from onerank.signature.holders import attributes_if_any
 
 Errors = tuple[type[BaseException], ...]
 
@@ -65,17 +67,22 @@ class Handlers:
 
 
 def require_uncaught(recorder: Recorder, what: str, *errors: type[BaseException]) -> None:
-    if is_caught(*errors):
+    if frame := _catcher(errors):
         raise recorder.refuse(
-            f"whether {what} raises depends on data, and the step would catch the error. Test the data first, or "
-            "put the `try` around the step."
+            f"whether {what} raises depends on data, and the step would catch the error, "
+            f"in `{frame.f_code.co_qualname}`. Test the data first, or put the `try` around the step."
         )
 
 
 def is_caught(*errors: type[BaseException]) -> bool:
     """By the step, if it were raised now. With no class given, it may be of any."""
+    return _catcher(errors) is not None
+
+
+def _catcher(errors: Errors) -> types.FrameType | None:
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return any(_catches(frame, errors) for frame in frames if frame.f_code.co_exceptiontable and follower_of(frame))
+    guarded = (frame for frame in frames if frame.f_code.co_exceptiontable and follower_of(frame))
+    return next((frame for frame in guarded if _catches(frame, errors)), None)
 
 
 def _errors_of(traits: Traits, args: Any, kwargs: Any, has_ints_from_data: bool) -> Errors | None:
@@ -123,6 +130,8 @@ def _may_go_on(frame: types.FrameType, bytecode: Bytecode, first: dis.Instructio
             continue
         seen.add(step.offset)
         at = bytecode.index[step.offset]
+        if step.opname == "LOAD_ASSERTION_ERROR" or (step.opname, step.arg) == ("LOAD_COMMON_CONSTANT", 0):
+            continue  # an `assert` that fails ends the step too
         if step.opname in ("POP_EXCEPT", "CHECK_EG_MATCH"):
             return True
         if step.opname == "RAISE_VARARGS" and step.arg and not _is_error_again(bytecode, at):
@@ -181,18 +190,34 @@ def _swallows(leave: Any, errors: Errors) -> bool:
     method = manager if type(manager) is types.FunctionType else look_up(type(manager), "__exit__")
     if type(method) is not types.FunctionType or _is_pytorchs(method.__globals__):
         return False
-    return any(map(bool, _results_of(stock_code(method))))
+    results = list(_results_of(stock_code(method), attributes_if_any(manager) or {}))
+    return any(_swallows(each.manager, errors) if type(each) is _Delegated else each for each in results)
 
 
 def _is_pytorchs(namespace: dict[str, Any]) -> bool:
     return namespace.get("__name__", "").partition(".")[0] in ("torch", "onerank")
 
 
-def _results_of(code: types.CodeType) -> Iterator[Any]:
-    """What it may return. True stands for anything but a literal."""
-    steps = bytecode_of(code).steps
-    for before, step in itertools.pairwise(steps):
+@dataclasses.dataclass(frozen=True)
+class _Delegated:
+    """The result of `self.inner.__exit__(...)`."""
+
+    manager: Any
+
+
+def _results_of(code: types.CodeType, attributes: dict[str, Any]) -> Iterator[Any]:
+    """What an `__exit__` may return. True stands for anything but a literal, or what one of its `attributes` does."""
+    steps, depths = bytecode_of(code).steps, bytecode_of(code).depths
+    for at, (before, step) in enumerate(itertools.pairwise(steps)):
         if step.opname == "RETURN_CONST":
             yield step.argval
+        elif step.opname == "RETURN_VALUE" and before.opname.startswith("CALL") and not step.is_jump_target:
+            start = max(index for index in range(at) if depths.get(steps[index].offset) == 0)
+            names = [each.argval for each in steps[start:at] if isinstance(each.argval, str)]
+            is_delegated = (
+                names[:1] == list(code.co_varnames[:1]) and names[2:3] == ["__exit__"] and names[1] in attributes
+            )
+            is_whole = sum(each.opname in ("CALL", "CALL_FUNCTION_EX") for each in steps[start : at + 1]) == 1
+            yield _Delegated(attributes[names[1]]) if is_delegated and is_whole else True
         elif step.opname == "RETURN_VALUE":
             yield before.argval if before.opname == "LOAD_CONST" and not step.is_jump_target else True
