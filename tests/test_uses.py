@@ -290,3 +290,70 @@ def test_a_loop_over_chunks_takes_a_program_for_each_number_of_them():
         return [step(torch.randn(length)) for length in (2, 3, 5, 7, 10, 12, 15)]
 
     assert_matches_eager(scenario, programs=3)
+
+
+class Wrapping:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __enter__(self):
+        return self.inner.__enter__()
+
+    def __exit__(self, kind, error, traceback):
+        return self.inner.__exit__(kind, error, traceback)
+
+
+@pytest.mark.core
+def test_a_context_manager_catches_what_the_one_that_it_wraps_does():
+    def step(x, index, catches):
+        with Wrapping(contextlib.suppress(IndexError) if catches else torch.no_grad()):
+            return x[index]
+
+    assert replayed(step)(torch.arange(3), torch.tensor([2]), False) == 2
+    with pytest.raises(onerank.Error, match="would catch"):
+        replayed(step)(torch.arange(3), torch.tensor([2]), True)
+
+
+PUSHED = """
+@contextlib.contextmanager
+def pushed(stack):
+    stack.append("mesh")
+    try:
+        yield
+    finally:
+        assert stack.pop() == "mesh"
+"""
+
+
+@pytest.mark.core
+def test_an_assertion_in_a_finally_block_catches_nothing():
+    scope = {"contextlib": contextlib}
+    exec(PUSHED, scope)  # pytest would rewrite the `assert`
+
+    def step(x, index):
+        with pushed([]):
+            return x[index]
+
+    pushed = scope["pushed"]
+    assert replayed(step)(torch.arange(3), torch.tensor([2])) == 2
+
+
+@pytest.mark.parametrize("is_module", [False, True])
+def test_attributes_that_a_step_sets_on_its_tensors_are_there_afterwards(is_module):
+    class Net(torch.nn.Linear):
+        def forward(self, x):
+            x._local_type, x.doubled = {"dp": (1, "R")}, x * 2
+            del x.note
+            self.weight.uses = getattr(self.weight, "uses", 0) % 2 + 1
+            return super().forward(x) * self.weight.uses
+
+    def scenario(compile):
+        net, seen = Net(2, 2), []
+        step = compile(net) if is_module else compile(lambda x: net(x).sum().backward())
+        for _ in range(5):
+            x = torch.randn(3, 2)
+            x.note = "new"
+            seen.append((step(x), x._local_type, x.doubled, hasattr(x, "note"), net.weight.uses))
+        return seen
+
+    assert_matches_eager(scenario, programs=3)

@@ -137,7 +137,10 @@ class Effects:
             return f"the shape or storage of `{path}` (as `.data = ...` does; `copy_` is fine)"
         if fake.tensor.requires_grad != self._walk.infos[path].requires_grad and fake.tensor.is_leaf:
             return f"`{path}.requires_grad`"
-        return f"an attribute or hook of the tensor `{path}`" if fake.has_new_extras() else None
+        is_real = isinstance(self._walk.objects[path], torch.Tensor)  # an optimizer's first state is yet to be made
+        if any(not (is_real and isinstance(key, str)) for key, _ in fake.changed_extras()):
+            return f"an attribute or hook of the tensor `{path}`"
+        return None
 
     def _tensor_effects(self, describer: ResultDescriber) -> Iterator[results.Effect]:
         for path, fake in self._fakes.tensors.items():
@@ -148,6 +151,10 @@ class Effects:
             if fake.spec is not None and torch_tensors.spec_of(tensor).placements != fake.spec.placements:
                 fake.spec = torch_tensors.spec_of(tensor)
                 yield results.SetLayout(path, describer.layout(tensor, path))
+            for name, value in fake.changed_extras():
+                method, args = ("__delattr__", (name,)) if value is ABSENT else ("__setattr__", (name, value))
+                yield Invocation(sources.Object(path), method, args, {})(describer)
+            fake.accept_extras()
 
     # Containers.
 

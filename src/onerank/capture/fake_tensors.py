@@ -58,7 +58,7 @@ class FakeInput:
         if not real.is_leaf:
             return
         self.tensor.grad = self.gradient = fake_of(real.grad)
-        added = holders.changes(self.extras, _extras(self.tensor))
+        added = self.changed_extras()
         for table in torch_tensors.HOOK_TABLES[is_sharded:]:
             if hooks := getattr(real, table):
                 setattr(self.tensor, table, fake_of(hooks))
@@ -84,8 +84,12 @@ class FakeInput:
         for table, hooks in zip(tables, kept):
             table.update(hooks)
 
-    def has_new_extras(self) -> bool:
-        return bool(holders.changes(self.extras, _extras(self.tensor)))
+    def changed_extras(self) -> Items:
+        """An attribute goes by its name, and a hook by its number."""
+        return holders.changes(self.extras, _extras(self.tensor))
+
+    def accept_extras(self) -> None:
+        self.extras = _extras(self.tensor)
 
 
 def fake_input(recorder: Recorder, signature: Signature, path: str) -> FakeInput:
