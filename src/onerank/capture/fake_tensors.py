@@ -58,11 +58,11 @@ class FakeInput:
         if not real.is_leaf:
             return
         self.tensor.grad = self.gradient = fake_of(real.grad)
-        added = self.changed_extras()
+        before = _extras(self.tensor)
         for table in torch_tensors.HOOK_TABLES[is_sharded:]:
             if hooks := getattr(real, table):
                 setattr(self.tensor, table, fake_of(hooks))
-        self.extras = [pair for pair in _extras(self.tensor) if pair[0] not in dict(added)]
+        self.extras = [*self.extras, *holders.changes(before, _extras(self.tensor))]
         if accumulator and (accumulator.before or accumulator.after) and not is_sharded:
             (self.accumulator,) = accumulators_of([self.tensor])
             self.accumulator.before.update(fake_of(accumulator.before))
