@@ -358,3 +358,22 @@ def test_what_one_backward_program_cannot_serve_runs_in_parts(scenario):
         torch.manual_seed(0)
         results.append(scenario(compile))
     assert_same(*results)
+
+
+def test_a_hidden_results_gradient_after_the_call_filled_a_cache_by_shape():
+    class Net(torch.nn.Linear):
+        def forward(self, x):
+            if x.shape not in self.ramps:
+                self.ramps[x.shape] = torch.arange(2.0)
+            hidden = super().forward(x) + self.ramps[x.shape]
+            return hidden, hidden.sin()
+
+    def scenario(compile):
+        net = Net(2, 2)
+        net.ramps = {}
+        hidden, result = compile(net)(torch.randn(3, 2))
+        hidden.retain_grad()
+        result.sum().backward()
+        return hidden.grad, net.weight.grad, list(net.ramps)
+
+    assert_matches_eager(scenario, programs=2)

@@ -91,15 +91,25 @@ class Forward:
         self._versions = list(map(autograd.version_of, self._tensors.values()))
         self._arguments: Any = _mapped(self._loosely, (arguments.args, arguments.kwargs))
         self._entries = list(self._replaced(objects))
+        self._keys = [(effect, set(table)) for effect, table in self._tables_with_built_keys(objects)]
 
     def release(self) -> None:
         self._tensors, self._arguments, self._entries, self._start = {}, None, [], Progress()
+        self._keys = []
         self._resolver, self._obstacle = None, "has had its backward pass already"
 
     def _loosely(self, value: Any) -> Any:
         may_hold_outputs = isinstance(value, torch.nn.Module) or self._binding.entry.effects
         is_object = type(value).__weakrefoffset__ and not isinstance(value, torch.Tensor)
         return _Weak(weakref.ref(value)) if may_hold_outputs and is_object else value
+
+    def _tables_with_built_keys(self, objects: Mapping[str, Any]) -> Iterator[tuple[results.Update, dict[Any, Any]]]:
+        """The dicts that the call writes to under a key that is no literal, such as a shape."""
+        for effect in self._binding.entry.effects:
+            if not isinstance(effect, results.Update) or all(type(key) is results.Constant for key, _ in effect.items):
+                continue
+            if (slot := _slot(effect, None, objects)) and isinstance(slot.holder, dict):
+                yield effect, slot.holder
 
     def _replaced(self, objects: Mapping[str, Any]) -> Iterator[_Entry]:
         """Not what could hold an earlier call's graph, and so every call's."""
@@ -186,6 +196,10 @@ class Forward:
                     _slot(each.effect, each.key, signature.objects),
                     each.value.build() if isinstance(each.value, _Blank) else each.value,
                 )
+            for effect, keys in self._keys:
+                table = _slot(effect, None, signature.objects)
+                for key in [each for each in table.holder if each not in keys] if table else ():
+                    put(_slot(effect, key, signature.objects), holders.ABSENT)
             for path, tensor in self._tensors.items():
                 put(signature.tensor_homes.get(path), tensor)
             call = resolver.describe(arguments, position, program.version)
