@@ -377,3 +377,26 @@ def test_a_hidden_results_gradient_after_the_call_filled_a_cache_by_shape():
         return hidden.grad, net.weight.grad, list(net.ramps)
 
     assert_matches_eager(scenario, programs=2)
+
+
+@pytest.mark.parametrize("where", ["before", "after"])
+def test_a_hidden_results_gradient_beside_a_reentrant_checkpoint(where):
+    class Net(torch.nn.ModuleDict):
+        def layer(self, name, x):
+            if name == where:
+                return torch.utils.checkpoint.checkpoint(self[name], x, use_reentrant=True)
+            return self[name](x)
+
+        def forward(self, x):
+            hidden = self.layer("before", x).tanh()
+            return hidden, self.layer("after", hidden)
+
+    def scenario(compile):
+        net = Net({name: torch.nn.Linear(2, 2) for name in ("before", "after")})
+        x = torch.randn(3, 2, requires_grad=True)
+        hidden, result = compile(net)(x)
+        hidden.retain_grad()
+        result.square().sum().backward()
+        return hidden.grad, x.grad, [each.grad for each in net.parameters()]
+
+    assert_matches_eager(scenario, programs=2)

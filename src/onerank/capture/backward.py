@@ -139,30 +139,33 @@ class Backward:
         self._ancestors = self._find_ancestors()
         self._values = [self._recorder.define_elsewhere(torch_tensors.local_of(each)) for each in self._tangents]
         with torch_tensors.without_autocast():
-            if functions := list(filter(_is_foreign_function, self._nodes)):
-                return self._run_whole(functions)
+            if any(map(_is_foreign_function, self._nodes)):
+                totals = self._run_whole(self._tensors, self._tangents, self._edges)
+                return tuple(map(totals.get, self._keys()))
             edges = [self._edges[key] for key in self._keys()]
             return torch.autograd.grad(self._tensors, edges, self._tangents, allow_unused=True) if edges else ()
 
-    def _run_whole(self, functions: list[Any]) -> tuple[torch.Tensor | None, ...]:
+    def _run_whole(
+        self, outputs: list[torch.Tensor], tangents: list[torch.Tensor], ends: dict[Any, GradientEdge]
+    ) -> dict[Any, torch.Tensor]:
         """A function, such as a reentrant checkpoint, may run its own pass, and reach inputs that no edge does."""
-        totals: dict[str | results.Tensor, torch.Tensor] = {}
+        totals: dict[Any, torch.Tensor] = {}
         running: list[Any] = []
 
-        def take(key: str | results.Tensor, gradients: tuple[torch.Tensor | None, ...]) -> tuple[None]:
-            if (gradient := gradients[0]) is not None:
+        def take(key: Any, gradients: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor | None, ...]:
+            if (gradient := gradients[ends[key].output_nr]) is not None:
                 totals[key] = totals[key] + gradient if key in totals else gradient
                 self._sources.setdefault(key, set()).update(*map(self._reaching, running))
-            return (None,)
+            return _without(ends[key].output_nr, gradients)
 
         with contextlib.ExitStack() as hooks:
-            for node in functions:
+            for node in filter(_is_foreign_function, self._nodes):
                 hooks.enter_context(node.register_prehook(lambda _, node=node: running.append(node)))
                 hooks.enter_context(node.register_hook(lambda *_: running.clear()))
-            for key, edge in self._edges.items():
+            for key, edge in ends.items():
                 hooks.enter_context(edge.node.register_prehook(functools.partial(take, key)))
-            torch.autograd.backward(self._tensors, self._tangents)
-        return tuple(map(totals.get, self._keys()))
+            torch.autograd.backward(outputs, tangents)
+        return totals
 
     def derive(self, wanted: Derivative, order: int, inputs: dict[str, FakeInput]) -> dict[Any, Any]:
         """The gradients by path, or by their place among the outputs. Those of the outputs are added to `inputs`."""
@@ -173,6 +176,9 @@ class Backward:
         edges, outputs = self._edges_of_outputs(), [self._tensors[at] for at in wanted.outputs]
         targets: dict[Any, GradientEdge] = {at: GradientEdge(*edges[at]) for at in wanted.ancestors}
         with contextlib.ExitStack() as hooks, torch_tensors.without_autocast():
+            if not wanted.is_differentiable and any(map(_is_foreign_function, self._nodes)):
+                totals = self._run_whole(outputs, given, targets | self._edges)
+                return {key: totals[key].detach() if key in totals else None for key in (*targets, *self._keys())}
             for edge in targets.values():  # each passes its own gradient on
                 hooks.enter_context(edge.node.register_prehook(functools.partial(_without, edge.output_nr)))
             targets |= {key: self._edges[key] for key in self._keys()}
