@@ -631,7 +631,9 @@ CHANGES = Table(
         ),
         "a layer frozen": _at_the_fourth_call("net.blocks[0].up.requires_grad_(False)", never="ddp, fsdp"),
         "a layer replaced": _at_the_fourth_call(
-            "net.blocks[0].up = nn.Linear(4, 6, dtype=dtype)", never="ddp, sharded"
+            # A compiled step's draws leave the generator in another state than eager's do.
+            "torch.manual_seed(1); net.blocks[0].up = nn.Linear(4, 6, dtype=dtype)",
+            never="ddp, sharded",
         ),
         "a hook added": _at_the_fourth_call("net.embed.register_forward_hook(lambda module, args, h: h * 0.5)"),
         "a hook removed": _at_the_fourth_call(
