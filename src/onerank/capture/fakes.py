@@ -126,8 +126,14 @@ class Fakes:
             return context.run(call)
         finally:
             self._is_in_own_context = False
-            variables = self._variables.items()
-            self._set_variables = [path for path, (each, was) in variables if context.get(each, was) is not was]
+            self._set_variables = self._set_in(context)
+
+    def variables_set_now(self) -> list[str]:
+        """The paths of the context variables that the running step has set."""
+        return self._set_in(contextvars.copy_context())
+
+    def _set_in(self, context: contextvars.Context) -> list[str]:
+        return [path for path, (each, was) in self._variables.items() if context.get(each, was) is not was]
 
     def read(self, what: Read) -> None:
         with _outside_the_trace():

@@ -1,7 +1,6 @@
 """What a step prints, logs, warns of and writes to files. Each rank does so on each call, once the program has run."""
 
 import builtins
-import contextvars
 import functools
 import inspect
 import io
@@ -23,7 +22,6 @@ from onerank.capture.results import ResultDescriber
 from onerank.capture.text import Texts
 from onerank.program import results, sources
 from onerank.signature import code
-from onerank.signature.holders import changes
 from onerank.signature.memoised import is_memoised
 from onerank.signature.reach import Reach
 
@@ -83,7 +81,7 @@ class Output:
 
     def __init__(self, texts: Texts, overrides: Overrides) -> None:
         self._texts, self.overrides = texts, overrides
-        self._filters, self._context = warnings.filters, list(contextvars.copy_context().items())
+        self._filters = warnings.filters
         self.log = EffectLog()
 
     def install(self) -> None:
@@ -112,7 +110,7 @@ class Output:
     def add(self, effect: Deferred, observers: list[Any], who: str) -> None:
         """The code of the `observers` runs when the effect is replayed."""
         reach = Reach(observers, current_in(self.log.fakes), is_followed=_is_scripts)
-        if reach.code and changes(self._context, list(contextvars.copy_context().items())):
+        if reach.code and self.log.fakes.variables_set_now():
             raise self.log.fakes.recorder.refuse(
                 f"{who} may read a context variable that the step has set. Log outside."
             )
