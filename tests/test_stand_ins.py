@@ -64,11 +64,6 @@ CONTAINERS = {
     ),
     "attribute of an ordered dict": ("d = collections.OrderedDict(); d.n = 0", "d.n += 1; return d.n", 1),
     "attribute of a thread's own": ("own = threading.local(); own.n = 0", "own.n += 1; return own.n", 1),
-    "filter that reads a context variable": (
-        "import contextvars; v = contextvars.ContextVar('v', default=0)\n" + WATCH.format("v.get()"),
-        "token = v.set(1); log.error(''); v.reset(token)",
-        "not seen",
-    ),
     "new attribute of a class": ("class A: n = 0\nclass B(A): pass", "B.n += 1; return A.n, B.n", 2),
     "type": ("", "type(items) is list and items.append(x)", 1),
     "identity": ("same = items", "items.append(x); return same is items", 1),
@@ -208,6 +203,11 @@ REFUSED = {
         "def count(record): run.count += 1\nlog.addFilter(count)",
         "log.error(''); return run.count",
         "True",
+    ),
+    "filter that reads a context variable": (
+        "import contextvars; v = contextvars.ContextVar('v', default=0)\n" + WATCH.format("v.get()"),
+        "token = v.set(1); log.error(''); v.reset(token)",
+        "not seen",
     ),
     "context variable": ("import contextvars; v = contextvars.ContextVar('v')", "v.set(x)", "v.get(0) == 0"),
     "new attribute of a class": ("class A: pass", "A.n = x; random.random()", "not hasattr(A, 'n')"),
