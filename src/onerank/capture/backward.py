@@ -181,7 +181,8 @@ class Backward:
                 return {key: totals[key].detach() if key in totals else None for key in (*targets, *self._keys())}
             for edge in targets.values():  # each passes its own gradient on
                 hooks.enter_context(edge.node.register_prehook(functools.partial(_without, edge.output_nr)))
-            targets |= {key: self._edges[key] for key in self._keys()}
+            reached = _reached([edges[at] for at in wanted.outputs], {edges[at] for at in wanted.ancestors})
+            targets |= {key: self._edges[key] for key in self._keys() if self._edges[key].node in reached}
             found = torch.autograd.grad(
                 outputs, list(targets.values()), given, create_graph=wanted.is_differentiable, allow_unused=True
             )
@@ -281,6 +282,17 @@ def _names_read(code: types.CodeType) -> Iterator[str]:
 def _is_foreign_function(node: Any) -> bool:
     function = autograd.function_of(node)
     return function is not None and not function.__module__.startswith(("onerank.", "torch.distributed."))
+
+
+def _reached(roots: list[tuple[Any, int]], stops: set[tuple[Any, int]]) -> set[Any]:
+    """The nodes that get a gradient. Others must not run: DTensor's would be given zeros that are no DTensors."""
+    found, unvisited = set(), list(roots)
+    while unvisited:
+        node, _ = edge = unvisited.pop()
+        if node is not None and node not in found and (edge in roots or edge not in stops):
+            found.add(node)
+            unvisited += node.next_functions
+    return found
 
 
 def _without(position: int, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
