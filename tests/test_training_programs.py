@@ -51,3 +51,9 @@ def test_a_death_or_a_hang_fails_only_its_program_and_a_failure_shrinks():
         assert str(workers.shrunk(large, workers.verdict(large))[0]) == "Adam; StepLR"
     with Workers(1, Settings(), timeout=1, judge=faulty_judge) as workers:
         assert workers.verdict(Program.named("maximum")).kind == "hung"
+
+
+def test_a_hook_on_a_hidden_result_behind_tensor_parallel_layers():
+    program = Program.named("on ranks; tensor parallel; wrapped module; hook from outside on a hidden tensor")
+    with Workers(2, Settings()) as workers:
+        assert workers.verdict(program).kind == "whole"
