@@ -49,9 +49,8 @@ def _forget(reference: weakref.ref[Parts], key: int) -> None:
 
 
 def _is_worth_compiling(module: torch.nn.Module, forward: Function) -> bool:
-    if isinstance(forward.__func__ if type(forward) is types.MethodType else forward, CompiledCallable) or hasattr(
-        type(module), ORIGINAL
-    ):
+    function = forward.__func__ if type(forward) is types.MethodType else forward
+    if isinstance(function, CompiledCallable) or hasattr(type(module), ORIGINAL):
         return False  # it is compiled already
     if isinstance(module, DistributedDataParallel | torch.jit.ScriptModule):
         return False

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, KeysView, Sequence
 from typing import Any
 
 import torch
@@ -106,7 +106,7 @@ def watch_gradients(
 
     def backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         keep_graph = args[1] if len(args) > 1 else kwargs["keep_graph"]
-        on_backward([each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in roots], keep_graph)
+        on_backward(list(map(node_of, roots)), keep_graph)
         return original(roots, *args, **kwargs)
 
     for kind in (FakeTensor, DTensor):
@@ -152,6 +152,33 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def node_of(root: Any) -> Any:
+    """Of a tensor or a `GradientEdge`."""
+    return root.grad_fn if isinstance(root, torch.Tensor) else root.node
+
+
+def nodes_behind(roots: Iterable[Any], ends: Iterable[Any] = ()) -> KeysView[Any]:
+    """The nodes that a backward pass from `roots` would reach, up to and including `ends`, in a fixed order."""
+    found, unvisited, last = dict[Any, None](), list(roots), set(ends)
+    while unvisited:
+        if (node := unvisited.pop()) is not None and node not in found:
+            found[node] = None
+            unvisited += [] if node in last else [each for each, _ in node.next_functions]
+    return found.keys()
+
+
+@contextlib.contextmanager
+def hooks_suspended(tables: Iterable[dict[int, Any] | None]) -> Iterator[None]:
+    kept = [(table, dict(table)) for table in tables if table]
+    for table, _ in kept:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in kept:
+            table.update(hooks)
+
+
 def keeps_graph() -> bool:
     """Of the running backward pass."""
     return _native._get_current_graph_task_keep_graph()
@@ -188,7 +215,7 @@ def nodes_asked_for() -> set[Any]:
     frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
     calls = (each.f_locals.get("args", ()) for each in frames if each.f_code.co_name == "_engine_run_backward")
     asked = (each for args in calls if len(args) > 3 for each in args[3])
-    return {each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in asked} - {None}
+    return set(map(node_of, asked)) - {None}
 
 
 def is_efficient_zero(tensor: torch.Tensor) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from onerank._torch import releases
+from onerank._torch import autograd, releases
 from onerank._torch.overrides import Overrides
 from onerank._torch.tensors import local_of
 from onerank.errors import Refusal
@@ -235,7 +235,7 @@ def around_backward(
     """Run each backward pass within `context(root nodes, inputs, whether it accumulates)`."""
 
     def backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        nodes = [each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in roots]
+        nodes = list(map(autograd.node_of, roots))
         given = dict(zip(_BACKWARD_OPTIONS, args), **kwargs)
         with context(nodes, given.get("inputs", ()), given.get("accumulate_grad", False)):
             return original(roots, *args, **kwargs)

@@ -1,11 +1,13 @@
 """What a trial run needs in order to leave autograd and the wrappers as it found them."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+
+from onerank._torch import autograd
 
 
 class _Computed(torch.autograd.Function):
@@ -18,11 +20,16 @@ class _Computed(torch.autograd.Function):
         return None, None
 
 
+def as_computed(tensor: torch.Tensor) -> torch.Tensor:
+    """Give it a history that leads to nothing."""
+    return _Computed.apply(torch.empty(0, requires_grad=True), [tensor])
+
+
 def with_own_history(tensor: torch.Tensor) -> torch.Tensor:
     """Another tensor over the same memory. If this one was computed, so is that, but from nothing."""
     with torch.inference_mode(False), torch.enable_grad():
         twin = tensor.detach()
-        twin = twin if tensor.is_leaf else _Computed.apply(torch.empty(0, requires_grad=True), [twin])
+        twin = twin if tensor.is_leaf else as_computed(twin)
     vars(twin).update(vars(tensor))
     return twin
 
@@ -31,16 +38,8 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
-@contextlib.contextmanager
-def without_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    tables = [(table, dict(table)) for each in tensors if (table := each._backward_hooks)]
-    for table, _ in tables:
-        table.clear()
-    try:
-        yield
-    finally:
-        for table, hooks in tables:
-            table.update(hooks)
+def without_hooks(tensors: Iterable[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    return autograd.hooks_suspended(each._backward_hooks for each in tensors)
 
 
 def gradient_dtypes(node: Any) -> set[torch.dtype]:

@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 import types
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Set
 from typing import Any, NoReturn
 
 import networkx
@@ -30,19 +30,9 @@ from onerank.spmd.shards import strides_in_order
 _STOCK_NAMES = frozenset(dir(torch.Tensor))  # such as `device`, which hooks ask of their tensors
 
 
-def nodes_behind(roots: Iterable[Any], ends: Iterable[Any] = ()) -> set[Any]:
-    """The autograd nodes that a backward pass from `roots` would reach, up to and including `ends`."""
-    found, unvisited, last = set(), list(roots), set(ends)
-    while unvisited:
-        if (node := unvisited.pop()) is not None and node not in found:
-            found.add(node)
-            unvisited += [] if node in last else [each for each, _ in node.next_functions]
-    return found
-
-
 class Backward:
     def __init__(
-        self, fakes: Fakes, inputs: dict[str, FakeInput], describer: ResultDescriber, used_up: set[Any], made: Any
+        self, fakes: Fakes, inputs: dict[str, FakeInput], describer: ResultDescriber, used_up: Set[Any], made: Any
     ) -> None:
         """`used_up` has the nodes that a backward pass within the step has freed, and `made` its result and effects."""
         self._recorder = fakes.recorder
@@ -52,12 +42,13 @@ class Backward:
         descriptions = {path: describer.tensor(each.tensor, f"`{path}`") for path, each in changed.items()}
         edges = {path: each.edge() for path, each in inputs.items() if describer.computed and each.requires_grad}
         ends = {edge.node for edge in edges.values()}
-        behind = [(pair, nodes_behind([pair[0].grad_fn], ends)) for pair in describer.computed]
+        behind = [(pair, autograd.nodes_behind([pair[0].grad_fn], ends)) for pair in describer.computed]
         behind = [(pair, nodes) for pair, nodes in behind if used_up.isdisjoint(nodes - ends)]
         self._tensors, self.outputs = [pair[0] for pair, _ in behind], tuple(pair[1] for pair, _ in behind)
         self.rewritten = {path: self.outputs.index(each) for path, each in descriptions.items() if each in self.outputs}
         self._behind, self._ends = [nodes for _, nodes in behind], ends
         self._nodes = set().union(*self._behind)
+        self._foreign = list(filter(_is_foreign_function, self._nodes))
         self._edges: dict[Any, GradientEdge] = {**edges, **self._leaves_let_out(describer, made)}  # by path, or by leaf
         self._sources = {key: found for key, edge in self._edges.items() if (found := self._reaching(edge.node))}
         self._tangents = list(map(self._tangent, self._tensors))
@@ -139,7 +130,7 @@ class Backward:
         self._ancestors = self._find_ancestors()
         self._values = [self._recorder.define_elsewhere(torch_tensors.local_of(each)) for each in self._tangents]
         with torch_tensors.without_autocast():
-            if any(map(_is_foreign_function, self._nodes)):
+            if self._foreign:
                 totals = self._run_whole(self._tensors, self._tangents, self._edges)
                 return tuple(map(totals.get, self._keys()))
             edges = [self._edges[key] for key in self._keys()]
@@ -159,7 +150,7 @@ class Backward:
             return _without(ends[key].output_nr, gradients)
 
         with contextlib.ExitStack() as hooks:
-            for node in filter(_is_foreign_function, self._nodes):
+            for node in self._foreign:
                 hooks.enter_context(node.register_prehook(lambda _, node=node: running.append(node)))
                 hooks.enter_context(node.register_hook(lambda *_: running.clear()))
             for key, edge in ends.items():
@@ -176,7 +167,7 @@ class Backward:
         edges, outputs = self._edges_of_outputs(), [self._tensors[at] for at in wanted.outputs]
         targets: dict[Any, GradientEdge] = {at: GradientEdge(*edges[at]) for at in wanted.ancestors}
         with contextlib.ExitStack() as hooks, torch_tensors.without_autocast():
-            if not wanted.is_differentiable and any(map(_is_foreign_function, self._nodes)):
+            if not wanted.is_differentiable and self._foreign:
                 totals = self._run_whole(outputs, given, targets | self._edges)
                 return {key: totals[key].detach() if key in totals else None for key in (*targets, *self._keys())}
             for edge in targets.values():  # each passes its own gradient on

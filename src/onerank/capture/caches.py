@@ -128,7 +128,7 @@ def _key(argument: Any) -> Any:
 def _pinned(argument: Any) -> Any:
     """A cache tells its entries apart by value."""
     is_known = isinstance(argument, symbolic.SYMBOLIC) and symbolic.hint_of(argument) is not None
-    return type(symbolic.hint_of(argument))(argument) if is_known else argument
+    return symbolic.pinned(argument) if is_known else argument
 
 
 def _names_only_code(value: Any, seen: set[int]) -> bool:

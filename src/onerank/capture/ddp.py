@@ -16,7 +16,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from onerank._torch import autograd, ddp, fsdp
 from onerank._torch.overrides import Overrides
-from onerank.capture.backward import nodes_behind
 from onerank.capture.collectives import Collectives
 from onerank.capture.fakes import Fakes
 from onerank.capture.recorder import Recorder
@@ -130,7 +129,7 @@ class _Reducer:
         self._hook_parameters()
         unused = []
         if self.searches:
-            behind = nodes_behind(each.grad_fn for each in fsdp.tensors_in(output))
+            behind = autograd.nodes_behind(each.grad_fn for each in fsdp.tensors_in(output))
             used = {name for name, each in self._accumulators.items() if each.node in behind}
             unused = [name for name in self._parameters if name not in used]
         self._round = _Round(list(_buckets(self._parameters)), unused)

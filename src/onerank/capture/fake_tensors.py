@@ -2,14 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.autograd.graph import GradientEdge
 
 from onerank._torch import tensors as torch_tensors
-from onerank._torch.autograd import Accumulator, accumulators_of
+from onerank._torch.autograd import Accumulator, accumulators_of, hooks_suspended
 from onerank._torch.overrides import stock
 from onerank.capture.recorder import Recorder
 from onerank.errors import Refusal
@@ -72,17 +72,11 @@ class FakeInput:
         """Where its gradient arrives."""
         return GradientEdge(self.node or accumulators_of([self.tensor])[0].node, 0)
 
-    @contextlib.contextmanager
-    def without_hooks(self) -> Iterator[None]:
+    def without_hooks(self) -> contextlib.AbstractContextManager[None]:
         """For a backward pass that ends here. The caller's autograd will call the real tensor's hooks."""
-        tables = [getattr(self.tensor, name) or {} for name in torch_tensors.HOOK_TABLES]
+        tables = [getattr(self.tensor, name) for name in torch_tensors.HOOK_TABLES]
         tables += [self.accumulator.before, self.accumulator.after] if self.accumulator else []
-        kept = list(map(dict, tables))
-        for table in tables:
-            table.clear()
-        yield
-        for table, hooks in zip(tables, kept):
-            table.update(hooks)
+        return hooks_suspended(tables)
 
     def changed_extras(self) -> Items:
         """An attribute goes by its name, and a hook by its number."""

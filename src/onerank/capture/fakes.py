@@ -20,7 +20,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -182,9 +182,7 @@ class Fakes:
             return self._number(value, path)
         if isinstance(value, tuple | frozenset):
             items = [self.of(item, path and f"{path}[{index}]") for index, item in enumerate(value)]
-            if all(new is old for new, old in zip(items, value)):
-                return value
-            return tuple.__new__(cast(Any, type(value)), items) if hasattr(value, "_fields") else type(value)(items)
+            return holders.with_items(value, items)
         if isinstance(value, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
             return self._method(value)
         if (first := self.signature.path_of(value)) is None or type(value) is types.CellType:  # named as its contents

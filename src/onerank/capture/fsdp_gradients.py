@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from onerank._torch import autograd
-from onerank.capture.backward import nodes_behind
 
 
 @dataclasses.dataclass
@@ -38,7 +37,7 @@ class Passes:
         self.senders: dict[Hashable, list[Any]] = collections.defaultdict(list)  # the nodes that send to each place
 
     def add(self, roots: Iterable[Any]) -> None:
-        for node in nodes_behind(roots):
+        for node in autograd.nodes_behind(roots):
             for target, _ in node.next_functions:
                 self.senders[id(target.variable) if hasattr(target, "variable") else target].append(node)
 

@@ -30,10 +30,7 @@ class RecordCopier:
             self.histories += [(twin, type(value.grad_fn).__name__)] if value.grad_fn else []
             return twin
         if issubclass(kind, tuple):
-            items = [self.copy(each, depth + 1) for each in value]
-            if all(new is old for new, old in zip(items, value)):
-                return value
-            return tuple.__new__(kind, items) if hasattr(kind, "_fields") else kind(items)
+            return holders.with_items(value, [self.copy(each, depth + 1) for each in value])
         if issubclass(kind, dict | list | set | collections.deque):
             items = [(key, self.copy(each, depth + 1)) for key, each in holders.items_of(value)]
             holders.refill(twin := copy.copy(value), items)

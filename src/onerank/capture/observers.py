@@ -33,7 +33,8 @@ class Observation:
     def __init__(self, log: EffectLog, reach: Reach, who: str, ignored: Collection[Any] = ()) -> None:
         fakes = log.fakes
         self._fakes, self._recorder, self._who, self._line = fakes, fakes.recorder, who, user_line(quote=True)
-        self._tensors = [each for each in reach.tensors if id(each) not in set(map(id, ignored))]
+        left_out = set(map(id, ignored))
+        self._tensors = [each for each in reach.tensors if id(each) not in left_out]
         self._reach, self._start = reach, len(self._recorder.ops)
         if any(reach.includes(*each) for each in log.record_changes()):
             raise self._recorder.refuse(

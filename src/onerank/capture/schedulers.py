@@ -22,11 +22,9 @@ from onerank.capture.snapshots import Snapshot
 from onerank.capture.text import has_tokens, snapshot
 from onerank.graph.ir import Helper, Op, map_leaves
 from onerank.program import results, sources
+from onerank.program.program import LAST_RATE, SECOND_BETA
 from onerank.signature.holders import ABSENT, attributes_of
 from onerank.signature.reach import Reach, only_sets_rates, scheduler_reach, schedulers_within
-
-_SECOND_BETA = "betas[1]"
-_LAST_RATE = "_last_lr"
 
 
 class Schedulers:
@@ -86,11 +84,11 @@ class Schedulers:
         self._reaches.append(reach)
         self._steps.append((self._object(path), *recorder.operands(map_leaves(_local, arguments))))
         has_own_step = any(body.co_name == "step" for body in reach.code)
-        last = [(at, _LAST_RATE) for at in range(len(groups)) if has_own_step]
+        last = [(at, LAST_RATE) for at in range(len(groups)) if has_own_step]
         rates = self._trial([*places, *last], observation.tensors())
         for (at, name), rate in zip(places, rates):
             old = groups[at].holder.get(name)
-            if name == _SECOND_BETA:
+            if name == SECOND_BETA:
                 groups[at].put("betas", (groups[at].holder["betas"][0], rate))
             elif isinstance(old, torch.Tensor):
                 old.fill_(rate)
@@ -166,7 +164,7 @@ def _settings(group: dict[str, Any], reach: Reach) -> list[str]:
     is_set = bool(reach.code)  # by the user's own code
     cycled = ("momentum", "betas") if "max_momentum" in group else ()
     named = [name for name in group if is_set and name in reach.names and _is_setting(name, group[name])]
-    named += [_SECOND_BETA] * ("betas" in named)
+    named += [SECOND_BETA] * ("betas" in named)
     return list(dict.fromkeys(["lr", *(name for name in cycled if name in group), *named]))
 
 

@@ -14,7 +14,7 @@ from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides, log_with_stock_functions
 from onerank.capture import numbers
 from onerank.capture.attention import Attention
-from onerank.capture.backward import Backward, check_effects, nodes_behind
+from onerank.capture.backward import Backward, check_effects
 from onerank.capture.branches import Branches, Unanswered
 from onerank.capture.collectives import Collectives
 from onerank.capture.control_flow import ControlFlow
@@ -308,7 +308,7 @@ class Session:
             return (main, self._trace_backward(main, backward), backward) if backward.outputs else (main, None, None)
 
     def _backward_of(self, main: _Part, describer: ResultDescriber, inputs: dict[str, FakeInput]) -> Backward:
-        used_up = nodes_behind(self._used_roots) if describer.computed else set()
+        used_up = autograd.nodes_behind(self._used_roots if describer.computed else ())
         return Backward(self._fakes, inputs, describer, used_up, (main.entry.result, main.entry.effects))
 
     @contextlib.contextmanager

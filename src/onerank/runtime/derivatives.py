@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch.distributed.tensor import DTensor
 
-from onerank._torch import ambient, autograd, calls
+from onerank._torch import ambient, autograd, calls, trials
 from onerank._torch import tensors as torch_tensors
 from onerank.errors import Refusal
 from onerank.program import results
@@ -47,13 +47,7 @@ class _Blank:
 
     def build(self) -> torch.Tensor:
         tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
-        return _WithHistory.apply(torch.empty(0, requires_grad=True), [tensor])
-
-
-class _WithHistory(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, tensor: list[torch.Tensor]) -> torch.Tensor:
-        return tensor[0]
+        return trials.as_computed(tensor)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -227,9 +227,8 @@ class Resolver:
             agreement = self.fallback.agreement
             follow = functools.partial(agreement.follow, channels) if agreement else lambda _: None
             needs_everyone, patience = bool(program.flattened) or DERIVATIVES in program.facts, 0.0
-            if (
-                agreement
-            ):  # a member may be about to leave, and most likely if it is new to the step or unlike this rank
+            if agreement:
+                # A member may be about to leave, and most likely if it is new to the step or unlike this rank.
                 is_like_before = agreement.communicates and len(program.ranks) == program.world_size
                 patience = _FOR_A_LONE_MISS if is_like_before else GRACE
             return shake_hands(rendezvous, channels, needs_everyone, patience, follow)
@@ -322,9 +321,8 @@ class Resolver:
             if outdated is None:
                 if found := self._like_a_verdict(call, cache):
                     raise found
-                if (
-                    self.is_part and not self.fullgraph
-                ):  # which parts a call has may depend on what is drawn, or on data
+                # Which parts a call has may depend on what is drawn, or on data.
+                if self.is_part and not self.fullgraph:
                     log.warning("No artifact fits this call of the part `%s`, so it runs uncompiled.", self.name)
                     raise InParts(Verdict("no artifact fits it"))
                 raise misses.forbidden(cache, self.name, call, problems)

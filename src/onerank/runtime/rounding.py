@@ -102,16 +102,10 @@ def gradients_shifted(
         yield
 
 
-def _nodes_behind(roots: Any, dtypes: set[torch.dtype]) -> list[Any]:
-    roots = roots if isinstance(roots, list | tuple) else [roots]
-    found: dict[Any, None] = {}
-    unvisited = [each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in roots]
-    while unvisited:
-        if (node := unvisited.pop()) is not None and node not in found:
-            found[node] = None
-            dtypes.update(trials.gradient_dtypes(node))
-            unvisited += [each for each, _ in node.next_functions]
-    return list(found)
+def _nodes_behind(roots: Any, dtypes: set[torch.dtype]) -> Iterable[Any]:
+    nodes = autograd.nodes_behind(map(autograd.node_of, roots if isinstance(roots, list | tuple) else [roots]))
+    dtypes.update(*map(trials.gradient_dtypes, nodes))
+    return nodes
 
 
 @torch.no_grad()

@@ -8,11 +8,9 @@ from typing import Any
 
 import torch
 
+from onerank.program.program import LAST_RATE, SECOND_BETA
 from onerank.signature import holders
 from onerank.signature.reach import schedulers_within
-
-SECOND_BETA = "betas[1]"
-LAST_RATE = "_last_lr"
 
 
 def rates_after(

@@ -105,12 +105,9 @@ class State:
         twins = {id(self._real[path]): trials.with_own_history(self._real[path]) for path in self._replaced}
 
         def replaced(value: Any) -> Any:
-            if not isinstance(value, tuple):
-                return twins[id(value)] if id(value) in twins else substitute(value)
-            items = list(map(replaced, value))
-            if all(new is old for new, old in zip(items, value)):
-                return value
-            return tuple.__new__(type(value), items) if hasattr(value, "_fields") else type(value)(items)
+            if isinstance(value, tuple):
+                return holders.with_items(value, list(map(replaced, value)))
+            return twins[id(value)] if id(value) in twins else substitute(value)
 
         self.tensors = {path: twins.get(id(each), each) for path, each in self._real.items()}
         objects = walk.objects | self.tensors

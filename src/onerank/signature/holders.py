@@ -138,6 +138,13 @@ def are_identical(one: Collection[tuple[Any, Any]], other: Collection[tuple[Any,
     return True
 
 
+def with_items(original: Any, items: list[Any]) -> Any:
+    """A tuple or frozen set of the same class. It is `original` itself if each of the items is."""
+    if all(new is old for new, old in zip(items, original)):
+        return original
+    return tuple.__new__(type(original), items) if hasattr(original, "_fields") else type(original)(items)
+
+
 def holder_of(owner: Any, table: str) -> Any:
     """Where an object keeps its entries, by the name that an effect has for that."""
     if table in ("", "fields"):
