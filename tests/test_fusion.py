@@ -138,7 +138,7 @@ def compare(cases, values, dtype, tolerance, monkeypatch):
 def test_every_fusible_operator_means_what_it_means_in_eager(monkeypatch):
     fused = compare(OF_ANY | OF_FLOATS | {"layer norm": layer_norm}, FLOATS, torch.float32, 1e-5, monkeypatch)
     fused |= compare(OF_ANY | OF_INTS, INTS, torch.int64, 1e-6, monkeypatch)
-    assert fused == fusible.FUSIBLE
+    assert fused == fusible.FUSIBLE - fusible.ONLY_ON_GPU
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float16, 4e-3), (torch.float64, 1e-9)])

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from onerank._torch.overrides import Overrides
 
 Operator = OpOverload
+UNCHECKED_INDEX_PUT = torch.ops.aten._index_put_impl_.default  # if its last argument is True
 
 _STOCK_NAMESPACES = ("aten", "prim", "prims", "onerank")
 _ONLY_READ_STATISTICS = ("backward", "no_training", "no_update", "functional")
@@ -38,7 +39,8 @@ class Traits:
     is_stock: bool  # any other op may do more than its schema says, such as to draw random numbers
     is_view: bool
     changes_view: bool  # in place, as `t_` does
-    is_composite: bool
+    is_composite: bool  # on a CPU it is made of other ops
+    has_gpu_kernel: bool
     is_pointwise: bool
     is_random: bool
     returns_tensors: bool
@@ -54,7 +56,11 @@ def traits_of(op: OpOverload) -> Traits:
     if op.namespace == "aten" and not any(each in name for each in _ONLY_READ_STATISTICS):
         # Batch norms update these, although most of their schemas do not say so.
         written += [each.name for each in schema.arguments if each.name.startswith("running_") and not each.alias_info]
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    keys, is_dispatched = torch._C.DispatchKey, op.namespace == "aten" and torch._C._dispatch_has_kernel(op.name())
+
+    def has_kernel(key: Any) -> bool:
+        return is_dispatched and op.has_kernel_for_dispatch_key(key)
+
     return Traits(
         name=name,
         namespace=op.namespace,
@@ -65,10 +71,8 @@ def traits_of(op: OpOverload) -> Traits:
         is_stock=op.namespace in _STOCK_NAMESPACES,
         is_view=op.is_view or op._opname.startswith(("_unsafe_view", "unsafe_split")),
         changes_view=torch.Tag.inplace_view in op.tags,
-        is_composite=op.namespace == "aten"
-        and torch._C._dispatch_has_kernel(op.name())
-        and op.has_kernel_for_dispatch_key(composite)
-        and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU),
+        is_composite=has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(keys.CPU),
+        has_gpu_kernel=has_kernel(keys.CUDA),
         is_pointwise=torch.Tag.pointwise in op.tags,
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
         returns_tensors=any("Tensor" in str(each.type) for each in schema.returns),

@@ -208,7 +208,7 @@ class Recorder(DispatchMode):
                 [*self.origins.ranges, args[0]] if "enter" in traits.family else self.origins.ranges[:-1]
             )
             return op(*args, **kwargs)
-        if traits.is_composite and (traits.returns_tensors or traits.family in ("item", "is_nonzero")):
+        if _decomposes(traits, args):
             with self:
                 return op.decompose(*args, **kwargs)
         for rule in self.rules:
@@ -264,6 +264,8 @@ class Recorder(DispatchMode):
         if traits.family in ("lift_fresh", "lift_fresh_copy") and not symbolic.is_fake(args[0]):
             return self._lift(args[0])
         tensors = [each for each in leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        if traits.is_view and not tensors:  # of a Python number, as in the gradient of `z * 1j`
+            return self._fold(op, args, kwargs)
         if not all(map(symbolic.is_fake, tensors)):
             if all(storage_id(each) in self._literals for each in tensors) and traits.is_stock and not traits.written:
                 return self._fold(op, args, kwargs)
@@ -404,6 +406,13 @@ class Recorder(DispatchMode):
         self.record(Op(aten.clone.default, (constant,)), fake)
         self.lifted.append((real, data, self.value(fake)))
         return fake
+
+
+def _decomposes(traits: Traits, args: Any) -> bool:
+    """Only where eager would, so that an op keeps the kernel that it has on a GPU."""
+    if not traits.is_composite or (traits.has_gpu_kernel and args[0].is_cuda):
+        return False
+    return traits.returns_tensors or traits.family in ("item", "is_nonzero")
 
 
 def _takes_scalars(traits: Traits) -> bool:

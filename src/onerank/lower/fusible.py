@@ -16,7 +16,8 @@ _NAMES = """
     select_backward sigmoid sigmoid_backward silu silu_backward sin slice_backward sqrt stack sub sum tanh
     tanh_backward threshold_backward tril triu where zero zeros zeros_like
 """
-FUSIBLE = frozenset(_NAMES.split())
+ONLY_ON_GPU = frozenset({"_fused_rms_norm", "_fused_rms_norm_backward"})  # `tests/cuda` compares these
+FUSIBLE = ONLY_ON_GPU.union(_NAMES.split())
 # Arithmetic stays out: Inductor does it on ints, and stores those in the buffer of booleans.
 _GIVE_BOOLEANS = """
     _to_copy all amax amin any bitwise_and bitwise_not bitwise_or bitwise_xor cat clone constant_pad_nd copy empty

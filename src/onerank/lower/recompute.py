@@ -19,7 +19,7 @@ from onerank.lower.rounding import CONTINUOUS_POINTWISE, is_continuous, needed_e
 from onerank.spmd.shards import strides_in_order
 
 aten = torch.ops.aten
-_CHEAP = CONTINUOUS_POINTWISE | {"cat", "native_layer_norm"}
+_CHEAP = CONTINUOUS_POINTWISE | {"_fused_rms_norm", "cat", "native_layer_norm"}
 _SMALL_BYTES = 2**16  # a result that is not worth an op
 _TYPICAL_SIZE = 256  # of a dimension that varies
 

@@ -11,7 +11,7 @@ _CONTINUOUS_POINTWISE = """
     log1p masked_fill maximum minimum mul neg pow reciprocal relu rsqrt rsub sigmoid silu sin sqrt sub tanh where
 """
 _OTHER_CONTINUOUS = """
-    _fused_rms_norm_backward _log_softmax_backward_data _scaled_dot_product_cudnn_attention_backward
+    _fused_rms_norm _fused_rms_norm_backward _log_softmax_backward_data _scaled_dot_product_cudnn_attention_backward
     _scaled_dot_product_efficient_attention_backward _scaled_dot_product_flash_attention_backward
     _scaled_dot_product_flash_attention_for_cpu_backward _softmax_backward_data addmm baddbmm bmm cat constant_pad_nd
     convolution_backward copy empty_like gelu_backward glu_backward grouped_mm head_gradients mean mm mse_loss_backward
