@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from onerank.graph.ir import Graph
 from onerank.lower.buckets import bucket_collectives
 from onerank.lower.frees import place_frees
+from onerank.lower.in_place import scatter_in_place
 from onerank.lower.layouts import conform_layouts
 from onerank.lower.losses import chunk_losses
 from onerank.lower.overlap import prefetch_gathers, put_off_reduced_gradients
@@ -22,6 +23,7 @@ PASSES: tuple[Pass, ...] = (
     prune,
     chunk_losses,
     chunk_sharded_losses,
+    scatter_in_place,
     recompute,
     bucket_collectives,
     prefetch_gathers,
