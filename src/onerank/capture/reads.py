@@ -71,12 +71,15 @@ class Reads:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        self._debugger = sys.gettrace()
+        def set_debugger(tracer: Any) -> None:
+            self._debugger = first if tracer == self._on_call else tracer  # the step puts back what `gettrace` gave
+
+        self._debugger = first = sys.gettrace()
         with Overrides() as overrides, self._inspector.watching():
             self._watch_environment(overrides)
             self._watch_imports(overrides)
             compiler.override_is_compiling(overrides, code.called_by_user)
-            overrides.method(sys, "settrace", lambda tracer: setattr(self, "_debugger", tracer))
+            overrides.method(sys, "settrace", set_debugger)
             self._read_mentioned()
             self._thread = threading.get_ident()
             settrace(self._on_call)
