@@ -81,12 +81,12 @@ def default_store() -> Any:
     return c10d._get_default_store()
 
 
-def timeout_of(group: dist.ProcessGroup) -> float:
-    """Seconds that the group waits for an absent member."""
+def timeout_of(group: dist.ProcessGroup) -> datetime.timedelta:
+    """How long the group waits for an absent member."""
     try:
-        return group._get_backend(group._device_types[0]).options._timeout.total_seconds()
+        return group._get_backend(group._device_types[0]).options._timeout
     except (AttributeError, IndexError, RuntimeError):  # a back end that keeps no options
-        return default_store().timeout.total_seconds()
+        return default_store().timeout
 
 
 def fake_store() -> dist.Store:

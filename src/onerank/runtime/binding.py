@@ -21,6 +21,7 @@ from onerank.runtime.job import Job
 from onerank.runtime.patience import waiting_for_compiles
 from onerank.runtime.results import ResultBuilder, Surroundings
 from onerank.runtime.seeds import draw_gpu_seed, draw_seed
+from onerank.runtime.watchdog import Watchdog
 from onerank.signature.fit import Fit
 from onerank.signature.position import find_group, find_mesh
 from onerank.signature.tensors import FirstState
@@ -61,6 +62,7 @@ class Binding:
         self._backends = (
             list(dict.fromkeys(filter(None, map(meshes.gloo_backend, self.groups.values())))) if job else []
         )
+        self._watchdog = Watchdog.of(job) if job else None
         reason = self.entry.no_backward or "a `backward()` within it has used up its graph. Detach the output."
         no_backward = (
             f"a backward pass reached an output of the compiled step `{program.name}`, and cannot pass: {reason}"
@@ -160,8 +162,11 @@ class Binding:
         taken = [carried[each] for each in self.program.entries[name].carried]
         carried.clear()
         symbols = [*map(values.__getitem__, self.program.guards.symbols), *[taken] * bool(taken)]
+        histories = [each.history for each in self.channels]
+        if self._watchdog:
+            self._watchdog.before_program(histories)
         patiently = (
-            waiting_for_compiles(self._job, self._backends, [each.history for each in self.channels])
+            waiting_for_compiles(self._job, self._backends, histories)
             if self._job and self._backends
             else contextlib.nullcontext()
         )

@@ -10,6 +10,7 @@ from onerank._torch.meshes import timeout_of
 from onerank.program.program import CollectiveCall, Program, digest
 from onerank.program.sources import WORLD, FlatMesh, NamedGroup
 from onerank.runtime.job import History, Job
+from onerank.runtime.watchdog import own_seconds
 from onerank.signature.fit import Fit
 from onerank.signature.position import evaluate, own_position
 
@@ -56,7 +57,8 @@ def channels_of(program: Program, fit: Fit, job: Job) -> list[Channel]:
             sorted(position.members(ref)),
             topology.groups[ref.label if isinstance(ref, NamedGroup) else WORLD],
         )
-        new = Channel(members, timeout_of(group), job.histories[digest(members)], program.main.branch is None)
+        timeout = own_seconds(timeout_of(group))
+        new = Channel(members, timeout, job.histories[digest(members)], program.main.branch is None)
         channel = by_members.setdefault(tuple(members), new)
         channel.groups.add(name)
         by_group[name] = channel, ref.name if isinstance(ref, FlatMesh) else group.group_name

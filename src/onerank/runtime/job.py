@@ -47,6 +47,10 @@ class Job:
     def patience(self) -> float:
         return settings.peer_timeout()
 
+    @property
+    def is_current(self) -> bool:
+        return (world := dist.group.WORLD) is not None and self._by_group.get(world) is self
+
     @classmethod
     def current(cls) -> "Job | None":
         """None where there is nobody to agree with, or the process group is that of a parent process."""

@@ -1,7 +1,7 @@
 """Keeps a rank that holds its program from timing out in a collective while a peer compiles or loads.
 
 A program's gloo collectives get no timeout of their own. A thread applies the group's, counted from the job's last
-heartbeat. NCCL's watchdog cannot be told to wait, so there the group's timeout must allow for a compile.
+heartbeat. `watchdog` does the like for NCCL.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from onerank.runtime.job import Heartbeat, History, Job
 
 _NO_TIMEOUT = datetime.timedelta(days=30)
 _LOOK_EVERY = 0.5  # seconds
-_SHORTEST_SILENCE = 3.0  # a heartbeat comes once a second
+SHORTEST_SILENCE = 3.0  # a heartbeat comes once a second
 
 
 class _Run:
@@ -27,7 +27,7 @@ class _Run:
         self.job, self.backends, self.unposted = job, backends, histories
         self.timeouts = list(map(meshes.backend_timeout, backends))
         self.limit = min(self.timeouts).total_seconds()
-        self.heartbeat: Heartbeat | None = None
+        self.heartbeat = Heartbeat(job.keys)
         self.has_expired = False
 
 
@@ -64,14 +64,18 @@ def _watch() -> None:
         time.sleep(_LOOK_EVERY)
         for thread, run in list(_runs.items()):
             waited = time.monotonic() - waiting_since.get(thread, time.monotonic())
-            while waited > _SHORTEST_SILENCE and run.unposted:  # for a peer that wants to run the call in parts
+            while waited > SHORTEST_SILENCE and run.unposted:  # for a peer that wants to run the call in parts
                 with contextlib.suppress(dist.DistError):
                     run.job.post_position(run.unposted.pop())
-            if waited > run.limit / 2 and not run.has_expired:
-                run.heartbeat = run.heartbeat or Heartbeat(run.job.keys)
-                run.has_expired = _silence(run.heartbeat) > max(run.limit / 2, _SHORTEST_SILENCE) and waited > run.limit
-                for backend in run.backends if run.has_expired else ():
+            if not run.has_expired and has_expired(waited, run.limit, run.heartbeat):
+                run.has_expired = True
+                for backend in run.backends:
                     meshes.abort(backend)
+
+
+def has_expired(waited: float, limit: float, heartbeat: Heartbeat) -> bool:
+    """The Store is left alone for the first half of the limit."""
+    return waited > limit / 2 and _silence(heartbeat) > max(limit / 2, SHORTEST_SILENCE) and waited > limit
 
 
 def _silence(heartbeat: Heartbeat) -> float:

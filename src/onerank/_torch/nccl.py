@@ -1,0 +1,78 @@
+"""NCCL's back ends, and what PyTorch's flight recorder knows of their collectives."""
+
+import json
+import os
+import struct
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d
+from torch.distributed import distributed_c10d as c10d
+
+_native: Any = _distributed_c10d
+_GPU = torch.device("cuda")
+_RECORDS_BY_HOOK = hasattr(_native, "ProcessGroupNCCL2")  # the back end that "nccl" names on newer releases
+
+
+def backends() -> dict[str, Any]:
+    """By the name of their group."""
+    found = {name: group._get_backend(_GPU) for group, name in c10d._world.pg_names.items() if _has_nccl(group)}
+    return {name: each for name, each in found.items() if _is_watched(each)}
+
+
+def _has_nccl(group: dist.ProcessGroup) -> bool:
+    return "cuda:nccl" in c10d._world.pg_backend_config.get(group, "")
+
+
+def _is_watched(backend: Any) -> bool:
+    return isinstance(backend, _native.ProcessGroupNCCL) and not getattr(backend.options, "enable_reconfigure", False)
+
+
+def has_usual_watchdog() -> bool:
+    """Whether collectives are recorded, and one that times out ends the process."""
+
+    def setting(*names: str, usual: str) -> str:
+        return next(filter(None, map(os.environ.get, names)), usual).lower()
+
+    return (
+        setting("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING", usual="3") in ("1", "3")
+        and setting("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT", usual="0") in ("0", "n", "no", "f", "false")
+        and int(setting("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE", usual="1")) > 0
+    )
+
+
+def progress() -> Any:
+    """It changes whenever a collective starts or ends."""
+    return _record(with_entries=False)["pg_status"]
+
+
+def unfinished() -> list[tuple[str, str]]:
+    """The group and the name of each. This may query CUDA events, which would spoil a CUDA graph's capture."""
+    record = _record(with_entries=True)
+    busy = {
+        number
+        for number, status in record["pg_status"].items()
+        if status["last_completed_collective"] != status["last_enqueued_collective"]
+    }
+    # One that raised as it started is never retired. A barrier's own timeout is not recorded.
+    return [
+        (each["process_group"][0], each["profiling_name"].partition(":")[2])
+        for each in record.get("entries", ())
+        if not each["retired"] and str(each["pg_id"]) in busy and each["profiling_name"] != "nccl2:barrier"
+    ]
+
+
+def _record(with_entries: bool) -> Any:
+    if _RECORDS_BY_HOOK:
+        return json.loads(_native._dump_fr_trace_json(with_entries, True, "nccl2"))
+    return json.loads(_native._dump_nccl_trace_json(with_entries, True))
+
+
+def ask_for_dump() -> None:
+    """Of the flight recorder, as PyTorch's watchdog does at a timeout. Another thread may take a second to write it."""
+    if _RECORDS_BY_HOOK:
+        _native._dump_fr_trace_file(dist.get_rank(), backend="nccl2")
+    else:
+        store: Any = c10d._get_default_store()
+        store._underlying_non_prefix_store.set("exception_dump", struct.pack("i", dist.get_rank()))
