@@ -42,8 +42,12 @@ def compile_kernel(name: str, source: str) -> GpuKernel:
         knobs.compilation.disable_line_info = True
         compiled = tuner._precompile_config(settings).kernel
     details = compiled.metadata
-    if details.global_scratch_size or details.num_ctas != 1 or details.launch_cooperative_grid or details.launch_pdl:
+    needs_scratch = details.global_scratch_size or details.profile_scratch_size
+    if needs_scratch or details.num_ctas != 1 or details.launch_cooperative_grid or details.launch_pdl:
         raise ValueError("its kernel needs more than a plain launch")
+    gpu: Any = torch.cuda.get_device_properties()
+    if details.shared > (most := gpu.shared_memory_per_block_optin):
+        raise ValueError(f"its kernel needs {details.shared} bytes of shared memory, and this GPU has {most}")
     kinds = {argument: kind for argument, kind in signature.items() if kind != "constexpr"}
     parameters = {argument: "P" if "*" in kind else _PARAMETER_TYPES[kind] for argument, kind in kinds.items()}
     declared = re.findall(rf"\.param \.[a-z](\d+) [^,]*?{name}_param_\d+", compiled.asm["ptx"])

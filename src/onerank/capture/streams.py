@@ -2,6 +2,7 @@
 
 That order is one in which the step's streams could have run. A stream that the step makes holds only the step's work,
 so it becomes the caller's. Any other stream waits for the caller's, and the caller's for it, around work meant for it.
+The allocator is told of the tensors that this moves to another stream than in eager.
 """
 
 from typing import Any, NoReturn, Self
@@ -12,7 +13,7 @@ from onerank._torch import devices
 from onerank._torch.overrides import Overrides
 from onerank._torch.symbols import FakeTensor
 from onerank.capture.recorder import Recorder
-from onerank.graph.ir import Formula, Helper, Op
+from onerank.graph.ir import Formula, Helper, Op, Value
 
 _CALLERS = Formula("current_stream()")
 _DEFAULT = Formula("default_stream()")
@@ -86,6 +87,8 @@ class Streams:
         self.current = self._callers = _Stream(self, torch.cuda.Stream, _CALLERS, devices.current_device())
         self._default = _Stream(self, torch.cuda.Stream, _DEFAULT, self.current.device)
         self.entered: list[_Stream] = []
+        self._switched_at = 0  # how many ops there were
+        self._made_for: dict[Value, Formula] = {}  # a stream that is not the caller's
 
     def install(self, overrides: Overrides) -> None:
         if not torch.cuda.is_available():
@@ -108,6 +111,9 @@ class Streams:
     def finish(self) -> None:
         if self.current is not self._callers:
             raise self.recorder.refuse("the step leaves another stream current. Use `with torch.cuda.stream(...)`.")
+        live = self.recorder.live_values() if self._made_for else set()
+        for value in filter(live.__contains__, self._made_for):  # the caller may go on using it there
+            self._barrier("invoke", value, "record_stream", self._made_for[value])
 
     def new_event(self, kind: type) -> _Event:
         event = _Event(self, kind, self.recorder.symbols.variable("cuda_event"), self.current.device)
@@ -116,14 +122,26 @@ class Streams:
 
     def switch(self, stream: Any) -> None:
         if stream is not None:
-            self._order(self.current, self._callers)
-            self.current = stream
+            self._leave()
+            self.current, self._switched_at = stream, len(self.recorder.ops)
             self._order(self._callers, stream)
 
     def call(self, owner: Any, method: str, *args: Any) -> None:
         self._order(self.current, self._callers)
         self._barrier("invoke", self._operand(owner), method, *map(self._operand, args))
         self._order(self._callers, self.current)
+
+    def _leave(self) -> None:
+        if self.current.name == _CALLERS:
+            return
+        ops, inputs = self.recorder.ops[self._switched_at :], set(self.recorder.inputs.values())
+        made = (value for op in ops for value in op.values if value.device == "cuda" and not value.view)
+        self._made_for.update(dict.fromkeys(made, self.current.name))
+        read = dict.fromkeys(each.base for op in ops for each in op.operands if isinstance(each, Value))
+        for value in read:  # it may belong to that stream, and the backward pass reads it again on the caller's
+            if value in inputs and value.device == "cuda":
+                self._barrier("invoke", value, "record_stream", _CALLERS)
+        self._order(self.current, self._callers)
 
     def _new_stream(self, kind: type) -> _Stream:
         return _Stream(self, kind, _CALLERS, self.current.device)
