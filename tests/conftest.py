@@ -26,8 +26,3 @@ def shared_ranks():
     """Each gloo group polls even when idle, so ranks that outlived their file would take a third of the cores."""
     yield
     cluster.close_shared()
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")

@@ -1,10 +1,9 @@
-"""No device index may enter a graph. Fake CUDA tensors show that on any build; the tests marked `gpu` need a GPU."""
+"""No device index may enter a graph. Fake CUDA tensors show that on any build."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from cluster import torchrun
-from support import assert_matches_eager, assert_same, both_backends, mlp, replayed, train_step
+from support import replayed
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import onerank
@@ -33,45 +32,3 @@ def test_two_devices_on_one_rank_are_refused():
         a, b = torch.empty(1, device="cuda:0"), torch.empty(1, device="cuda:1")
     with pytest.raises(onerank.Error, match="one device a rank"):
         replayed(lambda a, b: (a + 1, b + 1)).capture(a, b)
-
-
-@pytest.mark.gpu
-@both_backends
-def test_training_on_a_gpu(backend):
-    def scenario(compile):
-        model, step = mlp().cuda(), compile(train_step)
-        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-        return [step(model, optimizer, torch.randn(4, 8).cuda()) for _ in range(4)], model.state_dict()
-
-    assert_matches_eager(scenario, backend, tolerance=1e-4)
-
-
-@pytest.mark.gpu
-@both_backends
-def test_a_gpu_draws_what_the_cpu_draws(backend):
-    results = []
-    for device in ("cpu", "cuda"):
-        torch.manual_seed(1)
-        results.append(
-            onerank.compile(torch.rand_like, backend=backend, fullgraph=True)(torch.ones(99, device=device)).cpu()
-        )
-    assert_same(*results, 0)
-
-
-@pytest.mark.gpu
-@both_backends
-def test_each_rank_binds_its_own_gpu(backend, tmp_path):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two CUDA devices")
-    (tmp_path / "job.py").write_text(f"""
-import os, torch, torch.distributed as dist, onerank
-torch.cuda.set_device(index := int(os.environ["LOCAL_RANK"]))
-dist.init_process_group("nccl")
-def fn(x):
-    dist.all_reduce(x := x.sin() + torch.ones(3, device="cuda"))
-    return x
-step, x = onerank.compile(fn, backend="{backend}"), torch.ones(3, device="cuda")
-torch.testing.assert_close(step(x), fn(x))
-print(step.stats.compiled)
-""")
-    assert sorted(torchrun(2, tmp_path / "job.py", NCCL_SOCKET_IFNAME="lo").stdout.split()) == ["0", "1"]

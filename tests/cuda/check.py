@@ -1,21 +1,28 @@
-"""Checks onerank on one GPU, within 8 minutes and with no network: `make gpu-check`, or `check.py PART...`.
+"""Checks onerank on the GPUs at hand, within 8 minutes and with no network: `make gpu-check`, or `check.py PART...`.
 
-Each part runs in processes of its own. On the stand-in runtime the sizes are small and no value is compared.
+Each part runs in processes of its own. On the stand-in the sizes are small, and everything is compared as on a GPU.
 """
 
 import concurrent.futures
+import contextlib
 import dataclasses
+import json
+import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import stand_in
+
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-ON_STAND_IN = bool(os.environ.get("CUDA_STAND_IN"))
-SECONDS_FOR_CHECKS, SECONDS_FOR_A_TIMING, SECONDS_IN_ALL = 170, 150, 465
+SECONDS_FOR_A_PART, SECONDS_IN_ALL = 170, 465
+WAYS = ("eager", "onerank", "torch_compile")
+FIRST_LOSS_TOLERANCE, FALL_TOLERANCE = 0.01, 0.1  # in bfloat16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,63 +31,150 @@ class Part:
 
     name: str
     ranks: int = 1
-    needs_real_gpu: bool = False
     restarts: bool = False  # a second run, on the first one's cache, may compile nothing
+    needs_nccl: bool = False  # between its ranks
+    shrinks: bool = False  # to a job of one, rather than do without NCCL
 
 
-CHECKS = [
-    Part("training", restarts=True),
-    Part("flex", restarts=True),
-    Part("nccl", needs_real_gpu=True),
-    Part("tensor_parallel", ranks=2),
-    Part("fully_sharded", ranks=2 if ON_STAND_IN else 4),
-    Part("dropout"),
-    Part("grouped_matmul"),
-    Part("kernels_and_streams"),
-]
-TIMINGS = [Part("timing_eager"), Part("timing_onerank"), Part("timing_torch_compile")]
+PARTS = {
+    part.name: part
+    for part in (
+        Part("training", restarts=True),
+        Part("flex", restarts=True),
+        Part("fully_sharded", ranks=2, restarts=True),
+        Part("mixed_precision", ranks=2),
+        Part("tensor_parallel", ranks=2),
+        Part("ddp", ranks=2),
+        Part("collectives", ranks=2, shrinks=True),
+        Part("lone_compile", ranks=2, needs_nccl=True),
+        Part("module"),
+        Part("in_parts"),
+        Part("dropout"),
+        Part("grouped_matmul"),
+        Part("kernels_and_streams"),
+    )
+}
 
 
-def run(part, deadline):
-    """Its verdict, and what it has to say."""
-    if part.needs_real_gpu and ON_STAND_IN:
-        return "skipped", "the stand-in has no NCCL"
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={part.ranks}", *loopback] * (part.ranks > 1)
+class Failed(Exception):
+    pass
+
+
+class Skipped(Exception):
+    pass
+
+
+def job(command, ranks, scratch, deadline, **more):
+    """What the first rank prints. One rank's failure ends the others."""
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    environment = {
+        **os.environ,
+        **{f"{name}_CACHE_DIR": f"{scratch}/{name}" for name in ("ONERANK", "TRITON", "TORCHINDUCTOR")},
+        **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo"),
+        "PYTHONPATH": os.pathsep.join(map(str, (ROOT / "src", ROOT / "benchmarks", HERE))),
+        "WORLD_SIZE": str(ranks),
+        "CHECK_STORE": str(folder / "store"),
+        "STAND_IN_EXCHANGE": str(folder),
+        "CHECK_SMALL": "1" * stand_in.IS_ACTIVE,
+        **more,
+    }
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for rank in range(ranks):
+            out, err = (stack.enter_context(open(folder / f"{name}{rank}", "w")) for name in ("out", "err"))
+            own = environment | dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
+            processes.append(stack.enter_context(subprocess.Popen(command, env=own, stdout=out, stderr=err)))
+            stack.callback(processes[-1].kill)
+        while None in (statuses := [each.poll() for each in processes]) and not any(statuses):
+            if time.monotonic() > deadline:
+                raise Failed("out of time")
+            time.sleep(0.1)
+    for rank, status in enumerate(statuses):
+        if "cannot fuse" in (said := (folder / f"err{rank}").read_text()) or status:
+            raise Failed(f"rank {rank} ended with {status}:\n{said[-4000:]}")
+    return (folder / "out0").read_text().strip()
+
+
+def run(part, gpus, deadline):
+    """What it has to say."""
+    if part.needs_nccl and gpus < part.ranks:
+        raise Skipped(f"it needs {part.ranks} GPUs")
+    ranks, command = min(part.ranks, gpus if part.shrinks else math.inf), [sys.executable, HERE / "parts.py", part.name]
     with tempfile.TemporaryDirectory() as scratch:
-        environment = {
-            **os.environ,
-            **{f"{name}_CACHE_DIR": f"{scratch}/{name}" for name in ("ONERANK", "TRITON", "TORCHINDUCTOR")},
-            **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo"),
-            "PYTHONPATH": os.pathsep.join(str(ROOT / folder) for folder in ("src", "benchmarks")),
-        }
-        for mode in ("auto", "never")[: 1 + part.restarts]:
-            limit = ["timeout", "-k", "5", str(max(1, int(deadline - time.monotonic())))]
-            command = [*limit, sys.executable, *launcher, HERE / "parts.py", part.name]
-            done = subprocess.run(command, env=environment | {"ONERANK_COMPILE": mode}, capture_output=True, text=True)
-            if done.returncode or "cannot fuse" in done.stderr:
-                return "FAILED", "out of time" if done.returncode == 124 else f"\n{done.stderr[-4000:]}"
-    return "ok", done.stdout.strip()
+        said = job(command, ranks, scratch, deadline, ONERANK_COMPILE="auto")
+        if part.restarts:
+            job(command, ranks, scratch, deadline, ONERANK_COMPILE="never")
+    return said + (f", on {ranks} {'NCCL' if gpus >= ranks else 'gloo'} ranks" if part.ranks > 1 else "")
 
 
-def report(part, seconds, end):
-    started = time.monotonic()
-    verdict, said = run(part, min(started + seconds, end))
-    print(f"{part.name}: {verdict} in {time.monotonic() - started:.0f} s{'; ' * bool(said)}{said}", flush=True)
-    return verdict
+def figures(way, kind, deadline):
+    launcher = [HERE / "run"] if kind == "simulated" and not stand_in.IS_ACTIVE else []
+    if launcher and not shutil.which("g++"):
+        raise Skipped("the stand-in needs g++")
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [*launcher, sys.executable, HERE / "timing.py", way, kind]
+        return json.loads(job(command, 1, scratch, deadline).splitlines()[-1])
+
+
+def compare_losses(got, wanted):
+    """The first, and then their fall from it, which is what the updates have done."""
+    falls = [[losses[0] - each for each in losses] for losses in (got, wanted)]
+    is_close = math.dist(*falls) <= FALL_TOLERANCE * math.hypot(*falls[1])
+    if not (math.isclose(got[0], wanted[0], rel_tol=FIRST_LOSS_TOLERANCE) and is_close and falls[1][-1] > 0):
+        raise Failed(f"its losses are {got}, and eager's are {wanted}")
+
+
+class Check:
+    def __init__(self):
+        self.end = time.monotonic() + SECONDS_IN_ALL * (4 if stand_in.IS_ACTIVE else 1)
+        self.verdicts, self.measured, self.simulated = [], {}, {}
+
+    def report(self, name, work, *args):
+        started = time.monotonic()
+        try:
+            verdict, said = "ok", work(*args, min(started + SECONDS_FOR_A_PART, self.end))
+        except (Failed, Skipped) as error:
+            verdict, said = "FAILED" if isinstance(error, Failed) else "skipped", error
+        self.verdicts.append(verdict)
+        print(f"{name}: {verdict} in {time.monotonic() - started:.0f} s; {said}", flush=True)
+
+    def simulate(self, way, deadline):
+        found = self.simulated[way] = figures(way, "simulated", deadline)
+        return f"{found['launches']} launches and {found['syncs']} syncs"
+
+    def measure(self, way, deadline):
+        found = self.measured[way] = figures(way, "measured", deadline)
+        if "eager" not in self.measured:
+            raise Failed("there are no losses of eager's to compare with")
+        compare_losses(found["losses"], self.measured["eager"]["losses"])
+        said = (
+            f"{found['gpu']}: first step {found['first_s']:.1f} s, last loss {found['losses'][-1]:.3f}, {step(found)}"
+        )
+        return said + (f"; simulated H100: {step(self.simulated[way])}" if way in self.simulated else "")
+
+
+def step(found):
+    return f"a step {found['step_ms']:.1f} ms, peak {found['peak_bytes'] / 2**30:.2f} GiB"
 
 
 def main():
-    names = [part.name for part in CHECKS + TIMINGS]
-    if unknown := set(sys.argv[1:]) - set(names):
+    names = [*PARTS, *(f"timing_{way}" for way in WAYS)]
+    if unknown := set(chosen := sys.argv[1:] or names) - set(names):
         sys.exit(f"There is no part named {unknown.pop()}. Choose among {', '.join(names)}.")
-    checks, timings = ([each for each in parts if each.name in (sys.argv[1:] or names)] for parts in (CHECKS, TIMINGS))
-    end = time.monotonic() + SECONDS_IN_ALL * (4 if ON_STAND_IN else 1)
-    with concurrent.futures.ThreadPoolExecutor(max(2, len(os.sched_getaffinity(0)) // 2)) as pool:
-        verdicts = list(pool.map(lambda part: report(part, SECONDS_FOR_CHECKS, end), checks))
-    verdicts += [report(part, SECONDS_FOR_A_TIMING, end) for part in timings]  # each with the GPU to itself
-    print(f"{verdicts.count('ok')} passed, {verdicts.count('FAILED')} failed, {verdicts.count('skipped')} skipped")
-    sys.exit("FAILED" in verdicts)
+    check = Check()
+    count = subprocess.check_output([sys.executable, "-c", "import torch; print(torch.cuda.device_count())"])
+    if not (gpus := int(count)):
+        sys.exit("This needs a GPU and a CUDA build of torch. Without a GPU, run it under tests/cuda/run.")
+    ways = [way for way in WAYS if f"timing_{way}" in chosen]
+    ways = list(dict.fromkeys(["eager", *ways])) if ways else []
+    tasks = [(f"simulated_{way}", check.simulate, way) for way in ways]
+    tasks += [(name, run, part, gpus) for name, part in PARTS.items() if name in chosen]
+    with concurrent.futures.ThreadPoolExecutor(max(2, len(os.sched_getaffinity(0)) * 2 // 3)) as pool:
+        list(pool.map(lambda task: check.report(*task), tasks))
+    for way in ways:  # each with the GPU to itself
+        check.report(f"timing_{way}", check.measure, way)
+    print("{} passed, {} failed, {} skipped".format(*map(check.verdicts.count, ("ok", "FAILED", "skipped"))))
+    sys.exit("FAILED" in check.verdicts)
 
 
 if __name__ == "__main__":

@@ -1,105 +1,145 @@
-"""The parts of `check.py`: `parts.py NAME`. The reference is an unsharded model in eager, on the same GPU."""
+"""The parts of `check.py`, as one rank runs them: `parts.py NAME`. The reference is eager, if possible unsharded."""
 
+import contextlib
+import datetime
 import os
-import statistics
+import random
 import sys
 import time
 
+import comparing
 import decoder
+import stand_in
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import triton
 import triton.language as tl
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from comparing import compare, small_model, train_step, trained
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from torch.utils._pytree import tree_map_only
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import onerank
 
-ON_STAND_IN = bool(os.environ.get("CUDA_STAND_IN"))
+RANK, RANKS = (int(os.environ.get(name, usual)) for name, usual in (("RANK", 0), ("WORLD_SIZE", 1)))
+MAY_COMPILE = os.environ.get("ONERANK_COMPILE") != "never"
 
 
-def compare(got, wanted, tolerance=1e-3):
-    got = tree_map_only(DTensor, DTensor.full_tensor, got)
-    if not ON_STAND_IN:
-        torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance, check_device=False)
+def join(**options):
+    """Ranks that share a GPU cannot use NCCL. Under plain "gloo", a mesh would make NCCL groups."""
+    backend = "nccl" if torch.cuda.device_count() >= RANKS else "cpu:gloo,cuda:gloo"
+    dist.init_process_group(backend, f"file://{os.environ['CHECK_STORE']}", rank=RANK, world_size=RANKS, **options)
+    return DeviceMesh.from_group(dist.group.WORLD, "cuda")
 
 
-def small_model():
-    torch.manual_seed(0)
-    return decoder.Decoder(1 if ON_STAND_IN else 2, width=64, hidden=96).cuda()
+def assert_one_program(step):
+    programs = torch.tensor(step.stats.compiled, device="cuda")
+    if dist.is_initialized():
+        dist.all_reduce(programs)
+    assert programs == MAY_COMPILE and step.stats.compiled + step.stats.loaded, f"{programs} programs, {step.stats}"
 
 
-def train_step(model, optimizer, text):
-    logits = model(text[:, :-1])
-    logits = logits.full_tensor() if isinstance(logits, DTensor) else logits
-    loss = F.cross_entropy(logits.float().flatten(0, 1), text[:, 1:].flatten())
-    loss.backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-    gradients = [each.grad for each in model.parameters()]
-    optimizer.zero_grad()
-    return loss.detach(), gradients
+def compare_training(shard, backend="inductor", wanted=None, tolerance=1e-4, **options):
+    step = onerank.compile(train_step, backend=backend, fullgraph=True)
+    compare(trained(shard(small_model()), step, **options), wanted or trained(small_model(), train_step), tolerance)
+    assert_one_program(step)
 
 
-def trained(model, step, **options):
-    """The loss and gradients of each step, and the last weights."""
-    optimizer = torch.optim.AdamW(model.parameters(), eps=1e-4, **options)
-    texts = torch.randint(decoder.VOCABULARY, (3, 4, decoder.LENGTH + 1), generator=torch.Generator().manual_seed(1))
-    return [step(model, optimizer, text) for text in texts.cuda()], [each.detach() for each in model.parameters()]
-
-
-def compare_training(shard, backend="inductor", **options):
-    wanted, step = trained(small_model(), train_step), onerank.compile(train_step, backend=backend, fullgraph=True)
-    compare(trained(shard(small_model()), step, **options), wanted)
-    return step
-
-
-def in_blocks(model, mesh):
-    for module in (*model.layers, model):
-        fully_shard(module, mesh=mesh)
+def in_blocks(model, mesh, **options):
+    for each in (*model.layers, model):
+        fully_shard(each, mesh=mesh, **options)
     return model
 
 
 def training():
     compare_training(lambda model: model, "eager")
-    print(compare_training(lambda model: model, fused=True).stats)
+    compare_training(lambda model: model, fused=True)
 
 
-def nccl():
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+def module():
+    """Its backward pass runs on autograd's thread, and here on another stream than the default."""
+    wanted = trained(small_model(), train_step)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        compiled = onerank.compile(model := small_model(), fullgraph=True)
+        compare(trained(model, lambda _, *others: train_step(compiled, *others)), wanted)
+    assert_one_program(compiled)
 
-    def collectives(x):
+
+def in_parts():
+    """Autograd's thread runs each checkpointed layer again."""
+
+    def step(model, optimizer, text):
+        random.random()
+        return train_step(model, optimizer, text)
+
+    def checkpointed(layer, forward):
+        layer.forward = lambda *args: (random.random(), checkpoint(forward, *args, use_reentrant=False))[1]
+
+    model, compiled = small_model(), onerank.compile(step)
+    for layer in model.layers:
+        checkpointed(layer, layer.forward)
+    compare(trained(model, compiled), trained(small_model(), train_step))
+    assert compiled.stats.in_parts == 3, compiled.stats
+
+
+def collectives():
+    def exchange(x):
         dist.all_reduce(total := x.sin())
-        dist.all_gather_into_tensor(gathered := torch.empty_like(x), total + 1)
+        dist.all_gather_into_tensor(gathered := x.new_empty(RANKS * len(x)), total + x)
         dist.reduce_scatter_tensor(scattered := torch.empty_like(x), gathered * 2)
         dist.all_to_all_single(exchanged := torch.empty_like(x), scattered.cos())
-        return exchanged
+        sizes = [8 * (1 + (dist.get_rank() + each) % 2) for each in range(RANKS)]
+        dist.all_to_all_single(uneven := x.new_empty(sum(sizes)), exchanged[: sum(sizes)] + 1, sizes, sizes)
+        dist.broadcast(first := exchanged * 3, 0)
+        return uneven * 2, first + 1
 
-    x = torch.randn(4096, device="cuda")
-    compare(onerank.compile(collectives, fullgraph=True)(x), collectives(x))
-    compare_training(lambda model: in_blocks(model, init_device_mesh("cuda", (1,))))
-
-
-def on_gloo(shard, **options):
-    dist.init_process_group("cpu:gloo,cuda:gloo")  # under plain "gloo", a mesh would make NCCL groups
-    mesh = init_device_mesh("cuda", (dist.get_world_size(),))
-    dist.all_reduce(
-        programs := torch.tensor(compare_training(lambda model: shard(model, mesh), **options).stats.compiled)
-    )
-    assert programs == 1, f"{programs} programs"
+    mesh, x = join(), torch.randn(RANKS, 4096)[RANK].cuda()
+    compare(onerank.compile(exchange, fullgraph=True)(x), exchange(x))
+    compare_training(lambda model: in_blocks(model, mesh), "eager", splits_batch=True)
 
 
-def tensor_parallel():
-    on_gloo(decoder.parallelize)
+def ddp():
+    join()
+    compare_training(DistributedDataParallel, splits_batch=True)
 
 
 def fully_sharded():
-    on_gloo(in_blocks, fused=True)
+    mesh = join()
+    compare_training(lambda model: in_blocks(model, mesh), splits_batch=True, fused=True)
+
+
+def mixed_precision():
+    def shard(model):
+        return in_blocks(model, mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+
+    mesh = join()
+    wanted = trained(shard(small_model()), train_step, splits_batch=True)
+    compare_training(shard, wanted=wanted, tolerance=5e-2, splits_batch=True)
+
+
+def tensor_parallel():
+    mesh = join()
+    compare_training(lambda model: decoder.parallelize(model, mesh))
+
+
+def lone_compile():
+    """One rank compiles for longer than the group's timeout, while the other is within the program and past it."""
+
+    def total(x, is_slow):
+        if is_slow:
+            time.sleep(10)
+        dist.all_reduce(x := x + 1)
+        return x
+
+    join(timeout=datetime.timedelta(seconds=120))
+    step, x = onerank.compile(total, backend="eager", fullgraph=True), torch.ones(4, device="cuda")
+    step(x, False), torch.cuda.synchronize()
+    dist.group.WORLD._get_backend(x.device).set_timeout(datetime.timedelta(seconds=4))
+    dist.all_reduce(found := step(x, RANK == 1))
+    compare(found, x * 2 * RANKS**2)
 
 
 def dropout():
@@ -117,7 +157,8 @@ def dropout():
         return lambda x: torch.autograd.grad(block(x).square().sum(), x)
 
     x = torch.randn(2, 2, 64, 64, device="cuda", requires_grad=True)
-    compare(drawn(masked, x.detach()), drawn(masked, x.detach().cpu(), "eager"), 1e-6)
+    for backend in ("eager", "inductor"):
+        compare(drawn(masked, x.detach(), backend), drawn(masked, x.detach().cpu(), "eager"), 1e-6)
     recomputed = gradient(lambda x: checkpoint(attention, x, use_reentrant=False))
     compare(drawn(recomputed, x, "eager"), drawn(gradient(attention), x, "eager"))
 
@@ -137,25 +178,27 @@ def grouped_matmul():
         step = onerank.compile(
             with_gradients(lambda a, b, ends: torch._grouped_mm(a, b, ends)), backend="eager", fullgraph=True
         )
-        compare(step(*arguments), with_gradients(in_a_loop)(*arguments), 5e-2)
+        compare(step(*arguments), with_gradients(in_a_loop)(*arguments), 1e-2)
 
 
 def flex():
+    size, width, heads = (160, 16, 2) if stand_in.IS_ACTIVE else (256, 64, 4)
+
     def fused(query, key, slopes, document):
-        mask = create_block_mask(lambda b, h, q, k: (q >= k) & (document[q] == document[k]), None, None, 256, 256)
+        mask = create_block_mask(lambda b, h, q, k: (q >= k) & (document[q] == document[k]), None, None, size, size)
         return flex_attention(query, key, key, lambda s, b, h, q, k: s - slopes[h] * (q - k), mask, enable_gqa=True)
 
     def dense(query, key, slopes, document):
-        distance = torch.arange(256, device="cuda")[:, None] - torch.arange(256, device="cuda")
+        distance = torch.arange(size, device="cuda")[:, None] - torch.arange(size, device="cuda")
         hidden = (distance < 0) | (document[:, None] != document)
         bias = (-slopes[:, None, None] * distance).masked_fill(hidden, -torch.inf)
         return F.scaled_dot_product_attention(query, key, key, bias, enable_gqa=True)
 
-    query, key = (torch.randn(1, heads, 256, 64, device="cuda", requires_grad=True) for heads in (4, 2))
-    compiled, slopes = onerank.compile(fused, fullgraph=True), torch.rand(4, device="cuda") / 8
-    for length in (50, 200):
-        outputs = [each(query, key, slopes, torch.arange(256, device="cuda") // length) for each in (compiled, dense)]
-        compare(*((each, torch.autograd.grad(each.sin().sum(), (query, key))) for each in outputs), 1e-2)
+    query, key = (torch.randn(1, each, size, width, device="cuda", requires_grad=True) for each in (heads, heads // 2))
+    compiled, slopes = onerank.compile(fused, fullgraph=True), torch.rand(heads, device="cuda") / 8
+    for length in (70,) if stand_in.IS_ACTIVE else (50, 200):
+        outputs = [each(query, key, slopes, torch.arange(size, device="cuda") // length) for each in (compiled, dense)]
+        compare(*((each, torch.autograd.grad(each.sin().sum(), (query, key))) for each in outputs), 1e-3)
     assert compiled.stats.compiled <= 1
 
 
@@ -179,54 +222,31 @@ def kernels_and_streams():
         torch.cuda.current_stream().synchronize()
         return copy + 1
 
-    compiled, whole = onerank.compile(step, fullgraph=True), torch.randn(2**22 + 1, device="cuda")
+    compiled, whole = (
+        onerank.compile(step, fullgraph=True),
+        torch.randn(2 ** (11 if stand_in.IS_ACTIVE else 22) + 1, device="cuda"),
+    )
     for x in (whole[:-1], whole[1:]):  # aligned, then not
         compare(compiled(x), step(x))
 
 
-def timing(prepare):
-    """A bfloat16 training step of a model of about 1B parameters, on 8,192 tokens."""
-    decoder.HEAD, decoder.LENGTH, decoder.VOCABULARY = (16, 16, 64) if ON_STAND_IN else (128, 2048, 32000)
-    with torch.device("cuda"):
-        model = (decoder.Decoder(1, 32, 32) if ON_STAND_IN else decoder.Decoder(18, 2048, 5632)).bfloat16()
-        text = torch.randint(decoder.VOCABULARY, (4, decoder.LENGTH + 1))
-    optimizer, step, times = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), prepare(model), []
-    for _ in range(12):
+@contextlib.contextmanager
+def on_a_gpu():
+    """The last one, for a job of one, since a forgotten device would pass for the first."""
+    torch.cuda.set_device((RANK if RANKS > 1 else -1) % torch.cuda.device_count())
+    torch.manual_seed(0)
+    with contextlib.ExitStack() as stack:
+        if stand_in.IS_ACTIVE:
+            from stand_in import values
+
+            stack.enter_context(values.computed())
+        yield
         torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-        started = time.perf_counter()
-        loss = step(model, optimizer, text)[0].item()
-        times.append(time.perf_counter() - started)
-    size, peak = sum(each.numel() for each in model.parameters()), torch.cuda.max_memory_allocated()
-    print(
-        f"{size / 1e9:.2f}B parameters, first step {times[0]:.1f} s, "
-        f"a step {1000 * statistics.median(times[2:]):.1f} ms, "
-        f"peak {peak / 2**30:.2f} GiB, last loss {loss:.3f}"
-    )
-
-
-def timing_eager():
-    timing(lambda model: train_step)
-
-
-def timing_onerank():
-    timing(lambda model: onerank.compile(train_step, fullgraph=True))
-
-
-def timing_torch_compile():
-    def by_block(model):
-        for layer in model.layers:
-            layer.compile()
-        return train_step
-
-    timing(by_block)
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    torch.cuda.set_device(0)
-    torch.manual_seed(0)
-    if ON_STAND_IN:
-        torch.backends.cuda.enable_cudnn_sdp(False)
-    globals()[sys.argv[1]]()
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    with on_a_gpu():
+        globals()[sys.argv[1]]()
+    print(f"{len(comparing.errors)} tensors, with relative errors up to {max(comparing.errors):.1e}")

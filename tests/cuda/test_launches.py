@@ -1,16 +1,17 @@
-"""The CUDA path, on the stand-in runtime: `make test-cuda`. Launches and waits are real here, and values are not."""
+"""What the CUDA path launches and waits for. No values are computed here."""
 
 import contextlib
-import ctypes
-import os
 import re
-from pathlib import Path
+import types
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from cluster import python
+from stand_in import runtime, sources
 from support import both_backends, mlp, replayed, train_step
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -20,15 +21,6 @@ from torch.utils.checkpoint import checkpoint
 
 import onerank
 from onerank.artifact import format as artifacts
-
-if not os.environ.get("CUDA_STAND_IN"):
-    pytest.skip("needs the stand-in runtime: make test-cuda", allow_module_level=True)
-
-import triton
-import triton.language as tl
-
-HERE = Path(__file__).parent
-RUNTIME = ctypes.CDLL("libcuda.so.1")
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -45,13 +37,8 @@ def ones(*shape, **options):
 
 def counted(call, *args):
     """Of a third call."""
-    counters = {
-        name: ctypes.c_long.in_dll(RUNTIME, f"stand_in_{name}") for name in ("syncs", "waits", "launches", "triton")
-    }
     call(*args), call(*args)
-    before = {name: counter.value for name, counter in counters.items()}
-    call(*args)
-    return {name: counter.value - before[name] for name, counter in counters.items()}
+    return runtime.counted(call, *args)
 
 
 def assert_counts_as_eager(name, step, *args, backend="eager"):
@@ -61,14 +48,14 @@ def assert_counts_as_eager(name, step, *args, backend="eager"):
 @contextlib.contextmanager
 def last_launch(words):
     """Fills a list with the grid and the first parameters of the block's last Triton launch."""
-    wanted, seen = ctypes.c_long.in_dll(RUNTIME, "stand_in_words"), []
-    wanted.value = words
-    try:
+
+    def launch(handle, addresses, _, *grid):
+        passed = list(sources.kernels[handle].arguments(addresses).values())[:words]
+        seen[:] = [*grid, *(int.from_bytes(each, "little") for each in passed)]
+
+    seen = []
+    with runtime.listening(launch=launch):
         yield seen
-    finally:
-        wanted.value = 0
-    seen += (ctypes.c_ulong * 3).in_dll(RUNTIME, "stand_in_grid")
-    seen += (ctypes.c_ulong * words).in_dll(RUNTIME, "stand_in_parameters")
 
 
 def artifact_in(cache):
@@ -143,7 +130,7 @@ def test_fused_work_keeps_its_place_around_a_users_kernel(cache):
     ],
 )
 def test_any_other_use_of_an_address_is_refused(address):
-    with pytest.raises(onerank.Error, match=r"test_stand_in.py:\d+.*custom_op"):
+    with pytest.raises(onerank.Error, match=r"test_launches.py:\d+.*custom_op"):
         replayed(address)(ones(2))
 
 
@@ -203,10 +190,47 @@ def test_work_meant_for_another_stream_is_ordered_against_it():
     assert list(map("".join, calls)) == [
         "current_stream(), 'wait_stream', cuda_stream0",
         "sin",
+        "x_, 'record_stream', current_stream()",
         "cuda_stream0, 'wait_stream', current_stream()",
         "cos",
     ]
     assert counted(replayed(step), ones(4))["waits"] == 2
+
+
+@both_backends
+def test_memory_that_another_stream_may_read_is_not_reused(backend):
+    """In eager both tensors belong to `side`, whose later work is ordered after whatever reads them."""
+    side = torch.cuda.Stream()
+
+    def step(x):
+        with torch.cuda.stream(side):
+            return x.sin() * 2
+
+    def is_reused(tensors, stream):
+        address, size = tensors[0].data_ptr(), tensors[0].numel()
+        with runtime.listening(record=lambda event, _: (events.append(event), runtime.set_pending(event, True))):
+            tensors.clear()
+        with torch.cuda.stream(stream):
+            return address in [each.data_ptr() for each in [ones(size) for _ in range(8)]]
+
+    with torch.cuda.stream(side):
+        given, events = [ones(2**22)], []
+    made = [onerank.compile(step, backend=backend, fullgraph=True)(*given)]
+    assert not is_reused(made, torch.cuda.current_stream()) and not is_reused(given, side)
+    for event in events:
+        runtime.set_pending(event, False)
+
+
+def test_a_kernel_that_needs_more_shared_memory_than_the_gpu_has_is_not_stored(monkeypatch, caplog):
+    stock = torch.cuda.get_device_properties
+    monkeypatch.setattr(
+        torch.cuda,
+        "get_device_properties",
+        lambda *device: stock(*device) if device else types.SimpleNamespace(shared_memory_per_block_optin=0),
+    )
+    assert counted(onerank.compile(lambda x: x.sin().sum(1), fullgraph=True), ones(4, 4096))["triton"] == 0
+    assert "bytes of shared memory, and this GPU has 0" in caplog.text
+    caplog.clear()
 
 
 def test_pinned_memory_is_kept(cache):
@@ -369,11 +393,6 @@ def test_an_artifact_loads_with_no_compiler_and_only_on_its_own_architecture(bac
     assert "gpu: sm_90 -> sm_80" in other.stderr
 
 
-def test_kernels_give_the_cpus_values_in_the_interpreter(tmp_path):
-    python(HERE / "interpret.py", tmp_path)
-    assert int(python(HERE / "interpret.py", tmp_path, TRITON_INTERPRET=1, ONERANK_COMPILE="never").stdout) >= 3
-
-
 def test_precompile_needs_only_one_gpu(tmp_path):
     (tmp_path / "job.py").write_text("""
 import os, torch, torch.distributed as dist, onerank
@@ -383,7 +402,3 @@ onerank.compile(lambda x: x + dist.get_rank(), backend="eager")(torch.ones(3, de
 """)
     done = python("-m", "onerank", "precompile", "--world-size=8", tmp_path / "job.py", STAND_IN_GPUS=1)
     assert "1 program for 8 ranks" in done.stdout and "7" in done.stdout.splitlines()[-1]
-
-
-def test_the_gpu_check_runs():
-    assert re.search(r"^\d+ passed, 0 failed, 1 skipped$", python(HERE / "check.py").stdout, re.MULTILINE)
