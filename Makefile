@@ -2,6 +2,8 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
+CUDA_TORCH ?= torch==2.16.0
+CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-cuda gpu-check lint bench
@@ -13,7 +15,7 @@ test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-cuda:  # $(PYTHON) needs a CUDA build of torch, pytest and onerank, but no GPU
-	tests/cuda/run $(PYTHON) -m pytest tests/cuda
+	tests/cuda/run $(PYTHON) -m pytest tests/cuda -n 2
 
 gpu-check:  # $(PYTHON) needs a CUDA build of torch and a GPU, and nothing is installed
 	$(PYTHON) tests/cuda/check.py
@@ -23,13 +25,19 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.installed-bench
+bench: $(VENV)/.installed-bench $(CUDA_VENV)/.installed-cuda
 	$(BIN)/python -m compileall -q src  # as pip does for any install but an editable one
-	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/run.py --cuda-python $(CUDA_VENV)/bin/python
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	touch $@
+
+$(CUDA_VENV)/.installed-cuda: $(VENV)/.installed  # for the simulated GPU step
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(CUDA_VENV)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(CUDA_VENV) '$(CUDA_TORCH)' --editable .
 	touch $@
 
 $(VENV)/.installed-%: $(VENV)/.installed

@@ -19,6 +19,18 @@ SHARDED_WAYS = {
     "onerank_blocks": "onerank, each block",
     "onerank": "onerank",
 }
+SIMULATED = {  # each column's figure, its unit and its format
+    "a step, ms": ("step_ms", 1, "{:.1f}"),
+    "exposed communication, ms": ("exposed_communication_ms", 1, "{:.1f}"),
+    "moved, GB": ("moved_bytes", 1e9, "{:.1f}"),
+    "launches": ("launches", 1, "{:.0f}"),
+    "syncs": ("syncs", 1, "{:.0f}"),
+    "peak, GiB": ("peak_bytes", 2**30, "{:.2f}"),
+}
+LEFT_OUT = (
+    "No GPU ran this. The simulation leaves out the host's time, caches, kernels that miss the peak rates, contention\n"
+    "for memory and links, and slower ranks."
+)
 Results = dict[str, Any]
 
 
@@ -73,13 +85,28 @@ def targets(results: Results) -> Iterator[tuple[str, float, float]]:
         yield "a call with 300 parameters and their state, in ms", found["signature"]["check_ms"], 1
         for name, peer in (("dropout", "eager"), ("experts", "eager"), ("attention", "torch")):
             yield f"{name} / {peer}", found[name]["onerank_s"] / found[name][f"{peer}_s"], 1
+    for layout, found in results.get("simulated", {}).items():
+        yield f"simulated step, {layout} / each block's", found["onerank"]["step_ms"] / found["blocks"]["step_ms"], 0.95
+
+
+def simulated_table(layouts: Results) -> str:
+    rows = [
+        (layout, SHARDED_WAYS[way], *(form.format(found[name] / unit) for name, unit, form in SIMULATED.values()))
+        for layout, ways in layouts.items()
+        for way, found in ways.items()
+    ]
+    return f"{table([('simulated H100', '', *SIMULATED), *rows])}\n{LEFT_OUT}"
 
 
 def text(results: Results) -> str:
     verdicts = [
         (what, f"{got:.3f}", f"{most:.3g}", "met" if got <= most else "MISSED") for what, got, most in targets(results)
     ]
-    return f"{table(list(figures(results)))}\n\n{table([('onerank', 'figure', 'at most', ''), *verdicts])}"
+    measured = {name: each for name, each in results.items() if name != "simulated"}
+    simulated = [simulated_table(results["simulated"])] if "simulated" in results else []
+    return "\n\n".join(
+        [table(list(figures(measured))), *simulated, table([("onerank", "figure", "at most", ""), *verdicts])]
+    )
 
 
 def plot(results: Results, path: Path) -> None:

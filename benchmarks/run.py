@@ -1,6 +1,7 @@
 """Runs onerank and its peers, one after another, and writes a table, JSON and a plot: `make bench`."""
 
 import argparse
+import functools
 import importlib.util
 import json
 import os
@@ -10,14 +11,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import report
 import torch
-from report import WAYS, Results
+from report import SHARDED_WAYS, WAYS, Results
 
 HERE = Path(__file__).parent
+STAND_IN = HERE.parent / "tests" / "cuda" / "run"
 
 
 def environment(cache: str, **more: str) -> dict[str, str]:
@@ -29,8 +32,8 @@ class JobFailed(SystemExit):
     """Ends the benchmark, unless the job was a peer's."""
 
 
-def python(cache: str, *arguments: Any, **more: str) -> str:
-    command = [sys.executable, *map(str, arguments)]
+def python(cache: str, *arguments: Any, interpreter: Sequence[Any] = (sys.executable,), **more: str) -> str:
+    command = list(map(str, (*interpreter, *arguments)))
     print("running", *command[-3:], file=sys.stderr, flush=True)
     done = subprocess.run(command, env=environment(cache, **more), capture_output=True, text=True)
     if done.returncode:
@@ -127,23 +130,36 @@ def store(cache: str) -> Results:
     return {f"{size} ranks": json.loads(python(cache, HERE / "store_load.py", size)) for size in (64, 1024, 4096)}
 
 
-PARTS = {part.__name__: part for part in (dispatch, arithmetic, parts, scale, memory, features, overlap, store)}
+def simulated(cache: str, cuda_python: str) -> Results:
+    def costs(way: str, layout: str) -> Results:
+        return json.loads(python(cache, HERE / "simulated.py", way, layout, interpreter=(STAND_IN, cuda_python)))
+
+    return {layout: {way: costs(way, layout) for way in SHARDED_WAYS} for layout in ("fsdp", "hsdp", "fsdp-tp")}
+
+
+PARTS: dict[str, Any] = {
+    part.__name__: part for part in (dispatch, arithmetic, parts, scale, memory, features, overlap, store, simulated)
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--out", type=Path, default=HERE.parent / "build", help="the folder for the JSON and the plot")
+    parser.add_argument("--cuda-python", help="one with a CUDA build of torch, which the part `simulated` needs")
     options = parser.parse_args()
+    if "simulated" in options.parts and not options.cuda_python:
+        parser.error("the part `simulated` needs --cuda-python. `make bench` makes such an environment")
+    chosen = PARTS | {"simulated": functools.partial(simulated, cuda_python=options.cuda_python)}
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"there is no part named {unknown.pop()}")
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
     setting = f"torch {torch.__version__}, on {len(os.sched_getaffinity(0))} cores of an {processor[0]}"
     options.out.mkdir(parents=True, exist_ok=True)
     results: Results = {"setting": setting}
-    for name in options.parts or PARTS:
+    for name in options.parts or [name for name in PARTS if name != "simulated" or options.cuda_python]:
         with tempfile.TemporaryDirectory() as cache:
-            results[name] = PARTS[name](cache)
+            results[name] = chosen[name](cache)
         (options.out / "benchmark.json").write_text(json.dumps(results, indent=1) + "\n")
     print(report.text(results))
     if {"dispatch", "arithmetic"} <= results.keys():
