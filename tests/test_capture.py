@@ -102,6 +102,24 @@ def test_a_write_to_numpys_memory_is_refused():
     assert not totals.any()
 
 
+def test_a_step_may_put_back_the_tracer_that_it_found():
+    def fn(x):
+        found = sys.gettrace()
+        sys.settrace(None)
+        sys.settrace(found)
+        return (lambda: x + 1)()
+
+    assert replayed(fn)(torch.ones(())).item() == 2
+
+
+def test_the_gradient_of_a_product_with_a_complex_number():
+    def fn(z):
+        return torch.autograd.grad((z * (2 + 1j)).imag.square().sum(), z)
+
+    z = torch.randn(3, dtype=torch.complex64, requires_grad=True)
+    torch.testing.assert_close(replayed(fn)(z), fn(z))
+
+
 def test_a_debuggers_continue_does_not_blind_the_trace():
     def fn(x):
         sys.settrace(None)

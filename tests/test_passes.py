@@ -14,6 +14,7 @@ from onerank.graph.printer import as_python
 from onerank.graph.verify import InvalidGraph, verify
 from onerank.lower.buckets import bucket_collectives
 from onerank.lower.frees import place_frees
+from onerank.lower.in_place import scatter_in_place
 from onerank.lower.layouts import conform_layouts
 from onerank.lower.overlap import prefetch_gathers, put_off_reduced_gradients
 from onerank.lower.products import mark_large_products
@@ -317,6 +318,28 @@ def test_a_cheap_result_is_computed_again_unless_its_input_changes(is_overwritte
         build.write(product, build.y)
     gradient = build.add(aten.mm.default, cheap, product, origin=ir.Origin(phase=ir.Phase.BACKWARD))
     assert steps(recompute(build.graph(result, gradient))) == f"mm sin mm {'add_' if is_overwritten else 'sin'} mm"
+
+
+@pytest.mark.parametrize("obstacle", [None, "returned", "viewed", "an input"])
+def test_a_scatter_writes_into_zeros_that_nothing_else_sees(obstacle):
+    build = Builder()
+    zeros = build.add(aten.zeros_like.default, build.x)
+    result = build.add(aten.scatter_add.default, build.x if obstacle == "an input" else zeros, 0, build.y, build.y)
+    others = {"returned": [zeros], "viewed": [build.view(zeros)]}.get(obstacle, [])
+    verify(graph := scatter_in_place(build.graph(result, *others)))
+    assert steps(graph) == f"zeros_like scatter_add{'' if obstacle else '_'}"
+
+
+@pytest.mark.parametrize("lookup", ["same", "changed since", "other indices"])
+def test_a_gradient_skips_the_check_only_of_indices_that_a_lookup_has_checked(lookup):
+    build = Builder()
+    found = build.add(aten.index.Tensor, build.x, [build.x if lookup == "other indices" else build.y])
+    if lookup == "changed since":
+        build.write(build.y, build.x)
+    zeros = build.add(aten.zeros_like.default, build.x, origin=BACKWARD)
+    gradient = build.add(aten.index_put.default, zeros, [build.y], found, True, origin=BACKWARD)
+    last = steps(scatter_in_place(build.graph(gradient))).split()[-1]
+    assert last == ("_index_put_impl_" if lookup == "same" else "index_put_")
 
 
 BREAKAGES = {
