@@ -13,6 +13,7 @@ def parse():
     parser.add_argument("first", type=int, nargs="?", default=0, help="the first seed")
     parser.add_argument("count", type=int, nargs="?", default=100)
     parser.add_argument("--backend", choices=["eager", "inductor"], default="eager")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda also works under tests/cuda/run")
     parser.add_argument("--ranks", type=int, default=1, help="above 1, wrappers are drawn too")
     parser.add_argument("--verify", action="store_true", help="run under ONERANK_VERIFY, which must raise no alarm")
     parser.add_argument("--features", action="append", metavar="'A; B'", help="run this program, and draw none")
@@ -42,7 +43,7 @@ def main():
         return print(*(f"# {label}: {each}\n{each.source()}" for label, each in programs.items()), sep="\n\n")
     check_allocations()
     has_failed = False
-    with Workers(options.ranks, Settings(options.backend, options.verify), options.timeout) as workers:
+    with Workers(options.ranks, Settings(options.backend, options.verify, options.device), options.timeout) as workers:
         for label, program in programs.items():
             verdict = workers.verdict(program)
             counts[verdict.kind] += 1

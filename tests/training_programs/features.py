@@ -129,6 +129,9 @@ BLOCKS = Table(
     (0, 1, 1, 2),
     {
         "layer norm": Feature(block_init="self.norm = nn.LayerNorm(4)", block="h = F.gelu(self.norm(h))", never="tp"),
+        "rms norm": Feature(block_init="self.rms = nn.RMSNorm(4, 1e-5)", block="h = self.rms(h * 1.5)", never="tp"),
+        "gather": Feature(block="h = h + h.gather(-1, torch.tensor([3, 0, 0, 1]).expand(h.shape)) / 2"),
+        "repeated index": Feature(block="h = h + h[..., torch.tensor([1, 1, -1, 0])] / 2"),
         "batch norm": Feature(
             block_init="self.stats_norm = nn.BatchNorm1d(4)", block="h = self.stats_norm(h.mT).mT", never="tp, half"
         ),
@@ -181,7 +184,7 @@ BLOCKS = Table(
         "tensor of scalar tensors": Feature(
             block="g = h.detach()\nh = h * torch.tensor([g.cos().mean(), g.mean()])[0]"
         ),
-        "is compiling": Feature(block="if not torch.compiler.is_compiling():\n    h.detach().double().numpy()"),
+        "is compiling": Feature(block="if not torch.compiler.is_compiling():\n    h.detach().double().cpu().numpy()"),
         "training flag": Feature(block="h = h * (0.9 if self.training else 1.1)"),
         "custom function": Feature(
             top="""
@@ -436,7 +439,7 @@ BACKWARDS = one_of(
         ),
         "autocast": Feature(
             backward="""
-                with torch.autocast('cpu', torch.bfloat16):
+                with torch.autocast(x.device.type, torch.bfloat16):
                     loss = loss_of(x, y, scale)
                 loss.backward()
             """,

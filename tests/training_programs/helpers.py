@@ -11,14 +11,14 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 def batch(call, rows, length, is_own):
     """Tokens and labels. The tokens at the corners are the same on every rank, so that ranks can branch alike."""
     generator = torch.Generator().manual_seed(100 * call + (dist.get_rank() if is_own else 0))
-    x, y = (torch.randint(8, (rows, length), generator=generator) for _ in range(2))
+    x, y = (torch.randint(8, (rows, length), generator=generator, device="cpu") for _ in range(2))
     x[:: max(rows - 1, 1), :: length - 1] = (1, 2, 1, 7, 2)[call]
-    return x, y
+    return x.to(torch.get_default_device()), y.to(torch.get_default_device())
 
 
 @functools.cache
 def mesh():
-    return dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    return dist.init_device_mesh(torch.get_default_device().type, (dist.get_world_size(),))
 
 
 def split_tensors(net):

@@ -26,6 +26,7 @@ from training_programs.comparison import Record, difference
 class Settings:
     backend: str = "eager"
     verify: bool = False
+    device: str = "cpu"  # "cuda" needs a GPU for each rank, or the stand-in
 
 
 @dataclasses.dataclass(frozen=True)

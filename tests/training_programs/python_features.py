@@ -202,7 +202,7 @@ _OTHERS = {
     "iterator": _unusual(setup="numbers = itertools.count()", before="shown.append(next(numbers))"),
     "generator": _unusual(setup="squares = (n * n for n in range(99))", after="shown.append(next(squares))"),
     "iterator of a list": _unusual(setup="letters = iter(list('abcdefg'))", after="shown.append(next(letters))"),
-    "NumPy of a tensor": _unusual(after="shown.append(float(np.median(x.numpy())))"),
+    "NumPy of a tensor": _unusual(after="shown.append(float(np.median(x.cpu().numpy())))"),
     "write to a NumPy array": _unusual(setup="run.array = np.zeros(2)", after="run.array[0] += 1"),
     "disabled function": _unusual(
         top="@torch.compiler.disable\ndef asks():\n    return torch.compiler.is_compiling()",

@@ -22,16 +22,33 @@ _PEERS_PATIENCE = 10  # seconds that the other ranks get, once one has failed
 _PROGRAMS_PER_PROCESS = 300  # then it starts anew, since loaded kernels and PyTorch's caches only grow
 
 
-def _serve(rank, size, port, pipe):
+def _serve(rank, size, port, device, pipe):
     faulthandler.enable()
     os.environ.update(LOOPBACK, RANK=str(rank), LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
     logging.getLogger("torch").setLevel(logging.ERROR)
     logging.getLogger("onerank").setLevel(logging.INFO)
     logging.getLogger().addHandler(logging.NullHandler())
-    if size > 1:
-        store, timeout = dist.TCPStore("127.0.0.1", port), datetime.timedelta(minutes=10)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    with _using_a_gpu(rank) if device == "cuda" else contextlib.nullcontext():
+        if size > 1:
+            store, timeout = dist.TCPStore("127.0.0.1", port), datetime.timedelta(minutes=10)
+            backend = "nccl" if device == "cuda" else "gloo"
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        _answer_each(pipe)
+
+
+def _using_a_gpu(rank):
+    torch.cuda.set_device(rank)
+    torch.set_default_device("cuda")
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    if "STAND_IN_FOLDER" not in os.environ:
+        return contextlib.nullcontext()
+    from stand_in import values
+
+    return values.computed()
+
+
+def _answer_each(pipe):
     seconds = 0
     while True:
         function, *arguments = pipe.recv()
@@ -68,7 +85,7 @@ class Workers:
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         for rank in range(self._ranks):
             ours, theirs = context.Pipe()
-            arguments = rank, self._ranks, self._store.port, theirs
+            arguments = rank, self._ranks, self._store.port, self._settings.device, theirs
             self._processes[ours] = context.Process(target=_serve, args=arguments, daemon=True)
             self._processes[ours].start()
             theirs.close()

@@ -1,4 +1,4 @@
-"""NCCL's values. The ranks of a job exchange files in the folder that STAND_IN_EXCHANGE names."""
+"""NCCL's values. The ranks of a job exchange files, in the folder that STAND_IN_EXCHANGE names if it is set."""
 
 import collections
 import ctypes
@@ -18,7 +18,7 @@ _rounds = collections.Counter()  # by group, and by sender and receiver within i
 
 def _paths(channel, what, size, senders, is_receive=False):
     _rounds[channel, is_receive] += 1
-    folder = Path(os.environ["STAND_IN_EXCHANGE"])
+    folder = Path(os.environ.get("STAND_IN_EXCHANGE", runtime.FOLDER))
     return [folder / f"{channel}.{_rounds[channel, is_receive]}.{what}.{size}.{each}" for each in senders]
 
 
