@@ -12,6 +12,9 @@ from cluster import python
 from samples import with_gradients
 from stand_in import runtime, values
 from support import assert_same, both_backends
+from training_programs.judging import Settings
+from training_programs.program import Program
+from training_programs.workers import Workers
 
 import onerank
 from onerank.lower import fusible, regions
@@ -97,6 +100,13 @@ def test_without_our_watchdog_a_lone_compile_ends_the_job(tmp_path):
     with pytest.raises(check.Failed, match=r"rank 0 ended with -6"):
         quickly = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
         job(tmp_path, HERE / "parts.py", "lone_compile", TORCH_FR_BUFFER_SIZE="0", **quickly)
+
+
+@pytest.mark.parametrize(("ranks", "count"), [(1, 4), (2, 2)])
+def test_drawn_programs_match_eager(ranks, count):
+    with Workers(ranks, Settings(device="cuda")) as workers:
+        for seed in range(count):
+            assert not (verdict := workers.verdict(Program.drawn(seed, ranks))).is_failure, (seed, verdict)
 
 
 @both_backends
