@@ -81,7 +81,8 @@ class Workers:
         self._processes, self._served = {}, 0
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
+        # The fork server imports modules that may have started CUDA, which does not survive a fork.
+        context = multiprocessing.get_context("spawn" if self._settings.device == "cuda" else "forkserver")
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         for rank in range(self._ranks):
             ours, theirs = context.Pipe()
