@@ -87,7 +87,7 @@ def job(command, ranks, scratch, deadline, **more):
             stack.callback(processes[-1].kill)
         while None in (statuses := [each.poll() for each in processes]) and not any(statuses):
             if time.monotonic() > deadline:
-                raise Failed("out of time")
+                raise Failed(f"out of time, after:\n{(folder / 'err0').read_text()[-2000:]}")
             time.sleep(0.1)
     for rank, status in enumerate(statuses):
         if "cannot fuse" in (said := (folder / f"err{rank}").read_text()) or status:
@@ -139,7 +139,10 @@ class Check:
         print(f"{name}: {verdict} in {time.monotonic() - started:.0f} s; {said}", flush=True)
 
     def simulate(self, way, deadline):
-        found = self.simulated[way] = figures(way, "simulated", deadline)
+        try:
+            found = self.simulated[way] = figures(way, "simulated", deadline)
+        except Failed as error:  # which says nothing about the GPU
+            raise error if stand_in.IS_ACTIVE else Skipped(f"the stand-in does not run here: {error}") from None
         return f"{found['launches']} launches and {found['syncs']} syncs"
 
     def measure(self, way, deadline):

@@ -12,7 +12,16 @@ errors = []  # of every comparison so far
 
 
 def whole(tree):
-    return tree_map_only(DTensor, DTensor.full_tensor, tree)
+    return tree_map_only(DTensor, _gathered, tree)
+
+
+def _gathered(tensor):
+    """Eager's `full_tensor` would hand gloo an address on the GPU, where two ranks share one."""
+    (placement,), local = tensor.placements, tensor.to_local()
+    if not placement.is_shard():
+        return tensor.full_tensor()
+    dist.all_gather_object(shards := [None] * dist.get_world_size(), local.detach().cpu())
+    return torch.cat(shards, placement.dim).to(local.device)
 
 
 def compare(got, wanted, tolerance=1e-4):
@@ -33,7 +42,8 @@ def small_model():
 
 
 def loss_of(model, text):
-    return F.cross_entropy(whole(model(text[:, :-1])).float().flatten(0, 1), text[:, 1:].flatten())
+    logits = tree_map_only(DTensor, DTensor.full_tensor, model(text[:, :-1]))
+    return F.cross_entropy(logits.float().flatten(0, 1), text[:, 1:].flatten())
 
 
 def train_step(model, optimizer, text):
