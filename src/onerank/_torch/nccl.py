@@ -1,5 +1,7 @@
 """NCCL's back ends, and what PyTorch's flight recorder knows of their collectives."""
 
+import dataclasses
+import datetime
 import json
 import os
 import struct
@@ -17,7 +19,8 @@ _RECORDS_BY_HOOK = hasattr(_native, "ProcessGroupNCCL2")  # the back end that "n
 
 def backends() -> dict[str, Any]:
     """By the name of their group."""
-    found = {name: group._get_backend(_GPU) for group, name in c10d._world.pg_names.items() if _has_nccl(group)}
+    names = dict(c10d._world.pg_names)  # another thread may be making a group
+    found = {name: group._get_backend(_GPU) for group, name in names.items() if _has_nccl(group)}
     return {name: each for name, each in found.items() if _is_watched(each)}
 
 
@@ -47,26 +50,40 @@ def progress() -> Any:
     return _record(with_entries=False)["pg_status"]
 
 
-def unfinished() -> list[tuple[str, str]]:
-    """The group and the name of each. This may query CUDA events, which would spoil a CUDA graph's capture."""
-    record = _record(with_entries=True)
-    busy = {
-        number
-        for number, status in record["pg_status"].items()
-        if status["last_completed_collective"] != status["last_enqueued_collective"]
-    }
-    # One that raised as it started is never retired. A barrier's own timeout is not recorded.
-    return [
-        (each["process_group"][0], each["profiling_name"].partition(":")[2])
-        for each in record.get("entries", ())
-        if not each["retired"] and str(each["pg_id"]) in busy and each["profiling_name"] != "nccl2:barrier"
-    ]
+@dataclasses.dataclass(frozen=True)
+class Unfinished:
+    group: str
+    name: str
+    timeout: datetime.timedelta  # as it was when it started, where the record has that
+
+
+def unfinished() -> list[Unfinished]:
+    """This reads the whole record, which takes milliseconds."""
+    record, found = _record(with_entries=True), []
+    timeouts = {group: each.options._timeout for group, each in backends().items()}
+    batches, overtaken = set(), set()
+    for each in reversed(record.get("entries", ())):
+        group, name = each["process_group"][0], each["profiling_name"].partition(":")[2]
+        if name == "coalesced":
+            batches.add((group, each["p2p_seq_id"]))
+        if each["is_p2p"]:  # a batch's members are never retired
+            is_under_way = (group, each["p2p_seq_id"]) not in batches
+        else:  # nor is one that raised as it started
+            status = record["pg_status"].get(str(each["pg_id"]), {})
+            is_busy = status.get("last_completed_collective") != status.get("last_enqueued_collective")
+            is_under_way = is_busy and group not in overtaken
+            overtaken.update([group] if each["retired"] else [])
+        has_own_timeout = each["profiling_name"] == "nccl2:barrier"  # which is not recorded
+        if is_under_way and not each["retired"] and not has_own_timeout and group in timeouts:
+            timeout = timeouts[group] if _RECORDS_BY_HOOK else datetime.timedelta(milliseconds=each["timeout_ms"])
+            found.append(Unfinished(group, name, timeout))
+    return found[::-1]
 
 
 def _record(with_entries: bool) -> Any:
     if _RECORDS_BY_HOOK:
-        return json.loads(_native._dump_fr_trace_json(with_entries, True, "nccl2"))
-    return json.loads(_native._dump_nccl_trace_json(with_entries, True))
+        return json.loads(_native._dump_fr_trace_json(with_entries, False, "nccl2"))
+    return json.loads(_native._dump_nccl_trace_json(with_entries, False))
 
 
 def ask_for_dump() -> None:

@@ -68,32 +68,39 @@ class Watchdog:
         self._thread.join(_LOOK_EVERY)
 
     def _watch(self) -> None:
-        progress, since, heartbeat = None, 0.0, None
+        progress, since, heartbeat, most_urgent = None, 0.0, None, None
         while not self._stop.wait(_LOOK_EVERY) and (job := self._job()) and job.is_current:
             if progress != (progress := nccl.progress()):
-                since, heartbeat = time.monotonic(), None
-            elif unfinished := nccl.unfinished():
-                heartbeat = heartbeat or Heartbeat(job.keys)
-                self._look(job, unfinished, time.monotonic() - since, heartbeat)
+                since, heartbeat, most_urgent = time.monotonic(), None, None
+            elif not heartbeat:
+                heartbeat, most_urgent = Heartbeat(job.keys), _most_urgent()
+            if heartbeat and most_urgent:
+                self._post_positions(job, waited := time.monotonic() - since)
+                has_timed_out = has_expired(waited, own_seconds(most_urgent.timeout), heartbeat)
+                if has_timed_out and most_urgent == (most_urgent := _most_urgent()) and most_urgent:
+                    _end_process(most_urgent)
         atexit.unregister(self._end)
 
-    def _look(self, job: Job, unfinished: list[tuple[str, str]], waited: float, heartbeat: Heartbeat) -> None:
-        while waited > SHORTEST_SILENCE and self._unposted:  # for a peer that wants to run the call in parts
+    def _post_positions(self, job: Job, waited: float) -> None:
+        """For a peer that wants to run the call in parts."""
+        while waited > SHORTEST_SILENCE and self._unposted:
             with contextlib.suppress(dist.DistError):
                 job.post_position(self._unposted.popitem()[1])
-        timeouts = {group: meshes.backend_timeout(each) for group, each in nccl.backends().items()}
-        limits = [(own_seconds(timeouts[group]), group, name) for group, name in unfinished if group in timeouts]
-        if limits and has_expired(waited, min(limits)[0], heartbeat):
-            _end_process(*min(limits, key=lambda each: each[0]))
 
 
-def _end_process(limit: float, group: str, name: str) -> None:
+def _most_urgent() -> nccl.Unfinished | None:
+    """PyTorch's watchdog sees to those whose timeouts are not extended."""
+    ours = (each for each in nccl.unfinished() if _is_extended(each.timeout))
+    return min(ours, key=lambda each: each.timeout, default=None)
+
+
+def _end_process(collective: nccl.Unfinished) -> None:
     """As PyTorch's watchdog does. Were the collective only cancelled, the GPU would go on with wrong values."""
     log.critical(
         "NCCL's %s on group %r timed out after %g s, in which no rank was compiling. Some member never called it.",
-        name,
-        group,
-        limit,
+        collective.name,
+        collective.group,
+        own_seconds(collective.timeout),
     )
     threading.Timer(_TIME_TO_DUMP, os.abort).start()
     nccl.ask_for_dump()
