@@ -338,8 +338,9 @@ def test_a_gradient_skips_the_check_only_of_indices_that_a_lookup_has_checked(lo
         build.write(build.y, build.x)
     zeros = build.add(aten.zeros_like.default, build.x, origin=BACKWARD)
     gradient = build.add(aten.index_put.default, zeros, [build.y], found, True, origin=BACKWARD)
-    last = steps(scatter_in_place(build.graph(gradient))).split()[-1]
-    assert last == ("_index_put_impl_" if lookup == "same" else "index_put_")
+    graph = scatter_in_place(build.graph(gradient))
+    assert steps(graph).split()[-1] == ("_index_put_impl_" if lookup == "same" else "index_put_")
+    assert graph.ops[0].keeps_kernel == (lookup == "same")
 
 
 BREAKAGES = {

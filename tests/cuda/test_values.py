@@ -23,7 +23,7 @@ HERE = Path(__file__).parent
 
 
 def job(tmp_path, *arguments, ranks=2, **environment):
-    return check.job([sys.executable, *map(str, arguments)], ranks, tmp_path, time.monotonic() + 300, **environment)
+    return check.job([sys.executable, *map(str, arguments)], ranks, tmp_path, time.monotonic() + 150, **environment)
 
 
 @pytest.mark.parametrize("name", check.PARTS)
@@ -95,6 +95,35 @@ def test_a_timeout_still_ends_the_job_when_nobody_compiles(call, tmp_path):
     assert (tmp_path / "dump0").stat().st_size
 
 
+HEALTHY = """
+import datetime, time, torch, torch.distributed as dist, onerank, parts
+from onerank._torch.meshes import set_backend_timeout
+def total(x):
+    dist.all_reduce(x := x + 1)
+    return x
+def set_timeout(seconds):
+    set_backend_timeout(dist.group.WORLD._get_backend(x.device), datetime.timedelta(seconds=seconds))
+    step(x)
+with parts.on_a_gpu():
+    parts.join()
+    step, x, peer = onerank.compile(total, backend="eager"), torch.ones(4, device="cuda"), 1 - parts.RANK
+    step(x), set_timeout(2)
+    for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, x, peer), dist.P2POp(dist.irecv, x.clone(), peer)]):
+        work.wait()
+    dist.send(x, peer) if peer else dist.recv(x, peer)
+    work = dist.irecv(x.clone(), peer) if peer else None  # it ends after later collectives
+    [step(x).sum().item() for _ in range(3)], time.sleep(0.5)
+    work.wait() if peer else dist.send(x, peer)
+    torch.cuda.synchronize(), time.sleep(7)
+    print("finished")
+"""
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="there a receive holds up later collectives")
+def test_an_idle_job_with_sends_behind_it_is_left_alone(tmp_path):
+    assert job(tmp_path, "-c", HEALTHY) == "finished"
+
+
 def test_without_our_watchdog_a_lone_compile_ends_the_job(tmp_path):
     """PyTorch's own is left in charge when nothing is recorded."""
     with pytest.raises(check.Failed, match=r"rank 0 ended with -6"):
@@ -123,6 +152,14 @@ def test_a_step_can_be_replayed_as_a_cuda_graph(backend):
             x.copy_(torch.randn(8, 8))
             assert runtime.counted(graph.replay) == {"replays": 1} | dict.fromkeys(set(runtime.COUNTS) - {"replays"}, 0)
             assert_same(result, step(x, weight))
+
+
+def test_rms_norm_over_a_width_that_varies():
+    step = with_gradients(lambda x: F.rms_norm(x, (x.size(-1),)).sin())
+    with values.computed():
+        compiled = onerank.compile(step, backend="eager", fullgraph=True)
+        for x in (torch.randn(2, width).cuda().requires_grad_() for width in (3, 5, 6)):
+            assert_same(compiled(x), step(x))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

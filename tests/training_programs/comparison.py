@@ -96,6 +96,8 @@ def _agree(got, wanted, tolerance):
     if type(got) is not type(wanted):
         return False
     if isinstance(wanted, torch.Tensor):
+        if got.device != wanted.device:
+            return False
         if (got.shape, got.dtype) != (wanted.shape, wanted.dtype) or not wanted.is_floating_point():
             return got.dtype == wanted.dtype and torch.equal(got, wanted)
         tolerance = max(tolerance, 8 * torch.finfo(wanted.dtype).eps)

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import _foreach_supported_types, _get_scalar_dtype
 
+from onerank._torch import releases
 from onerank._torch.overrides import Overrides
 
 REGISTRIES = PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
@@ -92,7 +93,8 @@ def class_that_makes_first_state(optimizer: torch.optim.Optimizer) -> type | Non
 
 
 def step_counter(group: dict[str, Any], parameter: torch.Tensor) -> torch.Tensor:
-    device = parameter.device if group["capturable"] or group["fused"] else "cpu"
+    host = torch.get_default_device() if releases.IS_BEFORE_2_13 else "cpu"
+    device = parameter.device if group["capturable"] or group["fused"] else host
     return torch.zeros((), dtype=_get_scalar_dtype(is_fused=group["fused"]), device=device)
 
 

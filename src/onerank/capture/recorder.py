@@ -273,6 +273,8 @@ class Recorder(DispatchMode):
         return self._run(op, traits, args, kwargs, tensors, seed)
 
     def _run(self, op: Operator, traits: Traits, args: Any, kwargs: Any, tensors: list[Any], seed: Any) -> Any:
+        if traits.family.startswith("_fused_rms_norm"):
+            args = _with_normalized_shape(traits, args)
         node = Op(op, self.operands(args), self.operands(kwargs), seed=self.operands(seed))
         if not traits.is_stock:  # given only known values, its kernel would run now, and its result would be frozen
             for tensor in tensors:
@@ -413,6 +415,12 @@ def _decomposes(traits: Traits, args: Any) -> bool:
     if not traits.is_composite or (traits.has_gpu_kernel and args[0].is_cuda):
         return False
     return traits.returns_tensors or traits.family in ("item", "is_nonzero")
+
+
+def _with_normalized_shape(traits: Traits, args: Any) -> tuple[Any, ...]:
+    """The schema has plain ints there, so a symbolic size arrives as its address."""
+    at = traits.arguments.index("normalized_shape")
+    return *args[:at], list(map(int, args[at - 1].shape[-len(args[at]) :])), *args[at + 1 :]
 
 
 def _takes_scalars(traits: Traits) -> bool:

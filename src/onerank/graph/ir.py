@@ -217,6 +217,7 @@ class Op:
     sizes: tuple[Size, ...] = ()
     seed: Value | None = None  # for a stock random op, which runs from this key
     is_barrier: bool = False  # no other op may move past it
+    keeps_kernel: bool = False  # a later op relies on a check that only PyTorch's own kernel makes
     batch: Batch | None = None
     awaited: tuple[Value, ...] = ()  # the results of a collective that only starts
     origin: Origin = Origin()

@@ -73,7 +73,7 @@ def _has_plain_arguments(op: Op, tensors: list[Value]) -> bool:
 
 def is_fusible(op: Op) -> bool:
     traits, tensors = op.traits, _tensors(op)
-    if traits is None or traits.namespace not in ("aten", "onerank") or op.sizes or op.is_barrier:
+    if traits is None or traits.namespace not in ("aten", "onerank") or op.sizes or op.is_barrier or op.keeps_kernel:
         return False
     if family_of(op) not in FUSIBLE or _is_scalar_work(op) or len(op.operands) > _MOST_OPERANDS:
         return False

@@ -25,14 +25,16 @@ def scatter_in_place(graph: Graph) -> Graph:
     operands = (*graph.outputs, *(each for op in graph.ops for each in op.operands))
     uses = Counter(each.base for each in operands if isinstance(each, Value))
     written = {value.storage for op in graph.ops for value in op.written}
-    lookups, replaced = set(), {}
+    lookups, replaced = {}, {}
     for before, op in itertools.pairwise(graph.ops):
         if before.target is aten.index.Tensor and written.isdisjoint(each.storage for each in before.args[1] if each):
-            lookups.add(_lookup(before))
+            lookups[_lookup(before)] = before
         if op.target in _IN_PLACE and before.target in _ZEROS and _may_overwrite(op, before, uses):
             is_gradient = op.target is aten.index_put.default and op.origin.phase == Phase.BACKWARD
             replaced[before] = dataclasses.replace(before, results=[*op.values])
-            replaced[op] = _writing(op, is_gradient and _lookup(op) in lookups)
+            if lookup := lookups.get(_lookup(op)) if is_gradient else None:  # fused, it may not check every index
+                replaced[lookup] = dataclasses.replace(lookup, keeps_kernel=True)
+            replaced[op] = _writing(op, is_checked=lookup is not None)
     return dataclasses.replace(graph, ops=[replaced.get(op, op) for op in graph.ops])
 
 
