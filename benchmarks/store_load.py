@@ -22,13 +22,13 @@ import torch.distributed as dist
 import onerank
 from onerank.artifact import toolchain
 from onerank.artifact.cache import Cache, file_name
+from onerank.job.channels import Channel
+from onerank.job.claims import Claims, Survey
+from onerank.job.handshake import shake_hands
+from onerank.job.job import Job
+from onerank.job.rendezvous import Rendezvous
 from onerank.program.program import CollectiveCall
 from onerank.runtime.binding import Progress
-from onerank.runtime.channels import Channel
-from onerank.runtime.claims import Claims, Survey
-from onerank.runtime.handshake import shake_hands
-from onerank.runtime.job import Job
-from onerank.runtime.rendezvous import Rendezvous
 from onerank.signature.arguments import Arguments, parameters_of
 
 CONNECTIONS, RANKS_A_HOST, SECONDS_LATE = 8, 8, 10

@@ -18,15 +18,15 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from onerank.graph.verify import verify
-from onerank.lower import passes
+from onerank.graph.verifier import verify
+from onerank.lower.passes import order
 
 LOOPBACK = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 ROOT = Path(__file__).parent.parent
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["onerank.step", "onerank.lower.kernels", "onerank.lower.build", "torch.distributed.fsdp"]
+    ["onerank.step", "onerank.lower.codegen.kernels", "onerank.lower.build", "torch.distributed.fsdp"]
 )
 
 
@@ -35,7 +35,7 @@ def _verified(each, graph):
     return result
 
 
-passes.run_pass = _verified  # here, so that it holds on every rank too
+order.run_pass = _verified  # here, so that it holds on every rank too
 
 
 def _serve(rank, size, port, timeout, pipe):

@@ -107,7 +107,7 @@ def test_a_branch_in_each_of_32_layers():
 
 
 def test_past_the_limit_the_error_names_the_line(monkeypatch):
-    monkeypatch.setattr("onerank.runtime.limits._MOST_PATHS", 4)
+    monkeypatch.setattr("onerank.runtime.recompiles._MOST_PATHS", 4)
     monkeypatch.setenv("ONERANK_RECOMPILE_LIMIT", "4")
     step = replayed(repeated)
     with pytest.raises(onerank.Error, match=r"test_branches.py:\d+: .*4 paths.*ONERANK_RECOMPILE_LIMIT"):

@@ -10,7 +10,8 @@ from torch._inductor import lowering
 from torch.autograd import forward_ad
 
 import onerank
-from onerank.lower import fusible, kernels, regions
+from onerank.lower.codegen import kernels
+from onerank.lower.passes import fusible, regions
 
 FINITE = [0.0, -0.0, 1e-30, -1e-30, 1e-6, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -3.0, 20.0, -20.0, 100.0, -100.0, 1e4]
 FLOATS = [*FINITE, 1e30, -1e30, math.inf, -math.inf, math.nan]

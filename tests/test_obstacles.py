@@ -15,12 +15,12 @@ import torch
 from support import replayed
 
 from onerank.graph import ir
-from onerank.graph.verify import verify
-from onerank.lower.fusible import is_fusible
-from onerank.lower.losses import chunk_losses
-from onerank.lower.recompute import recompute
-from onerank.lower.regions import cut_regions
-from onerank.lower.sharded_losses import chunk_sharded_losses
+from onerank.graph.verifier import verify
+from onerank.lower.passes.fusible import is_fusible
+from onerank.lower.passes.losses import chunk_losses
+from onerank.lower.passes.recompute import recompute
+from onerank.lower.passes.regions import cut_regions
+from onerank.lower.passes.sharded_losses import chunk_sharded_losses
 
 aten = torch.ops.aten
 N = 2048
@@ -73,7 +73,9 @@ def traced(source, parameters, shapes, learns=False):
         torch.zeros(shape, dtype=torch.int64) if name.startswith("i") else torch.zeros(shape, requires_grad=learns)
         for name, shape in zip(parameters.split(", "), shapes, strict=True)
     ]
-    with mock.patch("onerank.lower.passes.run_pass", lambda each, graph: graphs.append(each(graph)) or graphs[-1]):
+    with mock.patch(
+        "onerank.lower.passes.order.run_pass", lambda each, graph: graphs.append(each(graph)) or graphs[-1]
+    ):
         replayed(scope["step"]).capture(*arguments)
     collective, placeholder = ir.Collective("all_reduce", "world"), torch.ops.obstacles.reduce.default
     ops = [dataclasses.replace(op, target=collective) if op.target is placeholder else op for op in graphs[0].ops]

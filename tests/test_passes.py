@@ -11,17 +11,17 @@ from onerank.graph import ir
 from onerank.graph.extraction import Body, Extraction, identity
 from onerank.graph.ir import Formula, Graph, Op, Symbol, Value
 from onerank.graph.printer import as_python
-from onerank.graph.verify import InvalidGraph, verify
-from onerank.lower.buckets import bucket_collectives
-from onerank.lower.frees import place_frees
-from onerank.lower.in_place import scatter_in_place
-from onerank.lower.layouts import conform_layouts
-from onerank.lower.overlap import prefetch_gathers, put_off_reduced_gradients
-from onerank.lower.products import mark_large_products
-from onerank.lower.prune import prune
-from onerank.lower.recompute import recompute
-from onerank.lower.regions import cut_regions
-from onerank.lower.waits import place_waits
+from onerank.graph.verifier import InvalidGraph, verify
+from onerank.lower.passes.buckets import bucket_collectives
+from onerank.lower.passes.dead_code import prune
+from onerank.lower.passes.frees import place_frees
+from onerank.lower.passes.in_place import scatter_in_place
+from onerank.lower.passes.layouts import conform_layouts
+from onerank.lower.passes.overlap import prefetch_gathers, put_off_reduced_gradients
+from onerank.lower.passes.products import mark_large_products
+from onerank.lower.passes.recompute import recompute
+from onerank.lower.passes.regions import cut_regions
+from onerank.lower.passes.waits import place_waits
 
 aten = torch.ops.aten
 ALL_REDUCE = ir.Collective("all_reduce", "world")
@@ -373,7 +373,7 @@ def test_the_verifier_looks_at_results_and_through_views():
 
 def test_each_op_knows_its_line_module_and_phase(monkeypatch):
     graphs, model = [], mlp()
-    monkeypatch.setattr("onerank.lower.passes.run_pass", lambda each, graph: graphs.append(graph) or each(graph))
+    monkeypatch.setattr("onerank.lower.passes.order.run_pass", lambda each, graph: graphs.append(graph) or each(graph))
     replayed(train_step).capture(model, torch.optim.SGD(model.parameters()), torch.ones(2, 8))
     origins = {op.traits.family: op.origin for op in graphs[0].ops}
     assert (origins["gelu"].module, origins["gelu"].phase) == ("model.1", "forward")

@@ -19,10 +19,11 @@ from onerank.artifact import format as artifacts
 from onerank.artifact import toolchain
 from onerank.artifact.cache import reading
 from onerank.errors import ArtifactError
+from onerank.job import channels, handshake
 from onerank.program.program import CollectiveCall
-from onerank.runtime import channels, handshake, loader
+from onerank.runtime import loader
 from onerank.runtime.groups import Group
-from onerank.signature import code, library
+from onerank.signature import code, patches
 from onerank.signature.fit import holds
 
 # Artifacts.
@@ -169,8 +170,8 @@ def test_every_part_of_a_function_is_in_its_hash():
 def test_what_only_claims_to_be_of_a_library_is_the_users(monkeypatch):
     monkeypatch.setitem(sys.modules, "sched", types.SimpleNamespace(__file__="/project/sched.py"))
     assert not code.is_library.__wrapped__("sched")
-    assert not library.is_library_class(type("Made", (), {"__module__": "types"}))
-    assert library.is_foreign(mock.Mock())
+    assert not patches.is_library_class(type("Made", (), {"__module__": "types"}))
+    assert patches.is_foreign(mock.Mock())
 
 
 @on_ranks(4)
@@ -214,7 +215,7 @@ def test_a_gradient_that_the_step_reads_outlives_an_error(how):
     assert weight.grad == 1
 
 
-def test_the_stretches_of_a_call_share_its_seed():
+def test_the_segments_of_a_call_share_its_seed():
     def step(x):
         return torch.rand(2) + (torch.rand(2) if x > 0 else 0)
 

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 
 from cluster import ROOT, python
 
@@ -16,10 +17,13 @@ STAGES = [
     "artifact",
     "spmd",
     "signature",
+    "ops",
     "graph",
     "capture",
     "lower",
+    "job",
     "runtime",
+    "verify",
     "parts",
     "step",
     "module",
@@ -43,7 +47,9 @@ def test_imports_run_one_way():
         for name in imports(tree.body) if stage in STAGES else ():
             if (used := name.removeprefix("onerank.").partition(".")[0]) in STAGES and name.startswith("onerank."):
                 assert STAGES.index(used) <= STAGES.index(stage), f"{path} imports {name}"
-                assert not (stage in ("runtime", "step") and used in ("capture", "lower", "graph")), f"{path}: {name}"
+                assert not (stage in ("job", "runtime", "step") and used in ("capture", "lower", "graph")), (
+                    f"{path}: {name}"
+                )
 
 
 def test_private_pytorch_names_live_in_one_package():
@@ -63,6 +69,13 @@ def test_private_pytorch_names_are_overridden_in_that_package_too():
                 r"overrides\.(attribute|function|method)$", ast.unparse(node.func)
             ):
                 assert not re.match(r"'_[a-zA-Z]", ast.unparse(node.args[1])), f"{path}:{node.lineno}"
+
+
+def test_a_name_has_one_job():
+    """A module in `_torch` is named after what it hides, and so may share the name of the one that uses it."""
+    files = [path.stem for path, _ in modules() if path.parts[0] != "_torch" and path.stem != "__init__"]
+    classes = [node.name for _, tree in modules() for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert [name for name, count in Counter([*files, *classes]).items() if count > 1] == []
 
 
 def test_a_program_is_plain_data():

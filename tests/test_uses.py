@@ -18,7 +18,7 @@ from support import assert_matches_eager, line, place, replayed
 from torch.distributed.tensor import Shard
 
 import onerank
-from onerank.capture.frames import Bytecode
+from onerank.capture.python.frames import Bytecode
 from onerank.signature.code import nested_code
 
 HEADER = """

@@ -14,6 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 TESTS = [f"tests/test_{name}.py" for name in ("step", "optimizers", "random", "experts", "training", "ranks")]
+OWN = ["tests/cluster.py", "tests/test_random.py"]  # they import modules that may have moved
 
 # Appended to the copy of the module that writes artifacts, whose interface is as old as the format.
 KEEP_PROGRAMS = """
@@ -36,7 +37,7 @@ def git(*arguments: str) -> bytes:
 def programs(commit: str, tests_from: str, pytest_arguments: list[str]) -> dict[str, set[str]]:
     """The texts of the programs, by their steps' names, keys and ranks."""
     with tempfile.TemporaryDirectory() as scratch:
-        for revision, folders in ((commit, ["src", "examples", "pyproject.toml"]), (tests_from, ["tests"])):
+        for revision, folders in ((tests_from, ["tests"]), (commit, ["src", "examples", "pyproject.toml", *OWN])):
             subprocess.run(["tar", "-x", "-C", scratch], input=git("archive", revision, *folders), check=True)
         with Path(scratch, "src/onerank/artifact/format.py").open("a") as source:
             source.write(KEEP_PROGRAMS)

@@ -10,8 +10,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from onerank._torch import calls
-from onerank.signature.library import is_library_class
 from onerank.signature.own import ORIGINAL
+from onerank.signature.patches import is_library_class
 from onerank.signature.walk import CompiledCallable
 
 Function = Callable[..., Any]

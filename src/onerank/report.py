@@ -25,7 +25,7 @@ if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 
 
-class Progress:
+class ProgressLog:
     """Shows a task's stage and elapsed time: one live line on a terminal, log lines elsewhere."""
 
     def __init__(self, task: str) -> None:

@@ -12,6 +12,7 @@ import torch
 from onerank import process, settings
 from onerank._torch import calls
 from onerank.errors import Refusal, error_like
+from onerank.job.in_parts import InParts
 from onerank.parts import Parts
 from onerank.program.program import Verdict
 from onerank.report import log
@@ -20,7 +21,6 @@ from onerank.runtime.derivatives import Forward
 from onerank.runtime.fast_path import FastPath, FastPaths
 from onerank.runtime.options import Options
 from onerank.runtime.resolver import Resolver, Stats
-from onerank.runtime.verdicts import InParts
 from onerank.signature.arguments import Arguments, parameters_of
 from onerank.signature.code import definition_line
 from onerank.signature.tensors import FirstState
@@ -132,7 +132,7 @@ class Step(CompiledCallable, Generic[Params, Result]):
             if self._is_disabled:
                 self._refuse_disabled()
             if (count := settings.calls_to_verify()) and resolver.runs_programs:
-                from onerank.runtime.checked import check
+                from onerank.verify.checked import check
 
                 check(resolver, self._prepare, self._run, arguments, count)
             result = self._run(arguments, progress)
@@ -176,7 +176,7 @@ class Step(CompiledCallable, Generic[Params, Result]):
                 return result
 
     def _prepare(self, arguments: Arguments, progress: Progress) -> tuple[Binding, Callable[[Progress], Any]]:
-        """Check the signature, and return what runs the call's next stretch."""
+        """Check the signature, and return what runs the call's next segment."""
         for fast_path in self._fast_paths.after(progress):
             if run := fast_path.prepare(arguments):
                 self._resolver.fallback.admit(fast_path.binding)

@@ -17,7 +17,7 @@ from training_programs.program import Program
 from training_programs.workers import Workers
 
 import onerank
-from onerank.lower import fusible, regions
+from onerank.lower.passes import fusible, regions
 
 HERE = Path(__file__).parent
 

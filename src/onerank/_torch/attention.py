@@ -75,15 +75,15 @@ def flex_attention_backward(
     for_mask: Sequence[Any],
     scale: float,
     options: dict[str, Any],
-    learnt: int,
+    trainable: int,
 ) -> list[torch.Tensor]:
-    """For those three, two results and their gradients: the gradients of the three, and of `for_scores[:learnt]`."""
+    """For those three, two results and their gradients: the gradients of the three, and of `for_scores[:trainable]`."""
 
     def joint(*args: Any) -> list[Any]:
-        of_score, *of_learnt = score_gradients(*args)
-        return [of_score, *[None] * 4, *of_learnt, *[None] * (len(for_scores) - learnt)]
+        of_score, *of_trainable = score_gradients(*args)
+        return [of_score, *[None] * 4, *of_trainable, *[None] * (len(for_scores) - trainable)]
 
-    captured = (*(each.detach().requires_grad_() for each in for_scores[:learnt]), *for_scores[learnt:])
+    captured = (*(each.detach().requires_grad_() for each in for_scores[:trainable]), *for_scores[trainable:])
     *of_inputs, of_captured = _operators().flex_attention_backward(
         *tensors,
         _single(score_mod),
@@ -94,4 +94,4 @@ def flex_attention_backward(
         captured,
         tuple(for_mask),
     )
-    return [*of_inputs, *of_captured[:learnt]]
+    return [*of_inputs, *of_captured[:trainable]]

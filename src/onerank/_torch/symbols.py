@@ -125,7 +125,7 @@ def watch_storage(tensor: torch.Tensor) -> Any:
     return StorageWeakRef(tensor.untyped_storage())
 
 
-class _Printer(PythonPrinter):
+class _FormulaPrinter(PythonPrinter):
     def __init__(self, names: Mapping[sympy.Symbol, str]) -> None:
         super().__init__()
         self._names = names
@@ -159,10 +159,10 @@ class _Printer(PythonPrinter):
 
 
 def as_python(expr: sympy.Basic, names: Mapping[sympy.Symbol, str]) -> str:
-    return _Printer(names).doprint(expr)
+    return _FormulaPrinter(names).doprint(expr)
 
 
-class _NotedGuards(list[Any]):
+class _LocatedGuards(list[Any]):
     def __init__(self, note: Callable[[], str]) -> None:
         super().__init__()
         self.note, self.notes = note, {}  # type: ignore[var-annotated]
@@ -177,7 +177,7 @@ class SymbolicEnv:
 
     def __init__(self, note: Callable[[], str] = str) -> None:
         self.shape_env = ShapeEnv(allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True, duck_shape=False)
-        self._guards = self.shape_env.guards = _NotedGuards(note)
+        self._guards = self.shape_env.guards = _LocatedGuards(note)
         self._ranges: dict[sympy.Symbol, ValueRanges[Any]] = {}
         self.fake_mode = fake_tensor.FakeTensorMode(shape_env=self.shape_env)
         self.fake_mode._allow_unsafe_data_ptr_access = False  # so that a C++ extension cannot take a null pointer

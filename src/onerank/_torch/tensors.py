@@ -24,7 +24,7 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor, AsyncCollectiveTens
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _BOOKKEEPING = ("_is_param", "_is_buffer", "_is_hf_", "_dynamo_", "_has_dynamo_", "_specialize_on", "_fsdp_")
 _FAKE_BOOKKEEPING = ("_", "constant", "fake_", "real_tensor", "pytype", "dispatch_keys")
-_NOTED = "_applications_attributes"
+_SET_BY_USER = "_applications_attributes"
 
 spec_of = operator.attrgetter("_spec")
 inner_of = operator.attrgetter("_local_tensor")
@@ -76,8 +76,8 @@ def mark_parameter(tensor: torch.Tensor) -> None:
 def user_attributes(tensor: torch.Tensor) -> list[str]:
     """The names of the attributes that the application put on a tensor."""
     ours = _BOOKKEEPING + _FAKE_BOOKKEEPING if isinstance(tensor, FakeTensor) else _BOOKKEEPING
-    noted = vars(tensor).get(_NOTED, ())
-    return [name for name in vars(tensor) if name in noted or not name.startswith(ours)]
+    set_by_user = vars(tensor).get(_SET_BY_USER, ())
+    return [name for name in vars(tensor) if name in set_by_user or not name.startswith(ours)]
 
 
 def attributes_to_keep(tensor: torch.Tensor) -> list[str]:
@@ -88,7 +88,7 @@ def attributes_to_keep(tensor: torch.Tensor) -> list[str]:
 def note_attribute(tensor: torch.Tensor, name: str) -> None:
     """The application sets it, although its name may look like one of a fake tensor's own."""
     if isinstance(tensor, FakeTensor) and name.startswith("_") and not name.startswith(_BOOKKEEPING):
-        vars(tensor).setdefault(_NOTED, set()).add(name)
+        vars(tensor).setdefault(_SET_BY_USER, set()).add(name)
 
 
 def dynamic_dims(tensor: torch.Tensor) -> frozenset[int]:

@@ -92,6 +92,8 @@ _TAGS: dict[type, str] = {
     NumberType: "number",
 }
 _BARE_LISTS = (sources.Axis, results.Layout)
+_STORED_NAMES = {"ops_hash": "trail"}  # of fields
+_FIELD_NAMES = {stored: name for name, stored in _STORED_NAMES.items()}
 
 
 def encode(value: Any) -> Any:
@@ -101,7 +103,7 @@ def encode(value: Any) -> Any:
         return {key: each if type(each) is str else encode(each) for key, each in value.items()}
     if not dataclasses.is_dataclass(value):
         return value
-    fields = {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    fields = {_STORED_NAMES.get(name, name): encode(getattr(value, name)) for name in value.__dataclass_fields__}
     if type(value) in _TAGS:
         return [_TAGS[type(value)], *fields.values()]
     return list(fields.values()) if isinstance(value, _BARE_LISTS) else fields
@@ -195,7 +197,8 @@ def _build(kind: Any, data: Any) -> Any:
     """Fields that have a default may be left out."""
     decoders = _field_decoders(kind)
     if kind not in _TAGS and kind not in _BARE_LISTS:
-        if unknown := _expect(data, dict).keys() - decoders.keys():
+        data = {_FIELD_NAMES.get(name, name): value for name, value in _expect(data, dict).items()}
+        if unknown := data.keys() - decoders.keys():
             raise ValueError(f"a {kind.__name__} has no field {unknown.pop()!r:.60}")
         return kind(**{name: decoders[name](value) for name, value in data.items()})
     if len(_expect(data, list)) > len(decoders):

@@ -16,9 +16,9 @@ from onerank._torch import symbols as symbolic
 from onerank._torch.meshes import real_tensors
 from onerank._torch.ops import DispatchMode, Operator, Traits, is_active, out_of_place, traits_of
 from onerank._torch.tensors import inner_of, storage_id
-from onerank.capture import real_kernels
+from onerank.capture.devices import real_kernels
 from onerank.capture.origins import Origins
-from onerank.capture.symbol_table import SymbolTable
+from onerank.capture.symbols import SymbolTable
 from onerank.errors import Refusal
 from onerank.graph.ir import Check, Formula, Helper, Op, Size, Symbol, Value, leaves, map_leaves, rewritten
 from onerank.signature.code import user_line

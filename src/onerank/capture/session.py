@@ -12,36 +12,36 @@ import torch
 from onerank._torch import ambient, autograd, modules, ops, packed, sharding
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides, log_with_stock_functions
-from onerank.capture import numbers
-from onerank.capture.attention import Attention
-from onerank.capture.backward import Backward, check_effects
-from onerank.capture.branches import Branches, Unanswered
-from onerank.capture.collectives import Collectives
-from onerank.capture.control_flow import ControlFlow
-from onerank.capture.ddp import Replicas
-from onerank.capture.effects import Effects
-from onerank.capture.fake_tensors import FakeInput
-from onerank.capture.fakes import Fakes
-from onerank.capture.fsdp import ShardedModules
-from onerank.capture.handlers import Handlers
-from onerank.capture.inspector import Inspector
-from onerank.capture.leaks import check_for_leaks
-from onerank.capture.libraries import Operators, library_reads
-from onerank.capture.memory import DirectAccess
+from onerank.capture.calls.attention import Attention
+from onerank.capture.calls.backward import Backward, check_effects
+from onerank.capture.calls.branches import Branches, Unanswered
+from onerank.capture.calls.control_flow import ControlFlow
+from onerank.capture.calls.updates import Updates
+from onerank.capture.devices.direct_access import DirectAccess
+from onerank.capture.devices.streams import Streams
 from onerank.capture.origins import Origins
-from onerank.capture.output import Output
-from onerank.capture.randomness import Randomness
-from onerank.capture.rank_queries import RankQueries
-from onerank.capture.reads import Reads
+from onerank.capture.python import numbers
+from onerank.capture.python.describer import ResultDescriber
+from onerank.capture.python.effects import Effects
+from onerank.capture.python.fake_tensors import FakeInput
+from onerank.capture.python.fakes import Fakes
+from onerank.capture.python.handlers import Handlers
+from onerank.capture.python.inspector import Inspector
+from onerank.capture.python.leaks import check_for_leaks
+from onerank.capture.python.library_reads import Operators, library_reads
+from onerank.capture.python.output import PrintedOutput
+from onerank.capture.python.reads import Reads
+from onerank.capture.python.schedulers import Schedulers
+from onerank.capture.python.text import Texts
+from onerank.capture.python.write_only import WasRead
+from onerank.capture.ranks.collectives import Collectives
+from onerank.capture.ranks.ddp import Replicas
+from onerank.capture.ranks.fsdp import ShardedModules
+from onerank.capture.ranks.randomness import Randomness
+from onerank.capture.ranks.rank_queries import RankQueries
 from onerank.capture.recorder import Recorder
-from onerank.capture.results import ResultDescriber
-from onerank.capture.schedulers import Schedulers
 from onerank.capture.shape_rules import ShapeRules
-from onerank.capture.streams import Streams
-from onerank.capture.symbol_table import SymbolTable
-from onerank.capture.text import Texts
-from onerank.capture.updates import Updates
-from onerank.capture.write_only import WasRead
+from onerank.capture.symbols import SymbolTable
 from onerank.errors import RANK_AS_INDEX, Error, Refusal
 from onerank.graph.ir import Formula, Graph, Op, Suspend, Symbol, Value, variables_of
 from onerank.program import results, sources
@@ -92,7 +92,7 @@ class TryAgain(BaseException):
 @dataclasses.dataclass(frozen=True)
 class Trace:
     graph: Graph  # its inputs are named by their paths, and it may suspend once
-    earlier: dict[str, Value | Symbol]  # what the stretches before it have defined
+    earlier: dict[str, Value | Symbol]  # what the segments before it have defined
     given: dict[str, Value | Symbol]  # by the caller's backward pass
     entries: list[Entry]  # but for what follows from the graph
     signature: Signature
@@ -102,7 +102,7 @@ class Trace:
     conditions: tuple[Condition, ...]
     groups: dict[str, sources.GroupRef]
     flattened: tuple[sources.FlatMesh, ...]
-    trail: str
+    ops_hash: str
     warnings: list[str]
 
 
@@ -128,24 +128,24 @@ class Session:
         self._ranks = RankQueries(signature.topology, recorder)
         self._collectives = Collectives(recorder, self._ranks)
         self._rules = Redistributor(self._symbols, self._collectives)
-        self._sharded = ShardedModules(fakes, self._rules, self._collectives, lambda: self._is_leaving)
-        self._replicas = Replicas(fakes, self._collectives, lambda: self._is_leaving, request.fullgraph)
+        self._sharded = ShardedModules(fakes, self._rules, self._collectives, lambda: self._is_callers_pass)
+        self._replicas = Replicas(fakes, self._collectives, lambda: self._is_callers_pass, request.fullgraph)
         self._streams, self._memory = Streams(recorder), DirectAccess(recorder, fakes)
         self._branches = Branches(recorder, request.answers, attempt.branches_within_ops)
         self._texts = Texts(recorder, attempt.concrete, self._retry_with_plain)
         self._inspector = Inspector(fakes, self._texts, self._retry_with_plain)
-        self._output = output = Output(self._texts, self._overrides)
+        self._output = output = PrintedOutput(self._texts, self._overrides)
         self.reads = reads = Reads(fakes, self._ranks, self._inspector)
         self._operators = Operators(recorder, reads.read_now)
         self.effects = Effects(fakes, output.log, reads.read_now)
         reads.caches.effects_so_far = self.effects.so_far
         schedulers = Schedulers(fakes, output.log, self._overrides)
-        reads.on_noted, reads.before_attribute = schedulers.note, schedulers.check_read
+        reads.on_lazy, reads.before_attribute = schedulers.note, schedulers.check_read
         output.read, output.path_of = reads.read, fakes.path_of
         fakes.stand_ins = self._streams.stand_in, output.stand_in
         self._callers_hooks = autograd.saved_tensor_hooks()
         self._hooks_left_out = not attempt.keeps_saved_tensor_hooks and self._callers_hooks is not None
-        self._is_leaving = self._checks_for_nans = False
+        self._is_callers_pass = self._checks_for_nans = False
         self._used_roots: list[Any] = []
 
     @property
@@ -237,9 +237,9 @@ class Session:
                 self.reads.read_now(sources.Gradients())
 
     def _before_grad(self, tensor: torch.Tensor) -> None:
-        if self._is_leaving and not self._fakes.path_of(tensor):  # as a reentrant checkpoint has them
+        if self._is_callers_pass and not self._fakes.path_of(tensor):  # as a reentrant checkpoint has them
             return
-        if self._is_leaving and called_by_user() and (path := self._fakes.path_of(tensor)):
+        if self._is_callers_pass and called_by_user() and (path := self._fakes.path_of(tensor)):
             raise self._recorder.refuse(
                 f"it uses `{path}.grad`, which may change after the forward pass. Return the gradient instead."
             )
@@ -247,7 +247,7 @@ class Session:
         self._sharded.before_grad(tensor)
 
     def _before_backward(self, roots: list[Any], keeps_graph: bool) -> None:
-        if not self._is_leaving:
+        if not self._is_callers_pass:
             if self._hooks_left_out:
                 self._try_again(keeps_saved_tensor_hooks=True)
             self._read_gradients()
@@ -312,9 +312,9 @@ class Session:
         return Backward(self._fakes, inputs, describer, used_up, (main.entry.result, main.entry.effects))
 
     @contextlib.contextmanager
-    def _leaving(self) -> Iterator[None]:
+    def _callers_pass(self) -> Iterator[None]:
         """For a backward pass that is the caller's."""
-        self._is_leaving = True
+        self._is_callers_pass = True
         with contextlib.ExitStack() as stack, self._running_the_step():
             for each in self._fakes.tensors.values():
                 stack.enter_context(each.without_hooks())
@@ -324,7 +324,7 @@ class Session:
         self, backward: Backward, wanted: Derivative, order: int, inputs: dict[str, FakeInput]
     ) -> tuple[_Part, ResultDescriber]:
         gradients = None
-        with self._leaving():
+        with self._callers_pass():
             gradients = backward.derive(wanted, order, inputs)
         if gradients is None:
             raise Refusal("its backward pass branches on data.")
@@ -355,7 +355,7 @@ class Session:
         """If it fails, the step still compiles: nobody may want that pass."""
         start, gradients, ran_before = len(self._recorder.ops), None, set(self.reads.users_code)
         try:
-            with self._leaving():
+            with self._callers_pass():
                 gradients = backward.run()
             if gradients is None:
                 raise Refusal("it branches on data. Call `backward()` inside the step.")
@@ -408,7 +408,7 @@ class Session:
             conditions=conditions,
             groups=ranks.groups,
             flattened=tuple(ranks.flattened),
-            trail=self._branches.trail,
+            ops_hash=self._branches.ops_hash,
             warnings=warnings,
         )
 

@@ -9,11 +9,11 @@ from torch.distributed.tensor import DTensor
 from onerank._torch import symbols as symbolic
 from onerank._torch.ops import Operator, Traits, override_grouped_mm
 from onerank._torch.overrides import Overrides
+from onerank.capture.ranks.grouped import grouped_mm
 from onerank.capture.recorder import Recorder
 from onerank.capture.zeros import SymbolicZeros
 from onerank.errors import Refusal
 from onerank.graph.ir import Op, leaves
-from onerank.spmd.grouped import grouped_mm
 from onerank.spmd.shards import strides_in_order
 
 aten = torch.ops.aten

@@ -26,7 +26,7 @@ class SymbolicZeros:
 
     def rule(self, op: Operator, traits: Traits, args: Any, kwargs: Any) -> Any:
         if traits.name == "aten._efficientzerotensor.default":
-            return self._noted(self._recorder.run(aten.zeros.default, args, kwargs))
+            return self._remembered(self._recorder.run(aten.zeros.default, args, kwargs))
         if not self._zeros:
             return NotImplemented
         named = traits.bind(args, kwargs)
@@ -37,9 +37,9 @@ class SymbolicZeros:
         with self._recorder:
             with self._recorder.paused():
                 like = op(*args, **kwargs)
-            return self._noted(aten.zeros.default(like.shape, dtype=like.dtype, device=like.device))
+            return self._remembered(aten.zeros.default(like.shape, dtype=like.dtype, device=like.device))
 
-    def _noted(self, zeros: torch.Tensor) -> torch.Tensor:
+    def _remembered(self, zeros: torch.Tensor) -> torch.Tensor:
         self._zeros[storage_id(zeros)] = zeros
         return zeros
 

@@ -11,7 +11,7 @@ RANKS = 4
 
 def main(options: argparse.Namespace) -> int:
     if options.backend == "inductor" and not options.cache_dir:
-        from onerank.lower.native import find_compiler
+        from onerank.lower.codegen.native import find_compiler
 
         find_compiler()  # one message here is clearer than a traceback from each rank
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -10,11 +10,11 @@ import torch
 
 from onerank.artifact.cache import file_name
 from onerank.artifact.format import Artifact
+from onerank.job.in_parts import InParts
 from onerank.program.program import NumberType, Program, TensorType
 from onerank.runtime import verdicts
 from onerank.runtime.binding import Code, Progress
 from onerank.runtime.resolver import Resolution, Resolver
-from onerank.runtime.verdicts import InParts
 from onerank.signature.arguments import Arguments
 from onerank.signature.position import FORMULA_NAMES, evaluate
 
@@ -97,7 +97,9 @@ class DryResolver(Resolver):
                 _answers.setdefault(program.key, 1)
                 break
             self._paths += answer
-            later = Progress((*progress.answers, answer), branch.trail, program, lines=(*progress.lines, branch.line))
+            later = Progress(
+                (*progress.answers, answer), branch.ops_hash, program, lines=(*progress.lines, branch.line)
+            )
             side = self._with_both_sides(arguments, later, self._resolve(arguments, later, is_taken=False))
             if side.binding.program.verdict:
                 refused = refused or side

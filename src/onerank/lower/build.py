@@ -12,24 +12,24 @@ from onerank.artifact.format import BYTECODE, CODE, CONSTANTS, GPU_KERNELS, GRAP
 from onerank.capture.session import Trace
 from onerank.graph import ir
 from onerank.graph.printer import as_python
-from onerank.lower.buckets import bucket_collectives
 from onerank.lower.entries import entry_points
+from onerank.lower.estimate import estimate_memory
 from onerank.lower.listing import listing, named
 from onerank.lower.manifest import describe_program
-from onerank.lower.memory import estimate_memory
-from onerank.lower.overlap import prefetch_gathers, put_off_reduced_gradients
-from onerank.lower.passes import passes_between, run_passes
-from onerank.lower.prune import prune
-from onerank.lower.recompute import recompute
-from onerank.lower.waits import place_waits
-from onerank.signature.fit import Call
+from onerank.lower.passes.buckets import bucket_collectives
+from onerank.lower.passes.dead_code import prune
+from onerank.lower.passes.order import passes_between, run_passes
+from onerank.lower.passes.overlap import prefetch_gathers, put_off_reduced_gradients
+from onerank.lower.passes.recompute import recompute
+from onerank.lower.passes.waits import place_waits
+from onerank.signature.fit import DescribedCall
 
 
 class Draft:
     """A traced program, lowered only as far as its manifest needs."""
 
-    def __init__(self, name: str, call: Call, trace: Trace) -> None:
-        self._values, self.trail, self.warnings = trace.values, trace.trail, trace.warnings
+    def __init__(self, name: str, call: DescribedCall, trace: Trace) -> None:
+        self._values, self.ops_hash, self.warnings = trace.values, trace.ops_hash, trace.warnings
         self._fuses = call.facts["backend"] == "inductor"
         entries, pruned = zip(*entry_points(trace, passes_between(prune, recompute, self._fuses)))
         constants = {value: data for graph in pruned for value, data in graph.constants.items()}
@@ -56,7 +56,7 @@ class Draft:
         sources = [as_python(graph, name) for name, graph in functions.items()]
         if regions:
             with explaining_moved_names():
-                from onerank.lower.kernels import fuse  # imports Inductor, which takes seconds
+                from onerank.lower.codegen.kernels import fuse  # imports Inductor, which takes seconds
             fused = fuse(regions, self._values, isa, stage)
             sources[len(regions) : len(regions)] = fused.sources
             if fused.library:

@@ -6,8 +6,8 @@ from typing import Any
 
 from onerank.capture.session import Trace
 from onerank.graph.ir import Formula, Graph, Helper, Op, Suspend, Symbol, Value, as_output, needs, variables_of
-from onerank.lower.passes import Pass, run_passes
-from onerank.lower.prune import prune
+from onerank.lower.passes.dead_code import prune
+from onerank.lower.passes.order import Pass, run_passes
 from onerank.program.program import BACKWARD, Entry
 
 _CARRIED = Symbol("carried", object)  # a list, which the entry empties so that it can free each item

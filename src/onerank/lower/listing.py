@@ -8,7 +8,7 @@ import re
 from onerank.artifact import codec
 from onerank.graph.ir import Graph, Value, subgraphs_of
 from onerank.graph.printer import as_python, comment
-from onerank.lower.waits import place_waits
+from onerank.lower.passes.waits import place_waits
 from onerank.program import sources
 from onerank.program.program import Guards
 

@@ -11,7 +11,7 @@ from onerank.program.program import MAIN, REVISION, CollectiveCall, Entry, Guard
 from onerank.program.sources import Number
 from onerank.report import spans
 from onerank.signature.code import running_script
-from onerank.signature.fit import Call, served_ranks
+from onerank.signature.fit import DescribedCall, served_ranks
 from onerank.signature.topology import world_size
 
 
@@ -20,7 +20,7 @@ class StateMoved(Exception):
 
 
 def describe_program(
-    name: str, call: Call, trace: Trace, entries: Sequence[Entry], pruned: list[Graph], bucketed: list[Graph]
+    name: str, call: DescribedCall, trace: Trace, entries: Sequence[Entry], pruned: list[Graph], bucketed: list[Graph]
 ) -> Program:
     signature, read_facts = call.extended(trace.reads)
     varying = {source.path for source in trace.symbols.values() if isinstance(source, Number)}

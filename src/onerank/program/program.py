@@ -94,7 +94,7 @@ class Branch:
 
     line: str
     kept: tuple[str, ...]  # the names of all that a program for what follows may take over
-    trail: str  # a hash of the ops so far, which that program must have traced alike
+    ops_hash: str  # a hash of the ops so far, which that program must have traced alike
     has_two_sides: bool
     written: tuple[str, ...] = ()  # the paths of the inputs that any op or kernel before it may write
 

@@ -10,18 +10,18 @@ import torch
 
 from onerank._torch import ambient, meshes
 from onerank._torch import tensors as torch_tensors
+from onerank.job.channels import Channel
+from onerank.job.job import Job
+from onerank.job.patience import waiting_for_compiles
+from onerank.job.watchdog import Watchdog
+from onerank.ops.seeds import draw_gpu_seed, draw_seed
 from onerank.program.program import BACKWARD, MAIN, Derivative, Program
 from onerank.program.results import SetGradient
 from onerank.program.sources import GPU_SEED, SEED
 from onerank.runtime.backups import Backups
-from onerank.runtime.channels import Channel
-from onerank.runtime.effects import replay
+from onerank.runtime.builder import ResultBuilder, Surroundings
 from onerank.runtime.groups import Group
-from onerank.runtime.job import Job
-from onerank.runtime.patience import waiting_for_compiles
-from onerank.runtime.results import ResultBuilder, Surroundings
-from onerank.runtime.seeds import draw_gpu_seed, draw_seed
-from onerank.runtime.watchdog import Watchdog
+from onerank.runtime.replay import replay
 from onerank.signature.fit import Fit
 from onerank.signature.position import find_group, find_mesh
 from onerank.signature.tensors import FirstState
@@ -33,10 +33,10 @@ class Code(Protocol):
 
 @dataclasses.dataclass
 class Progress:
-    """How far one call has come. A step with branches on data runs one program for each stretch between them."""
+    """How far one call has come. A step with branches on data runs one program for each segment between them."""
 
     answers: tuple[int, ...] = ()
-    trail: str = ""
+    ops_hash: str = ""
     last: Program | None = None  # which ended at a branch
     carried: dict[str, Any] = dataclasses.field(default_factory=dict)
     seeds: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
@@ -114,9 +114,9 @@ class Binding:
         if progress.on_outputs:
             progress.on_outputs(self.program, outputs, objects)
         if entry.branch:
-            progress.answers, progress.trail, progress.last = (
+            progress.answers, progress.ops_hash, progress.last = (
                 (*progress.answers, int(outputs[0])),
-                entry.branch.trail,
+                entry.branch.ops_hash,
                 self.program,
             )
             progress.inputs |= {path: objects[path] for path in entry.inputs if path in objects}

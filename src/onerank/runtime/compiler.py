@@ -14,13 +14,13 @@ from onerank.artifact import toolchain
 from onerank.artifact.cache import file_name
 from onerank.artifact.format import Artifact
 from onerank.errors import ArtifactError, Error, Refusal
+from onerank.job.claims import Survey
 from onerank.program.differences import Difference
 from onerank.program.program import Guards, Program, Verdict
-from onerank.report import Progress, log
+from onerank.report import ProgressLog, log
 from onerank.runtime import binding, misses, verdicts
-from onerank.runtime.claims import Survey
 from onerank.signature.code import definition_line, running_script, user_line_of
-from onerank.signature.fit import Call
+from onerank.signature.fit import DescribedCall
 from onerank.signature.topology import own_rank
 
 if TYPE_CHECKING:
@@ -33,12 +33,12 @@ _MOST_TRIES = 3  # while other threads change what the step reads
 class Compiler:
     def __init__(self, resolver: Resolver, progress: binding.Progress) -> None:
         self._resolver, self._progress, self._name = resolver, progress, resolver.name
-        self.call: Call | None = None  # as it was when it was compiled
+        self.call: DescribedCall | None = None  # as it was when it was compiled
         self._assumed: tuple[Guards, dict[str, Any]] | None = None  # by the last trace, with its symbols' values
         self._fault: Error | None = None  # that tracing or lowering has met
 
     @process.without_collections()
-    def draft(self, call: Call, rank: int) -> Draft:
+    def draft(self, call: DescribedCall, rank: int) -> Draft:
         """Trace the call as `rank`."""
         with explaining_moved_names(), ambient.without_modes():
             from onerank.capture.session import Request
@@ -69,7 +69,8 @@ class Compiler:
                     self._assumed, self._fault = (stopped.assumed, stopped.values), stopped.error
                 raise stopped.error from stopped.error.__cause__
             self._assumed = Guards(traced.reads, {}, {}, traced.symbols, traced.conditions), traced.values
-            if traced.trail != progress.trail and progress.last:  # with other symbols, PyTorch may choose other ops
+            # With other symbols, PyTorch may choose other ops.
+            if traced.ops_hash != progress.ops_hash and progress.last:
                 symbolic, moved = set(progress.last.guards.varying), "the ops before a branch on data"
                 continue
             try:
@@ -80,9 +81,9 @@ class Compiler:
         raise Refusal(f"{moved} changed each time that `{self._name}` was traced. Keep that still during the call.")
 
     def compile(
-        self, call: Call, changed: list[Difference], problems: list[ArtifactError], survey: Survey
+        self, call: DescribedCall, changed: list[Difference], problems: list[ArtifactError], survey: Survey
     ) -> tuple[Artifact, bytes]:
-        from onerank.lower.native import find_compiler
+        from onerank.lower.codegen.native import find_compiler
 
         resolver, rank = self._resolver, own_rank()
         cache, isa = resolver.cache(), toolchain.target(must_run_here=resolver.runs_programs)
@@ -100,7 +101,7 @@ class Compiler:
         if changed:
             log.info("Recompiling `%s`, because these differ: %s", self._name, misses.listed(changed, 5, " | "))
         branch = self._progress.last and self._progress.last.main.branch
-        with Progress(
+        with ProgressLog(
             f"Rank {rank} compiles `{self._name}`" + (f" from its branch at {branch.line}" if branch else "")
         ) as progress:
             try:
@@ -116,7 +117,9 @@ class Compiler:
             resolver.stats.compiled += not artifact.program.main.branch
         return artifact, data
 
-    def _build(self, call: Call, survey: Survey, isa: toolchain.InstructionSet, progress: Progress) -> Artifact:
+    def _build(
+        self, call: DescribedCall, survey: Survey, isa: toolchain.InstructionSet, progress: ProgressLog
+    ) -> Artifact:
         progress.stage("tracing")
         draft = self.draft(call, own_rank())
         if (reason := draft.program.main.no_backward) and not self._resolver.fullgraph:

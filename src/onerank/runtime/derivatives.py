@@ -74,7 +74,7 @@ class Forward:
         self._binding, self._name = binding, resolver.name
         self._resolver = _Weak(weakref.ref(resolver)) if hasattr(resolver.fn, "__self__") else self._loosely(resolver)
         self._numbers = {name: each for name, each in values.items() if isinstance(each, int | float)}
-        self._start = Progress(progress.answers, progress.trail, seeds=progress.seeds, backups=progress.backups)
+        self._start = Progress(progress.answers, progress.ops_hash, seeds=progress.seeds, backups=progress.backups)
         self._tensors: dict[str, torch.Tensor] = {}
         self._obstacle = progress.backups.obstacle and f"has {progress.backups.obstacle}"
         if autograd.saved_tensor_hooks():  # which are there to keep its inputs out of memory
@@ -176,7 +176,7 @@ class Forward:
     @contextlib.contextmanager
     def _as_it_was(self, resolver: Resolver, arguments: Arguments) -> Iterator[None]:
         """Put back what the call's effects or its caller have replaced, and show that its program fits again."""
-        program, position = self._binding.program, Progress(self._start.answers, self._start.trail)
+        program, position = self._binding.program, Progress(self._start.answers, self._start.ops_hash)
 
         def put(slot: holders.Slot | None, value: Any) -> None:
             if slot and (now := slot.get()) is not value:

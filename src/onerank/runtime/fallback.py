@@ -1,12 +1,12 @@
 """Whether the calls of one step may run in parts, and how often it is worth trying them whole again."""
 
 from onerank.errors import Refusal
-from onerank.runtime.agreement import Agreement
+from onerank.job.agreement import Agreement
+from onerank.job.in_parts import InParts
+from onerank.job.job import Job
+from onerank.job.rendezvous import Rendezvous
+from onerank.job.store import explaining_lost_store
 from onerank.runtime.binding import Binding
-from onerank.runtime.job import Job
-from onerank.runtime.rendezvous import Rendezvous
-from onerank.runtime.store import explaining_lost_store
-from onerank.runtime.verdicts import InParts
 
 _MOST_TRACES = 3  # for calls in a row that all end in parts
 _CHECKED = 16  # calls in a row. From then on, so many share one check.

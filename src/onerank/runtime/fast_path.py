@@ -16,7 +16,7 @@ from onerank.signature.arguments import Arguments
 from onerank.signature.fast_check import FastCheck
 from onerank.signature.fit import Fit, failed_conditions
 
-_MOST_FAST_PATHS = 4  # for each stretch of a step
+_MOST_FAST_PATHS = 4  # for each segment of a step
 
 
 class FastPath:
@@ -72,7 +72,7 @@ class FastPaths:
         self._table: Callable[[], Any] = lambda: None
 
     def after(self, progress: Progress) -> list[FastPath]:
-        return (self._table() or {}).get((progress.answers, progress.trail), [])
+        return (self._table() or {}).get((progress.answers, progress.ops_hash), [])
 
     def clear(self) -> None:
         (self._table() or {}).clear()
@@ -83,7 +83,7 @@ class FastPaths:
             self._table, table.itself = weakref.ref(table), table
             gc.collect(1)  # makes it old, so that the frequent small collections pass it over
         valid = [each for each in self.after(progress) if not each.check.stale]
-        table[progress.answers, progress.trail] = [*filter(None, [new]), *valid][:_MOST_FAST_PATHS]
+        table[progress.answers, progress.ops_hash] = [*filter(None, [new]), *valid][:_MOST_FAST_PATHS]
 
 
 class _Table(dict[Any, list[FastPath]]):

@@ -13,9 +13,9 @@ from onerank._torch import autograd
 from onerank._torch import tensors as torch_tensors
 from onerank.program.program import BACKWARD, Differentiable, Program, presence_name, tangent_name
 from onerank.program.results import Layout
+from onerank.runtime.builder import ResultBuilder
 from onerank.runtime.derivatives import Forward
-from onerank.runtime.outputs import Gradients, Nodes
-from onerank.runtime.results import ResultBuilder
+from onerank.runtime.output_nodes import Gradients, Nodes
 
 # Given the objects by path and what the entry point takes over, runs it and returns its result.
 RunBackward = Callable[[dict[str, Any], dict[str, Any]], Any]

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from onerank._torch import releases
-from onerank.runtime.patience import waiting_since
+from onerank.job.patience import waiting_since
 
 Tensor = torch.Tensor
 
@@ -128,7 +128,7 @@ def _together(parts: list[Pending]) -> Pending:
 
 
 def _split(rows: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    """Copy out of each row one stretch for each result."""
+    """Copy out of each row one slice for each result."""
     results = [rows.new_empty(shape) for shape in shapes]
     views = [each.view(len(rows), -1) for each in results]
     torch.split_with_sizes_copy(rows, [each.size(1) for each in views], 1, out=views)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-import onerank.spmd.operators  # noqa: F401
+import onerank.ops.library  # noqa: F401
 from onerank._torch import attention
 from onerank._torch import tensors as torch_tensors
 from onerank._torch.flags import set_kernel_flags
@@ -18,10 +18,11 @@ from onerank._torch.triton import kernel_from_source
 from onerank.artifact import bytecode
 from onerank.artifact.format import BYTECODE, CODE, CONSTANTS, GPU_KERNELS, KERNELS, Artifact
 from onerank.errors import ArtifactError, Error, error_like
-from onerank.runtime import control_flow, gpu
+from onerank.ops import conditionals
+from onerank.ops.rates import rates_after
+from onerank.ops.seeds import generator_state, seeded, set_generator_state
+from onerank.runtime import gpu
 from onerank.runtime.debugging import LoadedCode
-from onerank.runtime.schedulers import rates_after
-from onerank.runtime.seeds import generator_state, seeded, set_generator_state
 
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
 
@@ -54,9 +55,9 @@ def load(artifact: Artifact, device: Any) -> LoadedCode:
         "write": torch_tensors.copy_each,
         "clear_unless": lambda tensor, is_kept: is_kept or tensor.zero_(),
         "rates_after": rates_after,
-        "cond": control_flow.cond,
-        "while_loop": control_flow.while_loop,
-        "while_loop_backward": control_flow.while_loop_backward,
+        "cond": conditionals.cond,
+        "while_loop": conditionals.while_loop,
+        "while_loop_backward": conditionals.while_loop_backward,
         "flex_attention": attention.flex_attention,
         "flex_attention_backward": attention.flex_attention_backward,
         "set_kernel_flags": set_kernel_flags,

@@ -9,12 +9,12 @@ from onerank.artifact.cache import Cache, reading
 from onerank.errors import ArtifactError, Error
 from onerank.program.differences import Difference, differences, with_sizes
 from onerank.program.program import Program
-from onerank.signature.fit import Call
+from onerank.signature.fit import DescribedCall
 
 _NEWEST = 32  # artifacts worth comparing
 
 
-def compare(program: Program, call: Call) -> list[Difference]:
+def compare(program: Program, call: DescribedCall) -> list[Difference]:
     """With tensors' sizes in their places, where a program has them among its numbers."""
     guards, fit = program.guards, call.fit(program) if program.key == call.key else None
     signature = fit.signature if fit is not None else call.signature
@@ -28,12 +28,12 @@ def compare(program: Program, call: Call) -> list[Difference]:
     return list(dict.fromkeys([*found, *toolchain.mismatches(program.toolchain)]))
 
 
-def nearest(programs: Iterable[Program], call: Call) -> list[Difference]:
+def nearest(programs: Iterable[Program], call: DescribedCall) -> list[Difference]:
     return min((compare(program, call) for program in programs), key=len, default=[])
 
 
 def nearest_cached(
-    cache: Cache, name: str, call: Call, is_relevant: Callable[[Program], bool] = lambda _: True
+    cache: Cache, name: str, call: DescribedCall, is_relevant: Callable[[Program], bool] = lambda _: True
 ) -> tuple[Path, list[Difference]] | None:
     found = []
     for path in cache.newest(name)[:_NEWEST]:
@@ -48,7 +48,7 @@ def listed(found: list[Difference], most: int, separator: str) -> str:
     return separator.join([*map(str, found[:most]), *more])
 
 
-def forbidden(cache: Cache, name: str, call: Call, problems: list[ArtifactError]) -> Error:
+def forbidden(cache: Cache, name: str, call: DescribedCall, problems: list[ArtifactError]) -> Error:
     lines = [f"No artifact in {cache.folder} fits this call of `{name}`, and ONERANK_COMPILE=never forbids compiling."]
     lines += map(str, problems)
     closest = nearest_cached(cache, name, call) or nearest_cached(cache, "*", call)

@@ -20,26 +20,27 @@ from onerank.artifact import toolchain
 from onerank.artifact.cache import Cache, file_name, reading
 from onerank.artifact.format import Artifact
 from onerank.errors import ArtifactError, Error, Refusal
+from onerank.job.channels import Channel, channels_of
+from onerank.job.claims import Claims, found_in_cache
+from onerank.job.handshake import GRACE, shake_hands
+from onerank.job.in_parts import InParts
+from onerank.job.job import Job
+from onerank.job.rendezvous import Rendezvous
+from onerank.job.store import explaining_lost_store
 from onerank.program.differences import size_path
 from onerank.program.program import BRANCHES, DERIVATIVES, REVISION, VERSION, Program, Verdict, digest
 from onerank.program.sources import Environment
 from onerank.report import log
-from onerank.runtime import limits, misses, verdicts
+from onerank.runtime import misses, recompiles, verdicts
 from onerank.runtime.binding import Binding, Code, Progress
-from onerank.runtime.channels import Channel, channels_of
-from onerank.runtime.claims import Claims, found_in_cache
 from onerank.runtime.fallback import Fallback
-from onerank.runtime.handshake import GRACE, shake_hands
-from onerank.runtime.job import Job
 from onerank.runtime.loader import load
 from onerank.runtime.options import Options
-from onerank.runtime.rendezvous import Rendezvous
-from onerank.runtime.store import explaining_lost_store
-from onerank.runtime.verdicts import InParts, fit_of
+from onerank.runtime.verdicts import fit_of
 from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature
 from onerank.signature.code import definition_line, user_line, user_line_of
-from onerank.signature.fit import Call, Fit
+from onerank.signature.fit import DescribedCall, Fit
 
 if TYPE_CHECKING:
     from onerank.runtime.compiler import Compiler
@@ -50,7 +51,7 @@ _MOST_TRIES = 3  # while other threads change what the step reads
 
 @dataclasses.dataclass
 class Stats:
-    """Counts of programs in this process. The stretches of one way through a step's branches count as one."""
+    """Counts of programs in this process. The segments of one way through a step's branches count as one."""
 
     compiled: int = 0
     loaded: int = 0  # from a peer or the cache
@@ -104,7 +105,7 @@ class Resolver:
         self._memory = _Memory()
         self._used: list[_Loaded] = []  # by this step itself
         self._marked: dict[str, frozenset[int]] = {}  # a mark on one batch holds for the later ones
-        self._recompiles = limits.Recompiles()
+        self._recompiles = recompiles.Recompiles()
         self.fallback = Fallback(self.name, self.label)
 
     def cache(self) -> Cache:
@@ -140,7 +141,7 @@ class Resolver:
             (self.cache().folder / file_name(program)).unlink()
 
     @process.without_collections()
-    def describe(self, arguments: Arguments, progress: Progress | None = None, version: int = VERSION) -> Call:
+    def describe(self, arguments: Arguments, progress: Progress | None = None, version: int = VERSION) -> DescribedCall:
         marked = self._note_marks(arguments) if version == 1 else {}
         signature = Signature(marked, version)
         signature.walk(self.fn, arguments)
@@ -153,10 +154,10 @@ class Resolver:
             **signature.facts,
         }
         if progress and progress.answers:
-            facts[BRANCHES] = f"{progress.answers} after {progress.trail}"
+            facts[BRANCHES] = f"{progress.answers} after {progress.ops_hash}"
         if progress and progress.derivatives:
             facts[DERIVATIVES] = str(list(map(dataclasses.astuple, progress.derivatives)))
-        return Call(arguments, signature, facts, digest(facts))
+        return DescribedCall(arguments, signature, facts, digest(facts))
 
     def _note_marks(self, arguments: Arguments) -> dict[str, frozenset[int]]:
         found = {}
@@ -166,7 +167,7 @@ class Resolver:
                 found[path] = frozenset(dim for dim in self._marked[path] if dim < leaf.ndim)
         return found
 
-    def symbolic(self, call: Call, differing: Any = ()) -> set[str]:
+    def symbolic(self, call: DescribedCall, differing: Any = ()) -> set[str]:
         """The numbers that a new program takes as inputs."""
         self._memory.changing.update(differing)
         marked = {size_path(path, dim) for path, dims in self._note_marks(call.arguments).items() for dim in dims}
@@ -182,7 +183,7 @@ class Resolver:
         is_size = re.compile(r"\.(size|stride)\(\d+\)$").search
         return marked | {path for path in self._memory.changing if self.dynamic is not False or not is_size(path)}
 
-    def changing_containers(self, call: Call) -> set[str]:
+    def changing_containers(self, call: DescribedCall) -> set[str]:
         return self._memory.containers.setdefault(call.key, set())
 
     def compiler(self, progress: Progress) -> Compiler:
@@ -271,7 +272,7 @@ class Resolver:
                 raise
             raise InParts(verdicts.describe_error(error)) from error
 
-    def _from_the_start(self, program: Program, call: Call) -> tuple[Artifact, Call]:
+    def _from_the_start(self, program: Program, call: DescribedCall) -> tuple[Artifact, DescribedCall]:
         """A verdict after a branch on data then holds for the whole call, which need not run up to there again."""
         assert program.verdict
         values, call = fit_of(call, program).values, self.describe(call.arguments)
@@ -280,7 +281,7 @@ class Resolver:
             self.cache().save(file_name(artifact.program), artifact.to_bytes())
         return artifact, call
 
-    def _in_memory(self, call: Call, progress: Progress) -> tuple[_Loaded, Fit] | None:
+    def _in_memory(self, call: DescribedCall, progress: Progress) -> tuple[_Loaded, Fit] | None:
         changed, by_version = set(), {VERSION: call}
         for loaded in reversed(self._memory.loaded):
             if (version := loaded.program.version) not in by_version:
@@ -293,7 +294,9 @@ class Resolver:
         self._memory.changing |= changed
         return None
 
-    def _obtain(self, call: Call, progress: Progress, rendezvous: Rendezvous | None) -> tuple[Artifact, Call, bool]:
+    def _obtain(
+        self, call: DescribedCall, progress: Progress, rendezvous: Rendezvous | None
+    ) -> tuple[Artifact, DescribedCall, bool]:
         """Also returns the description of the call that the artifact goes by, and whether this rank compiled it."""
         cache, may_compile = self.cache(), settings.may_compile()
         alike = [
@@ -348,14 +351,14 @@ class Resolver:
             artifact, _ = build(lambda _: ())
         return artifact, compiler.call or call, compiler.call is not None
 
-    def _past_limits(self, call: Call, progress: Progress) -> Artifact | None:
+    def _past_limits(self, call: DescribedCall, progress: Progress) -> Artifact | None:
         """The verdict for a call whose branches on data have needed too many programs."""
         if progress.last is None:
             return None
         may_leave = not self.fullgraph and not progress.backups.obstacle
         used = [each.program for each in self._used if not each.program.verdict]
         try:
-            limits.check_branches(self.name, used, progress.lines, may_leave, alone=not self.fallback.communicates)
+            recompiles.check_branches(self.name, used, progress.lines, may_leave, alone=not self.fallback.communicates)
         except Refusal as refusal:
             if self.fullgraph:
                 raise
@@ -364,14 +367,14 @@ class Resolver:
             return verdicts.as_artifact(self.name, call, Verdict(str(refusal)), assumed, call.fit(progress.last).values)
         return None
 
-    def _like_a_verdict(self, call: Call, cache: Cache) -> InParts | None:
+    def _like_a_verdict(self, call: DescribedCall, cache: Cache) -> InParts | None:
         """Where nothing may be traced. The state that such a step changes is not what `precompile` made up."""
         for program in () if self.fullgraph else cache.programs(cache.paths(self.name, call.key), []).values():
             if program.verdict and program.revision == REVISION and fit_of(call, program).changed_numbers:
                 return InParts(program.verdict)
         return self.fallback.last and self.fallback.last.anew()
 
-    def _outdated(self, call: Call, cache: Cache, progress: Progress) -> tuple[Artifact, Call] | None:
+    def _outdated(self, call: DescribedCall, cache: Cache, progress: Progress) -> tuple[Artifact, DescribedCall] | None:
         """An artifact that fits, but is of an earlier revision of the compiler."""
         for revision in range(REVISION - 1, 0, -1):
             if (version := min(revision, VERSION)) < VERSION and not cache.paths_in_format(self.name, version):
@@ -387,13 +390,15 @@ class Resolver:
             return program.verdict is None
         return not program.main.no_backward or program.revision < REVISION
 
-    def _may_use(self, call: Call, program: Program) -> bool:
+    def _may_use(self, call: DescribedCall, program: Program) -> bool:
         """For a peer's program. Numbers that it pinned otherwise will be inputs of the next."""
         self._memory.changing.update((fit := fit_of(call, program)).changed_numbers)
         return bool(fit) and self._suits(program) and not toolchain.mismatches(program.toolchain)
 
     @process.without_collections()
-    def _from_cache(self, call: Call, cache: Cache, problems: list[ArtifactError], revision: int) -> Artifact | None:
+    def _from_cache(
+        self, call: DescribedCall, cache: Cache, problems: list[ArtifactError], revision: int
+    ) -> Artifact | None:
         programs = cache.programs(cache.paths(self.name, call.key), problems)
         suitable = [pair for pair in programs.items() if self._suits(pair[1])]
         # A verdict overrules the program that led up to it. Otherwise the most general comes first.

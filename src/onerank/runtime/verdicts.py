@@ -18,23 +18,13 @@ from onerank.program.results import Constant
 from onerank.program.sources import SourceFile
 from onerank.report import log, spans
 from onerank.signature.code import running_script
-from onerank.signature.fit import Call, Fit, served_ranks
+from onerank.signature.fit import DescribedCall, Fit, served_ranks
 from onerank.signature.topology import world_size
 
 
-class InParts(Exception):
-    """Ends the search for a call's program."""
-
-    def __init__(self, verdict: Verdict, program: Program | None = None) -> None:
-        super().__init__(verdict.cause)
-        self.verdict, self.program = verdict, program
-
-    def anew(self) -> InParts:
-        """Without a traceback, whose frames hold tensors."""
-        return InParts(self.verdict, self.program)
-
-
-def as_artifact(name: str, call: Call, verdict: Verdict, assumed: Guards, values: Mapping[str, Any]) -> Artifact:
+def as_artifact(
+    name: str, call: DescribedCall, verdict: Verdict, assumed: Guards, values: Mapping[str, Any]
+) -> Artifact:
     """`assumed` has the reads, symbols and conditions of the trace as far as it came."""
     try:
         signature, read_facts = call.extended(assumed.reads)
@@ -72,7 +62,7 @@ def without_code(program: Program) -> Artifact:
     return Artifact(program, {GRAPH: b"", CODE: b""})
 
 
-def fit_of(call: Call, program: Program) -> Fit:
+def fit_of(call: DescribedCall, program: Program) -> Fit:
     """A verdict still fits where the call has more than it had, such as a list that has grown."""
     if program.verdict is None:
         return call.fit(program)

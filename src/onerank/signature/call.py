@@ -21,7 +21,7 @@ from onerank._torch import tensors as torch_tensors
 from onerank.errors import Refusal
 from onerank.program import sources
 from onerank.program.program import VERSION, digest
-from onerank.signature import code, memoised, operators
+from onerank.signature import code, memoised, registrations
 from onerank.signature.arguments import Arguments, Flattened
 from onerank.signature.holders import ABSENT, Fields, Measured, Selected, Slot
 from onerank.signature.reach import scheduler_reach
@@ -84,7 +84,7 @@ class Signature(Walk):
                     self.varying.add(name := f"len({path})")
                     self._entry(Fields(Measured(self.objects[path]), ()), "length", len(self.objects[path]), name)
             case sources.OperatorRules() | sources.ShardingRules():
-                operators.read_rules(self, what)
+                registrations.read_rules(self, what)
             case sources.Item(path, index):
                 if path in self.unread and path in self.objects and index in self.numbers:
                     self._item(path, index)

@@ -28,7 +28,7 @@ class Fit:
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class DescribedCall:
     """One call, described. Each list of reads is walked once, however many programs have it."""
 
     arguments: Arguments

@@ -20,22 +20,22 @@ ALL: Dims = frozenset([-1])  # every size, and any stride that the sizes do not 
 
 
 @dataclasses.dataclass(frozen=True)
-class Memory:
+class Strides:
     """How elements are laid out. A dense tensor is given by its order of dimensions, which suits any size."""
 
     order: tuple[int, ...] | None = None  # neither field: contiguous
     strides: tuple[int | None, ...] | None = None  # None where it is a number, like a size
 
     @staticmethod
-    def of(shape: Sequence[int], strides: Sequence[int]) -> "Memory":
+    def of(shape: Sequence[int], strides: Sequence[int]) -> "Strides":
         def matches(order: Sequence[int]) -> bool:
             dense = strides_in_order(shape, order)
             return all(size == 1 or stride == wanted for size, stride, wanted in zip(shape, strides, dense))
 
         if 0 in shape or matches(range(len(shape))):
-            return Memory()
+            return Strides()
         order = stride_order(strides)
-        return Memory(order=tuple(order)) if matches(order) else Memory(strides=tuple(strides))
+        return Strides(order=tuple(order)) if matches(order) else Strides(strides=tuple(strides))
 
     def strides_for(self, shape: Sequence[Any]) -> tuple[Any, ...]:
         return self.strides or strides_in_order(shape, self.order or range(len(shape)))
@@ -55,7 +55,7 @@ class TensorInfo:
     shape: tuple[int | None, ...]  # None where it is a number, which a program pins or takes as a symbol
     dtype: torch.dtype
     device: str
-    memory: Memory
+    memory: Strides
     is_parameter: bool = False
     requires_grad: bool = False
     is_leaf: bool = True
@@ -64,7 +64,7 @@ class TensorInfo:
     mesh: str | None = None
     placements: tuple[Placement, ...] = ()
     shard_order: str = ""
-    local_memory: Memory = Memory()
+    local_memory: Strides = Strides()
     local_shape: tuple[int, ...] | None = None  # only where the placements do not imply it
 
     @functools.cached_property
@@ -81,7 +81,7 @@ class TensorInfo:
             self.gradient_dtype and f"grad_dtype {self.gradient_dtype}",
             f"placements {self.placements}; on {self.mesh}" if self.mesh else "",
             self.shard_order,
-            f"local {self.local_memory}" if self.local_memory != Memory() else "",
+            f"local {self.local_memory}" if self.local_memory != Strides() else "",
             f"local shape {self.local_shape}" if self.local_shape is not None else "",
         ]
         return "; ".join(filter(None, parts))
@@ -129,18 +129,18 @@ def _describe(
     shape: torch.Size, strides: Any, dtype: Any, device: Any, flags: Any, dynamic: Dims, sharding: Any
 ) -> TensorInfo:
     sizes = tuple(None if dynamic == ALL or dim in dynamic else size for dim, size in enumerate(shape))
-    info = TensorInfo(sizes, dtype, device.type, Memory.of(shape, strides), *flags)
+    info = TensorInfo(sizes, dtype, device.type, Strides.of(shape, strides), *flags)
     if sharding is None:
         if dynamic == ALL and info.memory.strides:  # those of a slice follow the sizes of what it was cut from
             return dataclasses.replace(
-                info, memory=Memory(strides=tuple(None if each > 1 else each for each in strides))
+                info, memory=Strides(strides=tuple(None if each > 1 else each for each in strides))
             )
         return info
     mesh, spec, coordinate, local_shape, local_strides = sharding
     implied = coordinate and Shards().local_shape(shape, spec.placements, spec.mesh.shape, coordinate)
     # Eager gives an unevenly sharded gradient global strides that vary by rank, though only their order matters.
-    order = Memory.of(shape, strides_in_order(shape, stride_order(strides)))
-    local_memory = Memory.of(local_shape, local_strides)
+    order = Strides.of(shape, strides_in_order(shape, stride_order(strides)))
+    local_memory = Strides.of(local_shape, local_strides)
     return dataclasses.replace(
         info,
         memory=order if info.memory.strides and not local_memory.strides and 0 not in strides else info.memory,
@@ -172,8 +172,8 @@ class FirstState:
             is_parameter=False,
             requires_grad=False,
             gradient_dtype="",
-            memory=Memory(like.memory.order),
-            local_memory=Memory(like.local_memory.order),
+            memory=Strides(like.memory.order),
+            local_memory=Strides(like.local_memory.order),
         )
 
     def create(self) -> torch.Tensor:

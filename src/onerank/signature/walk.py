@@ -1,7 +1,7 @@
 """Walks Python values, and writes down facts about them under readable paths. It changes nothing.
 
-Functions and containers are walked whole. Other objects, classes and Python modules are only
-noted: a program lists the attributes of them that its trace *read*, and `read` walks just those.
+Functions and containers are walked whole. Other objects, classes and Python modules are
+lazy: a program lists the attributes of them that its trace *read*, and `read` walks just those.
 """
 
 import array
@@ -29,7 +29,7 @@ from onerank._torch import fsdp, triton
 from onerank._torch.overrides import stock_code, unswitched
 from onerank.program import sources
 from onerank.program.program import VERSION, digest
-from onerank.signature import code, library, limits, own
+from onerank.signature import code, limits, own, patches
 from onerank.signature.holders import ABSENT, Fields, Slot, attributes_of, items_of
 from onerank.signature.memoised import is_memoised
 from onerank.signature.values import (
@@ -85,7 +85,7 @@ class Walk:
         self.tensor_homes: dict[str, Slot] = {}
         self.probes: list[Callable[[], Any]] = []
         self.instances: list[Any] = []  # whose class and `__dict__` may be swapped
-        self.noted: list[str] = []  # the paths of what counts only as far as it is read
+        self.lazy: list[str] = []  # the paths of what counts only as far as it is read
         self.opaque: set[str] = set()  # the paths of objects whose insides cannot be seen
         self.pickled: set[str] = set()  # of those whose insides can be seen only by pickling them
         self.strings: set[str] = set()
@@ -220,7 +220,7 @@ class Walk:
             case types.ModuleType():
                 self.notes[path] = f"module {code.module_name(value.__name__)}"
                 if not code.is_library(value.__name__):
-                    self.noted.append(path)
+                    self.lazy.append(path)
             case types.SimpleNamespace() | threading.local():
                 self._entries(vars(value), path, lambda name: f"{path}.{name}")
             case functools.partial():
@@ -379,15 +379,15 @@ class Walk:
         self.visit(owner, "self" if path == "<step>" and "self" not in self.notes else f"{path}.__self__")
 
     def _library_names(self, module: str, qualified_name: str, names: tuple[str, ...]) -> None:
-        if (owner := library.owner_named(module, qualified_name)) is None:
+        if (owner := patches.owner_named(module, qualified_name)) is None:
             return
         for name in names:
-            value, path = library.look_up(owner, name), ".".join(filter(None, (module, qualified_name, name)))
-            if library.is_foreign(value):
+            value, path = patches.look_up(owner, name), ".".join(filter(None, (module, qualified_name, name)))
+            if patches.is_foreign(value):
                 self.visit(value, path)
-            elif other := library.other_name(value, name):
+            elif other := patches.other_name(value, name):
                 self.notes[path] = f"the function {other}"
-        if present := [name for name in names if library.look_up(owner, name) is not None]:
+        if present := [name for name in names if patches.look_up(owner, name) is not None]:
             self.probes.append(functools.partial(operator.attrgetter(*present), owner))
 
     def _class(self, kind: type) -> str:
@@ -408,11 +408,11 @@ class Walk:
             self._paths[id(kind)], self.objects[path] = path, kind
             self._probe_class(kind, path)
             self.notes[f"{path} bases"] = ", ".join(map(self._class, kind.__bases__))
-            self.noted.append(path)
+            self.lazy.append(path)
         return name
 
     def _is_library_class(self, kind: type) -> bool:
-        return code.is_library(kind.__module__) if self.is_legacy else library.is_library_class(kind)
+        return code.is_library(kind.__module__) if self.is_legacy else patches.is_library_class(kind)
 
     def _probe_class(self, kind: type, path: str) -> None:
         """A new attribute may override one that the trace read from a base."""
@@ -445,7 +445,7 @@ class Walk:
         for name, attribute in list(attributes_of(value).items()):
             if isinstance(attribute, torch.nn.Module | torch.optim.Optimizer):  # these tell pipeline stages apart
                 self.read(sources.Attribute(path, name))
-        self.noted.append(path)
+        self.lazy.append(path)
 
     def _opaque(self, value: Any, path: str) -> None:
         """Fail closed: take what pickling would keep of it, or else have the trace warn."""
@@ -454,7 +454,7 @@ class Walk:
         if isinstance(value, torch.jit.ScriptFunction):
             self.notes[f"{path}.graph"] = script_text(value)
         elif isinstance(value, queue.Queue | threading.Event):
-            self.noted.append(path)
+            self.lazy.append(path)
         elif pickled_text(value) is None:
             self.opaque.add(path)
         else:

@@ -10,7 +10,7 @@ from onerank._torch.tensors import StridedShard
 from onerank.spmd.shards import Shards, Size
 
 
-class Collective(Protocol):
+class Communicate(Protocol):
     def __call__(self, kind: str, tensor: torch.Tensor, group: Any, *options: Any) -> torch.Tensor:
         """Run the collective `kind` along dimension 0 and return its result."""
 
@@ -29,7 +29,7 @@ def _pad(tensor: torch.Tensor, dim: int, length: Size) -> torch.Tensor:
 class Redistributor:
     """Collectives carry equal chunks, so uneven shards are padded before and cut after."""
 
-    def __init__(self, shards: Shards, collective: Collective) -> None:
+    def __init__(self, shards: Shards, collective: Communicate) -> None:
         self.shards, self._collective = shards, collective
 
     @staticmethod

@@ -1,0 +1,1 @@
+"""Functions within a step, and the points at which a step is cut into several."""

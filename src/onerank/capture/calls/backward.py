@@ -1,0 +1,294 @@
+"""Gradients that leave a step. Its backward pass is traced right after it, and becomes a second entry point."""
+
+import contextlib
+import dis
+import functools
+import itertools
+import os
+import re
+import types
+from collections.abc import Hashable, Iterable, Iterator, Set
+from typing import Any, NoReturn
+
+import networkx
+import torch
+from torch.autograd.graph import GradientEdge
+from torch.distributed.tensor import DTensor, Replicate
+
+from onerank._torch import autograd
+from onerank._torch import tensors as torch_tensors
+from onerank.capture.python.describer import ResultDescriber
+from onerank.capture.python.fake_tensors import FakeInput
+from onerank.capture.python.fakes import Fakes
+from onerank.errors import Refusal
+from onerank.graph.ir import Formula, Helper, Op, Symbol, Value
+from onerank.program import results
+from onerank.program.program import Derivative, Differentiable, Entry, given_path, presence_name, tangent_name
+from onerank.signature.call import Signature
+from onerank.spmd.shards import strides_in_order
+
+_STOCK_NAMES = frozenset(dir(torch.Tensor))  # such as `device`, which hooks ask of their tensors
+
+
+class Backward:
+    def __init__(
+        self, fakes: Fakes, inputs: dict[str, FakeInput], describer: ResultDescriber, used_up: Set[Any], made: Any
+    ) -> None:
+        """`used_up` has the nodes that a backward pass within the step has freed, and `made` its result and effects."""
+        self._recorder = fakes.recorder
+        if any(tensor.retains_grad for tensor, _ in describer.computed):
+            raise Refusal("a tensor that it returns or stores retains its gradient. Call `retain_grad()` outside.")
+        changed = {path: each for path, each in inputs.items() if each.tensor.grad_fn is not each.node}
+        descriptions = {path: describer.tensor(each.tensor, f"`{path}`") for path, each in changed.items()}
+        edges = {path: each.edge() for path, each in inputs.items() if describer.computed and each.requires_grad}
+        ends = {edge.node for edge in edges.values()}
+        behind = [(pair, autograd.nodes_behind([pair[0].grad_fn], ends)) for pair in describer.computed]
+        behind = [(pair, nodes) for pair, nodes in behind if used_up.isdisjoint(nodes - ends)]
+        self._tensors, self.outputs = [pair[0] for pair, _ in behind], tuple(pair[1] for pair, _ in behind)
+        self.rewritten = {path: self.outputs.index(each) for path, each in descriptions.items() if each in self.outputs}
+        self._behind, self._ends = [nodes for _, nodes in behind], ends
+        self._nodes = set().union(*self._behind)
+        self._foreign = list(filter(_is_foreign_function, self._nodes))
+        self._edges: dict[Any, GradientEdge] = {**edges, **self._leaves_let_out(describer, made)}  # by path, or by leaf
+        self._sources = {key: found for key, edge in self._edges.items() if (found := self._reaching(edge.node))}
+        self._tangents = list(map(self._tangent, self._tensors))
+        self.tangents = tuple(
+            describer.layout(each, "A gradient") if isinstance(each, DTensor) else None for each in self._tangents
+        )
+        self._presence = [Symbol(presence_name(at), bool) for at in range(len(self._tangents))]
+        self._values: list[Value] = []
+        self._ancestors: tuple[tuple[int, ...], ...] = ()
+
+    def check_boundary(self, walk: Signature, is_part: bool) -> None:
+        """Refuse the results with which a caller could do less than with eager's. `is_part` holds for a module that
+        nobody has asked to have compiled."""
+        results_ = {at: each for at, each in enumerate(self._tensors) if at not in self.rewritten.values()}
+        bases = [self._recorder.value(torch_tensors.local_of(each)).base for each in results_.values()]
+        for path in (each for each in walk.arguments.leaves if self._recorder.inputs.get(each) in bases):
+            raise Refusal(f"it returns a view of `{path}`, which its caller could not write to. Return a clone.")
+        if is_part and len(set(bases)) < len(bases):
+            raise Refusal("two of its results share memory, so its caller could not write to them. Return clones.")
+        joined = networkx.utils.UnionFind(range(len(self._behind)))
+        first: dict[Any, int] = {}
+        for at, nodes in enumerate(self._behind if len(self._behind) > 1 else ()):
+            joined.union(at, *{first.setdefault(node, at) for node in nodes - self._ends})
+        if len(list(joined.to_sets())) > 1:
+            raise Refusal(
+                "its results have separate histories, so each could have a backward pass of its own, and a program has "
+                "one. Compile each apart, or pass `fullgraph=True`."
+            )
+
+    def _reaching(self, node: Any) -> set[int]:
+        return {at for at, nodes in enumerate(self._behind) if node in nodes}
+
+    def _leaves_let_out(self, describer: ResultDescriber, made: Any) -> dict[results.Tensor, GradientEdge]:
+        leaves = (each for each in results.parts_of(made) if isinstance(each, results.Tensor))
+        by_value = {describer.outputs[each.position]: each for each in leaves if each.history in ("leaf", "parameter")}
+        nodes = (each for each in self._nodes - self._ends if by_value and hasattr(each, "variable"))
+        found = ((by_value.get(self._recorder.value(torch_tensors.local_of(each.variable))), each) for each in nodes)
+        pairs = [(leaf, GradientEdge(node, 0)) for leaf, node in found if leaf]
+        return dict(sorted(pairs, key=lambda pair: pair[0].position))
+
+    @property
+    def given(self) -> dict[str, Value | Symbol]:
+        """What the entry point gets from autograd."""
+        return {tangent_name(at): each for at, each in enumerate(self._values)} | {
+            each.name: each for each in self._presence
+        }
+
+    def description(self) -> Differentiable:
+        """Lowering decides what is saved."""
+        keys = self._keys()
+        paths = tuple(each for each in keys if isinstance(each, str))
+        leaves = tuple(each for each in keys if not isinstance(each, str))
+        sources = tuple(tuple(sorted(self._sources[each])) for each in keys)
+        return Differentiable(self.outputs, self.tangents, paths, sources, (), self.rewritten, leaves, self._ancestors)
+
+    def _keys(self) -> list[str | results.Tensor]:
+        return [key for key in self._edges if key in self._sources]
+
+    def _edges_of_outputs(self) -> list[tuple[Any, int]]:
+        return [(each.grad_fn, each.output_nr) for each in self._tensors]
+
+    def _find_ancestors(self) -> tuple[tuple[int, ...], ...]:
+        places = {edge: at for at, edge in enumerate(self._edges_of_outputs()) if at not in self.rewritten.values()}
+
+        def nearest(root: Any) -> tuple[int, ...]:
+            found, seen, unvisited = set(), set(), list(root.next_functions)
+            while unvisited:
+                if (edge := unvisited.pop()) in places:
+                    found.add(places[edge])
+                elif edge[0] is not None and edge[0] not in seen and edge[0] not in self._ends:
+                    seen.add(edge[0])
+                    unvisited += edge[0].next_functions
+            return tuple(sorted(found))
+
+        found = tuple(nearest(each.grad_fn) for each in self._tensors) if len(places) > 1 else ()
+        return found if any(found) else ()
+
+    def run(self) -> tuple[torch.Tensor | None, ...]:
+        self._ancestors = self._find_ancestors()
+        self._values = [self._recorder.define_elsewhere(torch_tensors.local_of(each)) for each in self._tangents]
+        with torch_tensors.without_autocast():
+            if self._foreign:
+                totals = self._run_whole(self._tensors, self._tangents, self._edges)
+                return tuple(map(totals.get, self._keys()))
+            edges = [self._edges[key] for key in self._keys()]
+            return torch.autograd.grad(self._tensors, edges, self._tangents, allow_unused=True) if edges else ()
+
+    def _run_whole(
+        self, outputs: list[torch.Tensor], tangents: list[torch.Tensor], ends: dict[Any, GradientEdge]
+    ) -> dict[Any, torch.Tensor]:
+        """A function, such as a reentrant checkpoint, may run its own pass, and reach inputs that no edge does."""
+        totals: dict[Any, torch.Tensor] = {}
+        running: list[Any] = []
+
+        def take(key: Any, gradients: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor | None, ...]:
+            if (gradient := gradients[ends[key].output_nr]) is not None:
+                totals[key] = totals[key] + gradient if key in totals else gradient
+                self._sources.setdefault(key, set()).update(*map(self._reaching, running))
+            return _without(ends[key].output_nr, gradients)
+
+        with contextlib.ExitStack() as hooks:
+            for node in self._foreign:
+                hooks.enter_context(node.register_prehook(lambda _, node=node: running.append(node)))
+                hooks.enter_context(node.register_hook(lambda *_: running.clear()))
+            for key, edge in ends.items():
+                hooks.enter_context(edge.node.register_prehook(functools.partial(take, key)))
+            torch.autograd.backward(outputs, tangents)
+        return totals
+
+    def derive(self, wanted: Derivative, order: int, inputs: dict[str, FakeInput]) -> dict[Any, Any]:
+        """The gradients by path, or by their place among the outputs. Those of the outputs are added to `inputs`."""
+        given = [self._tangents[at] for at in wanted.outputs]
+        for at, tangent in zip(wanted.outputs, given):
+            self._recorder.add_input(given_path(order, at), torch_tensors.local_of(tangent))
+            inputs[given_path(order, at)] = FakeInput(tangent.requires_grad_(), None, None, requires_grad=True)
+        edges, outputs = self._edges_of_outputs(), [self._tensors[at] for at in wanted.outputs]
+        targets: dict[Any, GradientEdge] = {at: GradientEdge(*edges[at]) for at in wanted.ancestors}
+        with contextlib.ExitStack() as hooks, torch_tensors.without_autocast():
+            if not wanted.is_differentiable and self._foreign:
+                totals = self._run_whole(outputs, given, targets | self._edges)
+                return {key: totals[key].detach() if key in totals else None for key in (*targets, *self._keys())}
+            for edge in targets.values():  # each passes its own gradient on
+                hooks.enter_context(edge.node.register_prehook(functools.partial(_without, edge.output_nr)))
+            reached = _reached([edges[at] for at in wanted.outputs], {edges[at] for at in wanted.ancestors})
+            targets |= {key: self._edges[key] for key in self._keys() if self._edges[key].node in reached}
+            found = torch.autograd.grad(
+                outputs, list(targets.values()), given, create_graph=wanted.is_differentiable, allow_unused=True
+            )
+        return {
+            key: each if wanted.is_differentiable or each is None else each.detach()
+            for key, each in zip(targets, found)
+        }
+
+    def _tangent(self, output: torch.Tensor) -> torch.Tensor:
+        local = torch_tensors.local_of(output)
+        tangent = self._recorder.fake(local.shape, _dense(local), local.dtype, local.device)
+        if not isinstance(output, DTensor):
+            return tangent
+        placements = [Replicate() if each.is_partial() else each for each in output.placements]
+        return torch_tensors.wrap(
+            tangent, torch_tensors.make_spec(output.device_mesh, placements, output.shape, _dense(output), output.dtype)
+        )
+
+    def narrow_sources(self, gradients: tuple[torch.Tensor | None, ...], ops: list[Op]) -> None:
+        """An edge may carry nothing, as from a function that gives one of its arguments no gradient."""
+        stems = self._first_stems()
+        for op in ops if len(self._values) > 1 else ():
+            stems.update(dict.fromkeys(op.writes, frozenset[int]().union(*(stems.get(each, ()) for each in op.reads))))
+        for key, gradient in zip(self._keys(), gradients):
+            storage = gradient is not None and self._recorder.value(torch_tensors.local_of(gradient)).storage
+            self._sources[key] = self._sources[key] & stems.get(storage, set()) or self._sources[key]
+
+    def _first_stems(self) -> dict[Hashable, frozenset[int]]:
+        """For each storage, the outputs from whose gradients it is computed."""
+        return {value: frozenset([at]) for at, value in enumerate(self._values)}
+
+    def with_absent_gradients_cleared(self, ops: list[Op], inputs: Iterable[Value]) -> list[Op]:
+        """An output without a gradient is given zeros, and those may turn into NaN, as in the backward pass of `log`.
+
+        So wherever what stems from some outputs meets what stems from others, it is cleared if none of its own had one.
+        """
+        if len(self._values) < 2:
+            return ops
+        stems = self._first_stems()
+        exact, kept, result = set[Hashable](self._values), {each.storage for each in inputs}, list[Op]()
+        for op in ops:
+            joint = frozenset[int]().union(*(stems.get(each, ()) for each in op.reads))
+            for base in dict.fromkeys(each.base for each in op.operands if isinstance(each, Value)):
+                if frozenset() < stems.get(base, joint) < joint and base not in exact and base not in kept:
+                    present = [self._presence[at] for at in sorted(stems[base])]
+                    test = Formula(" or ".join(each.name for each in present), frozenset(present))
+                    result.append(Op(Helper("clear_unless"), (base, test), written=(base,), origin=op.origin))
+                    exact.add(base)
+            result.append(op)
+            stems.update(dict.fromkeys(op.writes, joint))
+            exact -= op.writes
+        return result
+
+
+def check_effects(
+    forward: Entry, backward: Entry, outputs: int, ran: list[types.CodeType], walk: Signature, fullgraph: bool
+) -> None:
+    """Other calls may come between a forward pass and its backward pass, which must not depend on what they change.
+
+    `ran` has the user's code that ran in the backward pass alone, such as hooks.
+    """
+
+    def refuse(problem: str, code: types.CodeType | None) -> NoReturn:
+        line = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}" if code else ""
+        raise Refusal(f"its backward pass {problem}. Call `backward()` inside the step, or use a tensor.").at(line)
+
+    for effect in backward.effects:
+        if isinstance(effect, results.Update | results.Refill):
+            if not any(effect.path.startswith(f"{path} fully_shard") for path in walk.units):
+                refuse(f"changes `{effect.path}`", next(iter(ran), None))
+        elif outputs > 1 and ran:
+            refuse("has an effect that depends on which results get a gradient", ran[0])
+    updates = (each for each in forward.effects if isinstance(each, results.Update))
+    stored = {key.value for each in updates for key, _ in each.items if isinstance(key, results.Constant)}
+    if ran and not fullgraph:  # the caller may change anything, but by convention not a name in capitals
+        tensors = (path for path, info in walk.infos.items() if not info.is_parameter)
+        paths = {*walk.numbers, *walk.plain, *tensors} - walk.arguments.leaves.keys() - walk.sizes
+        stored |= {name for path in paths for name in re.findall(r"(\w+)\W*$", path) if not name.isupper()}
+    for code in ran:
+        for name in sorted(stored.intersection(_names_read(code)), key=str):
+            refuse(f"reads `{name}`, which may change after the forward pass", code)
+
+
+def _names_read(code: types.CodeType) -> Iterator[str]:
+    """Of variables, attributes and items, but for what a function's forward pass has left on its context."""
+    context = code.co_varnames[:1] if code.co_name in ("backward", "vjp") else ()
+    for before, each in itertools.pairwise(dis.get_instructions(code)):
+        last = before.argval[-1:] if isinstance(before.argval, tuple) else (before.argval,)
+        is_stock = each.opname == "LOAD_ATTR" and each.argval in _STOCK_NAMES
+        is_saved = "LOAD_FAST" in before.opname and last == context
+        if each.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST") or (
+            each.opname == "LOAD_ATTR" and not is_saved and not is_stock
+        ):
+            yield from [each.argval] if isinstance(each.argval, str) else ()
+
+
+def _is_foreign_function(node: Any) -> bool:
+    function = autograd.function_of(node)
+    return function is not None and not function.__module__.startswith(("onerank.", "torch.distributed."))
+
+
+def _reached(roots: list[tuple[Any, int]], stops: set[tuple[Any, int]]) -> set[Any]:
+    """The nodes that get a gradient. Others must not run: DTensor's would be given zeros that are no DTensors."""
+    found, unvisited = set(), list(roots)
+    while unvisited:
+        node, _ = edge = unvisited.pop()
+        if node is not None and node not in found and (edge in roots or edge not in stops):
+            found.add(node)
+            unvisited += node.next_functions
+    return found
+
+
+def _without(position: int, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(None if at == position else each for at, each in enumerate(gradients))
+
+
+def _dense(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return strides_in_order(tensor.shape, range(tensor.ndim))

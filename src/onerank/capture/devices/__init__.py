@@ -1,0 +1,1 @@
+"""Streams, kernels and memory, where a step reaches past PyTorch's dispatcher."""

@@ -1,0 +1,179 @@
+"""Describes what a step returned, or stored, so that any rank can build it anew."""
+
+import collections
+import enum
+import logging
+import sys
+import types
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+from onerank._torch import autograd
+from onerank._torch import symbols as symbolic
+from onerank._torch import tensors as torch_tensors
+from onerank.capture.python.callees import is_python_class
+from onerank.capture.python.fakes import Fakes, Forbidden
+from onerank.capture.python.text import Texts, Token
+from onerank.capture.python.write_only import WriteOnly
+from onerank.capture.ranks.rank_queries import RankQueries
+from onerank.errors import Refusal
+from onerank.graph.ir import Formula, Value
+from onerank.program import results
+from onerank.program.results import Result
+from onerank.program.sources import Object
+from onerank.signature.code import module_name
+
+_CONTAINERS: dict[type, Any] = {list: results.ListOf, tuple: results.TupleOf, dict: results.DictOf}
+_SCALARS: dict[type, Any] = {int: int.__int__, float: float.__float__, str: str.__str__}  # for their subclasses
+
+
+class ResultDescriber:
+    def __init__(self, fakes: Fakes, ranks: RankQueries, texts: Texts) -> None:
+        self._fakes, self._ranks, self._recorder = fakes, ranks, fakes.recorder
+        self._inputs: dict[int, str] = {}
+        self._ids: dict[int, str] = {}
+        self._known = 0
+        self._enclosing: set[int] = set()
+        self._texts = texts
+        self._shared: dict[int, tuple[Any, Result]] = {}
+        self.computed: list[tuple[torch.Tensor, results.Tensor]] = []  # those with a history
+        self.outputs: list[Value | Formula] = []
+
+    def describe(self, value: Any, where: str) -> Result:
+        self._catch_up()
+        if isinstance(value, WriteOnly):
+            value = self._fakes.original(value)
+            return Object(self._ids[id(value)])
+        if isinstance(value, Result):
+            return value
+        if isinstance(value, torch.Tensor):
+            if id(value) not in self._shared:
+                self._shared[id(value)] = (
+                    value,
+                    Object(self._inputs[id(value)]) if id(value) in self._inputs else self.tensor(value, where),
+                )
+            return self._shared[id(value)][1]
+        if isinstance(value, symbolic.SYMBOLIC):
+            value = self._recorder.symbols.formula(value)
+        if isinstance(value, Formula):
+            return results.Output(self._output(value))
+        if type(value) is str and len(parts := self._texts.split(value)) > 1:
+            return results.Text(tuple(self._part_of_text(each, where) for each in parts))
+        if type(value) is int and value in self._ids:
+            return results.IdOf(self._ids[value])
+        if value is None or type(value) in (bool, int, str):
+            return results.Constant(value)
+        if not isinstance(value, Forbidden) and (path := self._fakes.path_of(value)):
+            return Object(path)
+        match value:
+            case enum.Enum():
+                return results.EnumMember(self._class(type(value), where), value.name)
+            case float() if type(value) is float:
+                return results.Float(repr(value))
+            case torch.dtype() | torch.layout() | torch.memory_format():
+                return results.TorchName(str(value).removeprefix("torch."))
+            case torch.device():
+                return results.Device(value.type)
+            case Placement():
+                return results.Placement(torch_tensors.describe_placement(value))
+            case DeviceMesh():
+                return results.Mesh(self._ranks.mesh_ref(value))
+            case logging.Logger() if logging.getLogger(value.name if value.parent else None) is value:
+                return results.Logger(value.name if value.parent else "")
+            case type() | types.FunctionType() | types.BuiltinFunctionType():
+                return self._class(value, where)
+        if id(value) in self._shared:
+            return self._shared[id(value)][1]
+        if id(value) in self._enclosing:
+            raise Refusal(f"{where} contains itself. Return tensors in plain containers.")
+        self._enclosing.add(id(value))
+        try:
+            described = self._container(value, where)
+            if type(value) not in (tuple, torch.Size):
+                self._shared[id(value)] = value, (described := results.Shared(len(self._shared), described))
+            return described
+        finally:
+            self._enclosing.discard(id(value))
+
+    def _catch_up(self) -> None:
+        """A read that is made meanwhile may meet more objects."""
+        if self._known != len(objects := self._fakes.signature.objects):
+            self._inputs = {id(each.tensor): path for path, each in self._fakes.tensors.items()}
+            self._ids, self._known = {id(value): path for path, value in objects.items()}, len(objects)
+
+    def layout(self, tensor: DTensor, where: str) -> results.Layout:
+        placements = []
+        for each in tensor.placements:
+            mask = torch_tensors.pending_mask(each)
+            placements.append((torch_tensors.describe_placement(each), self.describe(mask, where)))
+        shape, strides = (self.describe(tuple(sizes), where) for sizes in (tensor.shape, tensor.stride()))
+        return results.Layout(self._ranks.mesh_ref(tensor.device_mesh), tuple(placements), shape, strides)
+
+    def _part_of_text(self, part: str | Token, where: str) -> Result:
+        if isinstance(part, str):
+            return results.Constant(part)
+        return results.Formatted(self.describe(part.value, where), part.conversion, part.spec, part.grad_fn)
+
+    def _output(self, output: Value | Formula) -> int:
+        self.outputs.append(output)
+        return len(self.outputs) - 1
+
+    def tensor(self, tensor: torch.Tensor, where: str) -> results.Tensor:
+        if transform := autograd.transform_of(tensor):
+            raise Refusal(f"{where} is still under {transform}. Unpack it within the step.")
+        if names := torch_tensors.attributes_to_keep(tensor):
+            raise Refusal(f"{where} is a new tensor with the attribute `{names[0]}`. Return that value beside it.")
+        history: Any = "none" if not tensor.requires_grad else "leaf" if tensor.is_leaf else "computed"
+        if isinstance(tensor, torch.nn.Parameter) and tensor.is_leaf:
+            history = "parameter" if tensor.requires_grad else "frozen parameter"
+        layout = self.layout(tensor, where) if isinstance(tensor, DTensor) else None
+        described = results.Tensor(self._output(self._recorder.value(torch_tensors.local_of(tensor))), history, layout)
+        if history == "computed":
+            self.computed.append((tensor, described))
+        return described
+
+    def _container(self, value: Any, where: str) -> Result:
+        kind = type(value)
+        if isinstance(value, BaseException):
+            items = [self.describe(item, where) for item in value.args]
+        elif isinstance(value, np.number | np.bool_) and value.dtype.kind != "c" and value.itemsize <= 8:
+            items = [self.describe(value.item(), where)]
+        elif scalar := next((each for each in _SCALARS if isinstance(value, each)), None):
+            items = [self.describe(_SCALARS[scalar](value), where)]
+        elif isinstance(value, dict):
+            base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+            items = [self.describe(item, f"{where}[{item[0]!r}]") for item in base.items(value)]
+        elif isinstance(value, list | tuple | set | frozenset | collections.deque):
+            items = [self.describe(item, f"{where}[{index}]") for index, item in enumerate(value)]
+        elif all(_is_rebuilt(base) for base in kind.__mro__[:-1]) or kind.__name__ == "SimpleNamespace":
+            items = []
+        else:
+            raise Refusal(f"{where} is a {kind.__name__}, which cannot be rebuilt on other ranks. Return tensors.")
+        if kind in _CONTAINERS:
+            return _CONTAINERS[kind](tuple(items))
+        slots = [name for base in kind.__mro__ for name in getattr(base, "__slots__", ()) if not name.startswith("__")]
+        slots += ["default_factory"] * isinstance(value, collections.defaultdict)
+        slots += ["maxlen"] * isinstance(value, collections.deque)
+        fields = {**getattr(value, "__dict__", {}), **{n: getattr(value, n) for n in slots if hasattr(value, n)}}
+        attributes = {name: self.describe(field, f"{where}.{name}") for name, field in fields.items()}
+        return results.Instance(self._class(kind, where), tuple(items), attributes)
+
+    def _class(self, kind: Any, where: str) -> Result:
+        if path := self._fakes.path_of(kind):
+            return Object(path)
+        found: Any = sys.modules.get(kind.__module__)
+        for name in kind.__qualname__.split("."):
+            found = getattr(found, name, None)
+        if found is not kind:
+            raise Refusal(
+                f"{where} holds {kind.__qualname__}, which other ranks cannot find. Define it at the top of a module."
+            )
+        return results.Class(module_name(kind.__module__), kind.__qualname__)
+
+
+def _is_rebuilt(kind: type) -> bool:
+    return (is_python_class(kind) and kind is not Forbidden) or kind.__name__ == "Generic"

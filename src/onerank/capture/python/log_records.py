@@ -1,0 +1,51 @@
+"""A log record is handled when the program has run, so it keeps copies of the values that the step may yet change."""
+
+import collections
+import copy
+import types
+from typing import Any
+
+import torch
+
+from onerank.capture.python.fakes import Fakes
+from onerank.capture.python.text import snapshot
+from onerank.capture.python.write_only import WriteOnly
+from onerank.signature import code, holders
+
+_DEEPEST = 32
+
+
+class RecordCopier:
+    def __init__(self, fakes: Fakes) -> None:
+        self._fakes = fakes
+        self.histories: list[tuple[torch.Tensor, str]] = []  # a copy has no `grad_fn`, whose name its text shows
+        self.lasting: list[Any] = []  # the objects that it holds themselves, since their changes are replayed in order
+
+    def copy(self, value: Any, depth: int = 0) -> Any:
+        kind = type(value)
+        if depth > _DEEPEST:
+            raise self._fakes.recorder.refuse("a logged value is nested too deeply, or contains itself. Log its text.")
+        if issubclass(kind, torch.Tensor):
+            twin = snapshot(value)
+            self.histories += [(twin, type(value.grad_fn).__name__)] if value.grad_fn else []
+            return twin
+        if issubclass(kind, tuple):
+            return holders.with_items(value, [self.copy(each, depth + 1) for each in value])
+        if issubclass(kind, dict | list | set | collections.deque):
+            items = [(key, self.copy(each, depth + 1)) for key, each in holders.items_of(value)]
+            holders.refill(twin := copy.copy(value), items)
+            return twin
+        if issubclass(kind, WriteOnly):
+            self.lasting += [self._fakes.original(value), value.written]
+            return value
+        if self._fakes.is_lasting(value):
+            is_shown_without_values = issubclass(kind, torch.nn.Module | torch.optim.Optimizer)
+            self.lasting += [] if is_shown_without_values else [value]
+            return value
+        if kind is types.SimpleNamespace or not (code.is_library(kind.__module__) or isinstance(value, type)):
+            twin = copy.copy(value)
+            table = holders.attributes_if_any(twin) if twin is not value else None
+            for name, each in list((table or {}).items()):
+                holders.put(table, name, self.copy(each, depth + 1))
+            return twin
+        return value

@@ -1,0 +1,1 @@
+"""What differs between ranks, and what they send each other."""

@@ -1,0 +1,1 @@
+"""What the ranks of a job tell each other through its Store: who compiles, who is ready, and who is alive."""

@@ -1,0 +1,84 @@
+"""A program's collectives, by the set of ranks that each is among."""
+
+import collections
+import dataclasses
+import functools
+import math
+from typing import Any
+
+from onerank._torch.meshes import timeout_of
+from onerank.job.job import History, Job
+from onerank.job.watchdog import own_seconds
+from onerank.program.program import CollectiveCall, Program, digest
+from onerank.program.sources import WORLD, FlatMesh, NamedGroup
+from onerank.signature.fit import Fit
+from onerank.signature.position import evaluate, own_position
+
+
+@dataclasses.dataclass(eq=False)
+class Channel:
+    """Among one set of ranks, whichever of their groups each collective uses."""
+
+    members: list[int]
+    timeout: float
+    history: History
+    is_complete: bool  # no branch on data follows, after which there may be more
+    groups: set[str] = dataclasses.field(default_factory=set)
+    calls: list[CollectiveCall] = dataclasses.field(default_factory=list)
+    schedule: list[str] = dataclasses.field(default_factory=list)  # each in words
+    counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)  # by entry point
+
+    @functools.cached_property
+    def id(self) -> str:
+        return digest(self.members)
+
+    @functools.cached_property
+    def outline(self) -> str:
+        """A hash of the schedule without its sizes, which may change with no miss."""
+        return digest([(each.op, each.dtype) for each in self.calls])
+
+    @property
+    def buckets(self) -> list[int]:
+        """For each collective, where its bucket starts."""
+        starts: dict[int, int] = {}
+        return [at if each.bucket is None else starts.setdefault(each.bucket, at) for at, each in enumerate(self.calls)]
+
+    @property
+    def may_bucket(self) -> bool:
+        return self.history.may_bucket.get(self.outline, True)
+
+
+def channels_of(program: Program, fit: Fit, job: Job) -> list[Channel]:
+    topology, position = fit.signature.topology, own_position(fit.signature.topology)
+    by_members: dict[tuple[int, ...], Channel] = {}
+    by_group = {}
+    for name, ref in program.groups.items():
+        members, group = (
+            sorted(position.members(ref)),
+            topology.groups[ref.label if isinstance(ref, NamedGroup) else WORLD],
+        )
+        timeout = own_seconds(timeout_of(group))
+        new = Channel(members, timeout, job.histories[digest(members)], program.main.branch is None)
+        channel = by_members.setdefault(tuple(members), new)
+        channel.groups.add(name)
+        by_group[name] = channel, ref.name if isinstance(ref, FlatMesh) else group.group_name
+    for entry_name, entry in program.entries.items():
+        for call in entry.collectives:
+            if call.op != "exchange":  # only two members take part, and the other may be outside any compiled step
+                channel, group_name = by_group[call.group]
+                channel.schedule.append(f"{_describe(call, fit.values)} on group {group_name!r}")
+                channel.calls.append(call)
+                channel.counts[entry_name] += 1
+    return [each for each in by_members.values() if each.schedule and len(each.members) > 1]
+
+
+def _describe(call: CollectiveCall, values: dict[str, Any]) -> str:
+    def value(formula: str) -> Any:
+        try:
+            return evaluate(formula, values)
+        except NameError:  # it depends on data
+            return math.nan
+
+    count, option = math.prod(map(value, call.shape)), value(call.option)
+    size = "" if call.op == "all_to_all_single" or math.isnan(count) else f"{count} x "  # splits may differ
+    return f"{call.op}{'' if option is None else f'({option})'} of {size}{call.dtype}"

@@ -1,0 +1,1 @@
+"""Kernels for the regions, from Inductor and the C++ compiler."""

@@ -1,0 +1,67 @@
+"""Estimates a program's peak memory, by following its allocations and frees."""
+
+import collections
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from onerank.graph import ir
+from onerank.graph.ir import Formula, Graph, Op, Value
+from onerank.ops.cross_entropy import workspace_bytes
+from onerank.program.program import Memory
+from onerank.signature.position import FORMULA_NAMES, evaluate
+
+
+def estimate_memory(graphs: list[Graph], symbols: Mapping[str, Any]) -> Memory:
+    """The graphs have been through every pass. A size that depends on data counts as 1."""
+    sizes = _Sizes(collections.ChainMap(dict(symbols), FORMULA_NAMES, collections.defaultdict(lambda: 1)))
+    inputs = {value.storage: value for graph in graphs for value in graph.inputs.values()}
+    return Memory(sizes.total(inputs.values()), max(map(sizes.peak, graphs)))
+
+
+class _Sizes:
+    def __init__(self, symbols: Mapping[str, Any]) -> None:
+        self._symbols = symbols
+
+    def total(self, values: Iterable[Any]) -> int:
+        tensors = (each for each in values if isinstance(each, Value))
+        return sum(each.dtype.itemsize * math.prod(map(self._size, each.shape)) for each in tensors)
+
+    def _size(self, size: int | Formula) -> int:
+        return evaluate(size.text, self._symbols) if isinstance(size, Formula) else size
+
+    def peak(self, graph: Graph) -> int:
+        variables: dict[Any, set[Any]] = {}  # that keep each allocation alive
+        in_flight: dict[Any, int] = {}
+        held = peak = 0
+        for op in graph.ops:
+            for value in op.values:
+                if not value.view and value not in variables:
+                    variables[value], held = set(), held + self.total([value])
+                variables.get(value.base, set()).add(value)
+            if op.collective:
+                in_flight[op.results[0]] = self._buffers(op)
+            peak = max(peak, held + sum(in_flight.values()) + self._temporary(op))
+            if isinstance(op.target, ir.Wait):
+                del in_flight[op.args[0]]
+            for freed in op.operands if isinstance(op.target, ir.Free) else ():
+                if isinstance(freed, Value) and (holders := variables.get(freed.base)):
+                    holders.discard(freed)
+                    held -= 0 if holders else self.total([freed.base])
+        return peak
+
+    def _buffers(self, op: Op) -> int:
+        """What a collective holds until it is waited for: see `runtime.groups`."""
+        sent, received = self.total(op.operands), self.total(op.awaited)
+        assert op.collective
+        if op.collective.kind.startswith("reduce_scatter"):
+            return 2 * sent if op.awaited[0].device == "cpu" else sent + received
+        return sent + received if op.collective.kind.startswith(("all_gather", "all_to_all")) else sent
+
+    def _temporary(self, op: Op) -> int:
+        if isinstance(op.target, ir.Call):  # it gives new values for what it writes
+            return self.total(set(op.written))
+        if op.traits and op.traits.family in ("linear_cross_entropy", "logit_totals", "head_gradients"):
+            (rows, width), (_, classes) = op.args[0].shape, op.args[1].shape
+            return workspace_bytes(rows, width, classes, op.args[1].dtype)
+        return 0

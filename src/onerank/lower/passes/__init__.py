@@ -1,0 +1,1 @@
+"""The passes. Each is a function from graph to graph, and `order` lists them."""

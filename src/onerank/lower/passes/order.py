@@ -1,0 +1,53 @@
+"""The passes, in order. Each is a function from graph to graph."""
+
+from collections.abc import Callable, Iterable
+
+from onerank.graph.ir import Graph
+from onerank.lower.passes.buckets import bucket_collectives
+from onerank.lower.passes.dead_code import prune
+from onerank.lower.passes.frees import place_frees
+from onerank.lower.passes.in_place import scatter_in_place
+from onerank.lower.passes.layouts import conform_layouts
+from onerank.lower.passes.losses import chunk_losses
+from onerank.lower.passes.overlap import prefetch_gathers, put_off_reduced_gradients
+from onerank.lower.passes.products import mark_large_products
+from onerank.lower.passes.recompute import recompute
+from onerank.lower.passes.regions import cut_regions
+from onerank.lower.passes.sharded_losses import chunk_sharded_losses
+from onerank.lower.passes.waits import place_waits
+
+Pass = Callable[[Graph], Graph]
+
+# The trace is cut into entry points after `recompute`, and its manifest is written after `bucket_collectives`.
+PASSES: tuple[Pass, ...] = (
+    prune,
+    chunk_losses,
+    chunk_sharded_losses,
+    scatter_in_place,
+    recompute,
+    bucket_collectives,
+    prefetch_gathers,
+    put_off_reduced_gradients,
+    cut_regions,
+    mark_large_products,
+    place_waits,
+    conform_layouts,
+    place_frees,
+)
+_ONLY_WITH_INDUCTOR = (chunk_losses, chunk_sharded_losses, recompute, cut_regions, mark_large_products)
+
+
+def run_passes(graph: Graph, passes: Iterable[Pass]) -> Graph:
+    for each in passes:
+        graph = run_pass(each, graph)
+    return graph
+
+
+def run_pass(each: Pass, graph: Graph) -> Graph:
+    """The tests wrap this, to verify what each pass gives."""
+    return each(graph)
+
+
+def passes_between(first: Pass, last: Pass = place_frees, fuse: bool = True) -> list[Pass]:
+    chosen = PASSES[PASSES.index(first) : PASSES.index(last) + 1]
+    return [each for each in chosen if fuse or each not in _ONLY_WITH_INDUCTOR]

@@ -1,0 +1,150 @@
+"""Computes cheap results again in the backward pass, rather than keeping them. A minimum cut picks what is kept.
+
+A result is computed again only if its operands are sure to be unchanged, and no use of it can tell its last bits.
+"""
+
+import bisect
+import collections
+import dataclasses
+import math
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+
+from onerank.graph.ir import Formula, Graph, Op, Phase, Suspend, Value, rewritten
+from onerank.lower.passes.dead_code import prune
+from onerank.lower.passes.exactness import CONTINUOUS_POINTWISE, is_continuous, needed_exactly
+from onerank.lower.passes.fusible import family_of, is_fusible, is_light
+from onerank.spmd.shards import strides_in_order
+
+aten = torch.ops.aten
+_CHEAP = CONTINUOUS_POINTWISE | {"_fused_rms_norm", "cat", "native_layer_norm"}
+_SMALL_BYTES = 2**16  # a result that is not worth an op
+_TYPICAL_SIZE = 256  # of a dimension that varies
+
+
+def recompute(graph: Graph) -> Graph:
+    backward = [op for op in graph.ops if op.origin.phase == Phase.BACKWARD]
+    needed = dict.fromkeys(base for op in backward for base in _bases(op.operands))
+    always_alive = {*graph.inputs.values(), *graph.constants, *_returned(graph)}
+    # Before its backward pass the caller may change any of these, and through `.data` no version counter tells.
+    exposed = always_alive - graph.constants.keys() if any(map(_suspends, graph.ops)) else set()
+    if not backward or not (makers := _recomputable(graph, backward, exposed)):
+        return graph
+    chosen = {value: makers[value] for value in _beyond_minimum_cut(makers, needed, always_alive - exposed)}
+    sources = dict.fromkeys(base for op in chosen.values() for base in _bases(op.operands) if base in exposed)
+    snapshots = {each: Value(each.shape, each.strides, each.dtype, each.device) for each in sources}
+    copier = _Copier(chosen, snapshots)
+    for op in graph.ops:
+        copier.ops += _taking(snapshots, op) if _suspends(op) else []
+        copier.add(op)
+    return prune(dataclasses.replace(graph, ops=copier.ops))
+
+
+def _suspends(op: Op) -> bool:
+    return isinstance(op.target, Suspend)
+
+
+def _allows_a_snapshot(value: Value) -> bool:
+    """As a norm's weight does."""
+    is_dense = value.nbytes and value.strides == strides_in_order(value.shape, range(len(value.shape)))
+    return bool(is_dense) and value.dtype.is_floating_point and _bytes(value) <= _SMALL_BYTES
+
+
+def _taking(snapshots: dict[Value, Value], before: Op) -> list[Op]:
+    """One op for each dtype, which is one launch on a GPU."""
+    kinds = collections.defaultdict(list)
+    for each in snapshots:
+        kinds[each.dtype, each.device].append(each)
+    multiply = aten._foreach_mul.Scalar
+    return [
+        Op(multiply, (sources, 1), {}, [snapshots[each] for each in sources], True, origin=before.origin)
+        for sources in kinds.values()
+    ]
+
+
+def _bases(operands: Iterable[Any]) -> list[Value]:
+    return [each.base for each in operands if isinstance(each, Value)]
+
+
+def _returned(graph: Graph) -> list[Value]:
+    handed_over = (each for op in graph.ops if _suspends(op) for each in op.operands)
+    return _bases((*graph.outputs, *handed_over))
+
+
+def _bytes(value: Value) -> int:
+    return value.dtype.itemsize * math.prod(_TYPICAL_SIZE if isinstance(n, Formula) else n for n in value.shape)
+
+
+def _recomputable(graph: Graph, backward: list[Op], exposed: set[Value]) -> dict[Value, Op]:
+    ops = graph.ops[: graph.ops.index(backward[-1]) + 1]
+    heavy = [at for at, op in enumerate(ops) if not op.collective and not is_light(op)]
+    last_write = {value.storage: at for at, op in enumerate(ops) for value in op.written}
+    last_light_use: dict[Hashable, int] = collections.defaultdict(int)
+    for at, op in enumerate(ops):
+        if op.origin.phase != Phase.BACKWARD and is_light(op):
+            last_light_use.update(dict.fromkeys(op.reads, at))
+    exact, unsafe = needed_exactly(graph), {each for each in exposed if not _allows_a_snapshot(each)}
+
+    def may_repeat(at: int, op: Op) -> bool:
+        if op.origin.phase != Phase.FORWARD or not is_fusible(op) or not is_continuous(op):
+            return False
+        operands = _bases(op.operands)
+        # A residual stream is kept, or the first layer of the backward pass would compute all of it.
+        reach = max(bisect.bisect(heavy, last_light_use[each]) for each in op.values) - bisect.bisect(heavy, at)
+        return (
+            family_of(op) in _CHEAP
+            and reach < 2
+            and max(map(_bytes, op.values)) > _SMALL_BYTES
+            and all(last_write.get(each.storage, -1) < at for each in (*operands, *op.values))
+            and exact.isdisjoint(op.values)
+            and unsafe.isdisjoint((*operands, *op.values))
+        )
+
+    return {value: op for at, op in enumerate(ops) if op.values and may_repeat(at, op) for value in op.values}
+
+
+def _beyond_minimum_cut(makers: dict[Value, Op], needed: dict[Value, None], always_alive: set[Value]) -> list[Value]:
+    """Of equal cuts, networkx gives the one nearest the sink, which computes least."""
+    import networkx  # takes a while, and most steps that only infer never need it
+
+    flow = networkx.DiGraph()
+    flow.add_nodes_from(("source", "sink"))
+    for value in dict.fromkeys((*makers, *(each for op in makers.values() for each in _bases(op.operands)))):
+        flow.add_edge((value, "made"), (value, "used"), capacity=0 if value in always_alive else _bytes(value))
+        sources = [(each, "used") for each in _bases(makers[value].operands)] if value in makers else ["source"]
+        flow.add_edges_from((each, (value, "made")) for each in sources)
+        if value in needed:
+            flow.add_edge((value, "used"), "sink")
+    _, (_, beyond) = networkx.minimum_cut(flow, "source", "sink", flow_func=networkx.flow.boykov_kolmogorov)
+    return [value for value in makers if (value, "made") in beyond]
+
+
+class _Copier:
+    """Puts a copy of each op just before the first op of the backward pass that needs its result."""
+
+    def __init__(self, makers: dict[Value, Op], snapshots: dict[Value, Value]) -> None:
+        self._makers, self._snapshots, self._copies = makers, snapshots, dict(snapshots)
+        self.ops: list[Op] = []
+
+    def add(self, op: Op) -> None:
+        if op.origin.phase == Phase.BACKWARD and any(map(self._is_recomputed, op.operands)):
+            op = rewritten(op, lambda each: self._copy(each) if self._is_recomputed(each) else each, lambda each: each)
+        self.ops.append(op)
+
+    def _is_recomputed(self, operand: Any) -> bool:
+        return isinstance(operand, Value) and operand.base in self._makers
+
+    def _copy(self, value: Any) -> Any:
+        """As it was in the forward pass."""
+        if not self._is_recomputed(value) and getattr(value, "base", None) not in self._snapshots:
+            return value
+        if value not in self._copies:
+            copy = rewritten(value.view or self._makers[value], self._copy, self._result)
+            copy.origin = dataclasses.replace(copy.origin, phase=Phase.BACKWARD)
+            self.ops += [] if value.view else [copy]
+        return self._copies[value]
+
+    def _result(self, value: Value) -> Value:
+        return self._copies.setdefault(value, dataclasses.replace(value))

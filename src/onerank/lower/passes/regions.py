@@ -1,0 +1,109 @@
+"""Cuts a graph into regions that fuse into kernels, with matrix products and collectives between them.
+
+Cut there, the blocks of a model and the updates of equal parameters come out as equal regions. Each distinct region
+is compiled once and called many times, so the compiler's work does not grow with depth.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from onerank.graph.extraction import Body, Extraction, identity
+from onerank.graph.ir import Call, Graph, Op, Origin, needs
+from onerank.lower.passes.exactness import cancelling_ops
+from onerank.lower.passes.fusible import is_fusible, is_light
+from onerank.program.program import MAIN
+
+_MOST_OPS = 160
+_LONGEST_WAIT = 3  # heavy ops that may overtake an open region, which keeps its inputs alive meanwhile
+
+
+class _Cluster:
+    def __init__(self, opened: int) -> None:
+        self.ops: list[tuple[int, Op]] = []
+        self.opened = opened
+
+
+class _Scheduler:
+    """Keeps connected fusible ops together, letting other ops overtake them until one needs their result."""
+
+    def __init__(self) -> None:
+        self.done: list[Op | list[Op]] = []
+        self._open: dict[_Cluster, None] = {}
+        self._writer: dict[Hashable, _Cluster] = {}
+        self._readers: dict[Hashable, dict[_Cluster, None]] = collections.defaultdict(dict)
+        self._heavy_ops = 0
+
+    def add(self, position: int, op: Op, fusible: bool) -> None:
+        if op.is_barrier:
+            self.close()
+        writers = [self._writer[each] for each in op.reads if each in self._writer]
+        readers = [cluster for each in op.writes for cluster in self._readers.get(each, ())]
+        tied = sorted({each for each in (*writers, *readers) if each in self._open}, key=lambda each: each.ops[0][0])
+        if not fusible or sum(len(each.ops) for each in tied) >= _MOST_OPS:
+            self.close(tied)
+            tied = []
+        if fusible:
+            return self._join(tied, position, op)
+        if not op.collective and not is_light(op):
+            self._heavy_ops += 1
+            self.close([each for each in self._open if self._heavy_ops - each.opened > _LONGEST_WAIT])
+        self.done.append(op)
+
+    def close(self, clusters: list[_Cluster] | None = None) -> None:
+        for cluster in list(self._open) if clusters is None else clusters:
+            del self._open[cluster]
+            self.done.append([op for _, op in sorted(cluster.ops, key=lambda pair: pair[0])])
+
+    def _join(self, tied: list[_Cluster], position: int, op: Op) -> None:
+        cluster, *others = tied or [_Cluster(self._heavy_ops)]
+        self._open[cluster], cluster.opened = None, self._heavy_ops
+        for other in others:
+            del self._open[other]
+        for pair in (*(pair for other in others for pair in other.ops), (position, op)):
+            cluster.ops.append(pair)
+            self._writer.update(dict.fromkeys(pair[1].writes, cluster))
+            for each in pair[1].reads:
+                self._readers[each][cluster] = None
+
+
+def cut_regions(graph: Graph) -> Graph:
+    """Put a call in the place of each region. Equal regions share their `Call`."""
+    scheduler, cancelling = _Scheduler(), cancelling_ops(graph)
+    for position, op in enumerate(graph.ops):
+        scheduler.add(position, op, op not in cancelling and is_fusible(op))
+    scheduler.close()
+    several = any(isinstance(item, list) and len(item) > 1 for item in scheduler.done)
+    regions: dict[str, Call] = {}
+    ops = []
+    for item, needed_later in reversed(list(_with_liveness(scheduler.done, graph))):
+        # A lone op gains nothing on PyTorch's own kernel, unless that is attention's dense one.
+        members = [item] if isinstance(item, Op) else item
+        if not members[0].is_attention and (isinstance(item, Op) or (len(item) == 1 and several)):
+            ops += members
+            continue
+        outputs: list[Any] = [value for op in members for value in op.values if value in needed_later]
+        cut = Extraction([Body(members, outputs)])
+        name = f"{'' if graph.name == MAIN else f'{graph.name}_'}region{len(regions)}"
+        outer_names = {inner.name: outer.name for outer, inner in cut.ints.items()}
+        region = regions.setdefault(identity(cut.graphs[0]), Call(name, cut.graphs[0], outer_names))
+        written = tuple(value.base for op in members for value in op.written if value.base in cut.tensors)
+        ops.append(Op(region, cut.operands(), {}, outputs, True, written, origin=_joint_origin(members)))
+    return dataclasses.replace(graph, ops=ops)
+
+
+def _joint_origin(ops: list[Op]) -> Origin:
+    origins = [op.origin for op in ops]
+    lines = dict.fromkeys(each.line for each in origins if each.line)
+    ranges = dict.fromkeys(name for each in origins for name in each.ranges)
+    return Origin(" or ".join(lines), origins[-1].module, origins[-1].phase, tuple(ranges))
+
+
+def _with_liveness(items: list[Op | list[Op]], graph: Graph) -> Iterator[tuple[Op | list[Op], set[Hashable]]]:
+    """From last to first, each item with those of its results that are used after it."""
+    live: set[Hashable] = set().union(*map(needs, graph.outputs))
+    for item in reversed(items):
+        ops = item if isinstance(item, list) else [item]
+        yield item, {each for op in ops for each in op.writes if each in live}
+        live.update(*(op.reads for op in ops))

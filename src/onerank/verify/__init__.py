@@ -1,0 +1,1 @@
+"""`ONERANK_VERIFY`, which compares a compiled call with the plain one."""
