@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 import onerank
 from onerank.lower.codegen import kernels
 from onerank.lower.passes import fusible, regions
+from onerank.ops import aten as definitions
 
 FINITE = [0.0, -0.0, 1e-30, -1e-30, 1e-6, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -3.0, 20.0, -20.0, 100.0, -100.0, 1e4]
 FLOATS = [*FINITE, 1e30, -1e30, math.inf, -math.inf, math.nan]
@@ -114,7 +115,7 @@ def compare(cases, values, dtype, tolerance, monkeypatch):
 
     def noting(op):
         if is_fusible := fusible.is_fusible(op):
-            fused.add(fusible.family_of(op))
+            fused.add(op.definition.name)
         return is_fusible
 
     def step(a, b):
@@ -139,7 +140,7 @@ def compare(cases, values, dtype, tolerance, monkeypatch):
 def test_every_fusible_operator_means_what_it_means_in_eager(monkeypatch):
     fused = compare(OF_ANY | OF_FLOATS | {"layer norm": layer_norm}, FLOATS, torch.float32, 1e-5, monkeypatch)
     fused |= compare(OF_ANY | OF_INTS, INTS, torch.int64, 1e-6, monkeypatch)
-    assert fused == fusible.FUSIBLE - fusible.ONLY_ON_GPU
+    assert fused == definitions.FUSIBLE - definitions.ONLY_ON_GPU | {"random_words"}
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float16, 4e-3), (torch.float64, 1e-9)])
@@ -156,14 +157,14 @@ def test_in_booleans(monkeypatch):
     cases |= named("bitwise_and bitwise_or bitwise_xor", lambda op, a, b: op(a, b))
     cases["others"] = lambda a, b: (~a, torch.add(a, b, alpha=2), a.clone().add_(b, alpha=2), a.sum(0, dtype=a.dtype))
     del cases["clamp"]
-    assert compare(cases, INTS * 2, torch.bool, 0, monkeypatch) >= fusible.GIVE_BOOLEANS
+    assert compare(cases, INTS * 2, torch.bool, 0, monkeypatch) >= definitions.GIVE_BOOLEANS
 
 
 def test_a_kernel_that_would_overrun_its_buffer_is_left_out_alone(monkeypatch, caplog):
     def step(b, x):
         return torch.add(b, b, alpha=2).clone(), x.sin() + 1
 
-    monkeypatch.setattr(fusible, "GIVE_BOOLEANS", {"add", "clone"})
+    monkeypatch.setattr(definitions, "GIVE_BOOLEANS", {"add", "clone"})
     arguments = torch.ones(17, 1, dtype=torch.bool), torch.randn(4)
     torch.testing.assert_close(onerank.compile(step, fullgraph=True)(*arguments), step(*arguments))
     assert all("['add', 'clone'] (its C++" in each for each in caplog.messages if "cannot fuse" in each)

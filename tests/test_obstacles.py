@@ -21,6 +21,7 @@ from onerank.lower.passes.losses import chunk_losses
 from onerank.lower.passes.recompute import recompute
 from onerank.lower.passes.regions import cut_regions
 from onerank.lower.passes.sharded_losses import chunk_sharded_losses
+from onerank.ops.basic import SUSPEND
 
 aten = torch.ops.aten
 N = 2048
@@ -345,7 +346,7 @@ def test_no_snapshot_is_taken_of_a_strided_input_or_of_ints(change):
 def test_a_small_input_is_recomputed_from_as_it_was_in_the_forward_pass():
     graph = traced(edited(STEP, CALLERS), "x, scale", ((256, 256), (256,)), learns=True)
     ops = recompute(graph).ops
-    cut = next(at for at, op in enumerate(ops) if isinstance(op.target, ir.Suspend))
+    cut = next(at for at, op in enumerate(ops) if op.target is SUSPEND)
     again = next(op for op in ops[cut:] if op not in graph.ops)
     assert ops[cut - 1].args[0] == [graph.inputs["scale"]] and again.args[1] is ops[cut - 1].values[0]
 

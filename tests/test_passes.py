@@ -22,6 +22,8 @@ from onerank.lower.passes.products import mark_large_products
 from onerank.lower.passes.recompute import recompute
 from onerank.lower.passes.regions import cut_regions
 from onerank.lower.passes.waits import place_waits
+from onerank.ops.basic import CHECK, FREE, TAKE
+from onerank.ops.seeds import GENERATOR_STATE
 
 aten = torch.ops.aten
 ALL_REDUCE = ir.Collective("all_reduce", "world")
@@ -67,7 +69,13 @@ class Builder:
 def steps(graph):
     """A word for each op."""
     return " ".join(
-        op.traits.family if op.traits else op.collective.kind if op.collective else type(op.target).__name__
+        op.traits.family
+        if op.traits
+        else op.collective.kind
+        if op.collective
+        else "Call"
+        if op.callee
+        else op.definition.name.title()
         for op in graph.ops
     )
 
@@ -157,7 +165,7 @@ def test_what_may_not_overtake_the_work_that_a_bucket_puts_off(later):
     if later == "write":
         build.write(other, build.y)
     else:
-        build.add(DRAW if later == "draw" else ir.Helper("generator_state", True), build.y)
+        build.add(DRAW if later == "draw" else GENERATOR_STATE, build.y)
     first, second = build.ops[-2:]
     build.all_reduce(build.y)
     assert bucket_collectives(build.graph()).ops[-2:] == [first, second]
@@ -263,13 +271,13 @@ def test_what_a_gather_does_not_pass(obstacle):
         case "barrier":
             build.add(aten.mm.default, build.x, build.x, is_barrier=True)
         case "check":
-            build.ops.append(Op(ir.Check(), (Formula("True"),)))
+            build.ops.append(Op(CHECK, (Formula("True"),)))
         case "reader":
             build.add(aten.mm.default, build.y, build.y)
             build.write(build.y, build.x)
         case "draw" | "helper":
             build.scalar(DRAW, 1)
-            source = build.scalar(DRAW if obstacle == "draw" else ir.Helper("take"), 2)
+            source = build.scalar(DRAW if obstacle == "draw" else TAKE, 2)
     build.add(GATHER, source, batch=BLOCK)
     build.ops.insert(0, Op(aten.tan.default, (build.x,), results=[build.tensor()]))
     assert prefetch_gathers(build.graph()).ops == build.ops
@@ -345,11 +353,11 @@ def test_a_gradient_skips_the_check_only_of_indices_that_a_lookup_has_checked(lo
 
 BREAKAGES = {
     "not waited for": lambda start, wait, use, other, rest: [start, use, wait, other, rest],
-    "freed": lambda start, wait, use, other, rest: [start, wait, Op(ir.Free(), use.args), use, other, rest],
+    "freed": lambda start, wait, use, other, rest: [start, wait, Op(FREE, use.args), use, other, rest],
     "twice": lambda start, wait, use, other, rest: [start, wait, wait, use, other, rest],
     "nothing waits": lambda start, wait, use, other, rest: [start, wait, use, other],
     "are now": lambda start, wait, use, other, rest: [other, start, wait, use, rest],
-    "symbol n": lambda *ops: [*ops, Op(ir.Check(), (Formula.of(Symbol("n")),))],
+    "symbol n": lambda *ops: [*ops, Op(CHECK, (Formula.of(Symbol("n")),))],
     "under way": lambda start, *ops: [start, Op(aten.zero_.default, start.args[:1], written=start.args[:1]), *ops],
 }
 

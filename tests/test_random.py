@@ -26,7 +26,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 import onerank
-from onerank.ops.library import _random_words
+from onerank.ops.keys import _random_words
 
 # Threefry-2x32-20's known answers, published with Random123: counter, key, result.
 KNOWN_ANSWERS = [

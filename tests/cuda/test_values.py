@@ -18,6 +18,7 @@ from training_programs.workers import Workers
 
 import onerank
 from onerank.lower.passes import fusible, regions
+from onerank.ops.aten import ONLY_ON_GPU
 
 HERE = Path(__file__).parent
 
@@ -165,7 +166,7 @@ def test_rms_norm_over_a_width_that_varies():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_the_ops_that_only_a_gpu_fuses_on_special_values(dtype, monkeypatch):
     def noting(op):
-        fused.update([fusible.family_of(op)] if fusible.is_fusible(op) else [])
+        fused.update([op.definition.name] if fusible.is_fusible(op) else [])
         return fusible.is_fusible(op)
 
     fused, step = set(), with_gradients(lambda x, weight: F.rms_norm(x * 1, (8,), weight).clone())
@@ -177,4 +178,4 @@ def test_the_ops_that_only_a_gpu_fuses_on_special_values(dtype, monkeypatch):
             got, wanted = (each(x.to(dtype).cuda().requires_grad_(), weight) for each in (compiled, step))
             tolerance = 1e-5 if dtype == torch.float32 else 2e-2
             torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
-    assert fused >= fusible.ONLY_ON_GPU
+    assert fused >= ONLY_ON_GPU

@@ -1,7 +1,6 @@
 """The dispatch mode that writes down each op on a local tensor, after autograd and DTensor have done their part."""
 
 import contextlib
-import dataclasses
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +19,9 @@ from onerank.capture.devices import real_kernels
 from onerank.capture.origins import Origins
 from onerank.capture.symbols import SymbolTable
 from onerank.errors import Refusal
-from onerank.graph.ir import Check, Formula, Helper, Op, Size, Symbol, Value, leaves, map_leaves, rewritten
+from onerank.graph.ir import Formula, Op, Size, Symbol, Value, leaves, map_leaves
+from onerank.graph.renamer import Renamer
+from onerank.ops.basic import CHECK, SET_KERNEL_FLAGS
 from onerank.signature.code import user_line
 
 aten = torch.ops.aten
@@ -149,7 +150,7 @@ class Recorder(DispatchMode):
         """If the step has changed a flag such as `allow_tf32`, the program changes it at the same point."""
         if (now := flags.kernel_flags()) != self._flags:
             self._flags = now
-            self.append(Op(Helper("set_kernel_flags"), (), now, is_barrier=True))
+            self.append(Op(SET_KERNEL_FLAGS, (), now, is_barrier=True))
 
     def define_elsewhere(self, tensor: torch.Tensor) -> Value:
         """For a tensor that an entry point takes over, and that no op makes."""
@@ -157,16 +158,10 @@ class Recorder(DispatchMode):
 
     def rebind(self, old: torch.Tensor, new: torch.Tensor) -> None:
         """From now on take `old` and its views from `new`, an equal tensor, so that `old` can be freed."""
-        twins = {self.value(old).base: self.value(new).base}
+        twins = Renamer({self.value(old).base: self.value(new).base})
         self.value(new).base.twin = self.value(old).base.twin or self.value(old).base
         table = self._known[storage_id(old)]
-
-        def twin(value: Any) -> Any:
-            if isinstance(value, Value) and value not in twins and value.view:
-                rewritten(value.view, twin, lambda each: twins.setdefault(each, dataclasses.replace(each)))
-            return twins.get(value, value) if isinstance(value, Value) else value
-
-        table.update({geometry: twin(value) for geometry, value in table.items()})
+        table.update({geometry: twins.operand(value) for geometry, value in table.items()})
 
     def finished_ops(self, start: int, end: int) -> list[Op]:
         """Some of the ops, with each assumption about data checked as soon as its symbols are known."""
@@ -180,7 +175,7 @@ class Recorder(DispatchMode):
         checks: dict[int, list[Op]] = {}
         for test in self.symbols.run_time_checks():
             at = max(defined_at.get(symbol, 0) for symbol in test.symbols)
-            checks.setdefault(max(at, start - 1), []).append(Op(Check(), (test,), origin=self.ops[at].origin))
+            checks.setdefault(max(at, start - 1), []).append(Op(CHECK, (test,), origin=self.ops[at].origin))
         return [
             *checks.get(start - 1, ()),
             *(each for at in range(start, end) for each in (self.ops[at], *checks.get(at, ()))),

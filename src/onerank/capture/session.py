@@ -43,7 +43,8 @@ from onerank.capture.recorder import Recorder
 from onerank.capture.shape_rules import ShapeRules
 from onerank.capture.symbols import SymbolTable
 from onerank.errors import RANK_AS_INDEX, Error, Refusal
-from onerank.graph.ir import Formula, Graph, Op, Suspend, Symbol, Value, variables_of
+from onerank.graph.ir import Formula, Graph, Op, Symbol, Value, variables_of
+from onerank.ops.basic import SUSPEND
 from onerank.program import results, sources
 from onerank.program.program import Condition, Derivative, Entry, Guards
 from onerank.signature.arguments import Arguments
@@ -381,7 +382,7 @@ class Session:
             symbols.pin_device(recorder.device.index)
         ops, outputs = recorder.finished_ops(main.start, main.end), main.outputs
         if later and backward:
-            ops.append(Op(Suspend(), (outputs,), results=list(backward.given.values()), is_barrier=True))
+            ops.append(Op(SUSPEND, (outputs,), results=list(backward.given.values()), is_barrier=True))
             traced = recorder.finished_ops(later.start, later.end)
             ops, outputs = ops + backward.with_absent_gradients_cleared(traced, recorder.inputs.values()), later.outputs
             main.entry = dataclasses.replace(main.entry, differentiable=backward.description())

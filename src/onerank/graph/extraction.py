@@ -5,7 +5,9 @@ import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from onerank.graph.ir import Formula, Graph, Op, Subgraph, Symbol, Value, rewritten
+from onerank.graph.ir import Formula, Function, Graph, Op, Symbol, Value
+from onerank.graph.renamer import Renamer
+from onerank.ops.definition import Definition
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,13 +17,14 @@ class Body:
     arguments: Sequence[Value] = ()
 
 
-class Extraction:
+class Extraction(Renamer):
     """Each graph takes its body's own arguments, and then all that any of the bodies uses from outside.
 
     Without `takes_sizes`, the symbols in its tensors' sizes are not among that.
     """
 
     def __init__(self, bodies: Sequence[Body], also_takes: Sequence[Value] = (), takes_sizes: bool = True) -> None:
+        super().__init__()
         self._takes_sizes = takes_sizes
         self._inside: set[Hashable] = {each for body in bodies for op in body.ops for each in op.writes}
         self._inside.update(*(body.arguments for body in bodies))
@@ -34,50 +37,39 @@ class Extraction:
     def operands(self) -> tuple[Any, ...]:
         return *self.tensors, *map(Formula.of, self.ints), *self.floats
 
-    def _copy(self, body: Body, also_takes: Sequence[Value]) -> Body:
-        self._copies = dict(self.tensors)
-        arguments = list(map(self._result, body.arguments))
-        for each in also_takes:
-            self._operand(each)
-        ops = [rewritten(op, self._operand, self._result) for op in body.ops]
-        return Body(ops, list(map(self._operand, body.outputs)), arguments)
+    def is_renamed(self, base: Value) -> bool:
+        """A view of something that the ops only read is taken outside."""
+        return base.storage in self._inside
 
-    def _graph(self, body: Body) -> Graph:
-        inputs = {f"a{number}": value for number, value in enumerate((*body.arguments, *self.tensors.values()))}
-        outputs: list[Any] = list(body.outputs)
-        return Graph(inputs, [*self.ints.values(), *self.floats.values()], [], {}, list(body.ops), outputs)
+    def other(self, value: Value) -> Value:
+        self.tensors[value] = self.result(value)
+        return self.tensors[value]
 
-    def _operand(self, thing: Any) -> Any:
-        if isinstance(thing, Formula):
-            return self._formula(thing)
-        if isinstance(thing, Value) and thing not in self._copies:
-            if thing.view and thing.storage in self._inside:
-                rewritten(thing.view, self._operand, self._result)
-            else:  # a view of something that the ops only read is taken outside
-                self.tensors[thing] = self._result(thing)
-        return self._copies[thing] if isinstance(thing, Value) else thing
+    def result(self, value: Value) -> Value:
+        new = super().result(value) if self._takes_sizes else Renamer().result(value)
+        self.values[value], new.is_aligned = new, _loads_vectors(value)
+        return new
 
-    def _result(self, value: Value) -> Value:
-        shape, strides = (
-            tuple(map(self._operand, sizes)) if self._takes_sizes else sizes for sizes in (value.shape, value.strides)
-        )
-        self._copies[value] = Value(
-            shape, strides, value.dtype, value.device, is_aligned=_loads_vectors(value), is_negated=value.is_negated
-        )
-        return self._copies[value]
-
-    def _formula(self, formula: Formula) -> Formula:
+    def formula(self, formula: Formula) -> Formula:
         if formula.is_float:
             return Formula.of(self.floats.setdefault(formula, Symbol(f"f{len(self.floats)}", float)))
         outer = {symbol.name: symbol for symbol in formula.symbols}
+        for symbol in filter(None, map(outer.get, re.findall(r"\w+", formula.text))):
+            self.symbols[symbol] = Formula.of(self.ints.setdefault(symbol, Symbol(f"s{len(self.ints)}", symbol.kind)))
+        return super().formula(formula)
 
-        def rename(found: re.Match[str]) -> str:
-            if found[0] not in outer:
-                return found[0]
-            return self.ints.setdefault(outer[found[0]], Symbol(f"s{len(self.ints)}", outer[found[0]].kind)).name
+    def _copy(self, body: Body, also_takes: Sequence[Value]) -> Body:
+        self.values = dict(self.tensors)
+        arguments = list(map(self.result, body.arguments))
+        for each in also_takes:
+            self.operand(each)
+        return Body(list(map(self.copy, body.ops)), list(map(self.operand, body.outputs)), arguments)
 
-        text = re.sub(r"[a-z_]+\d*", rename, formula.text)
-        return Formula(text, frozenset(self.ints[symbol] for symbol in formula.symbols))
+    def _graph(self, body: Body) -> Graph:
+        inputs = {f"a{number}": value for number, value in enumerate((*body.arguments, *self.tensors.values()))}
+        groups = sorted({op.collective.group for op in body.ops if op.collective})
+        outputs: list[Any] = list(body.outputs)
+        return Graph(inputs, [*self.ints.values(), *self.floats.values()], groups, {}, list(body.ops), outputs)
 
 
 def _loads_vectors(value: Value) -> bool:
@@ -95,7 +87,9 @@ def identity(graph: Graph) -> str:
         if isinstance(thing, Op):
             return text((thing.target, thing.args, list(thing.kwargs.items()), thing.results))
         if not isinstance(thing, Value):
-            return thing.graph.name if isinstance(thing, Subgraph) else getattr(thing, "type", None) or repr(thing)
+            return (
+                thing.name if isinstance(thing, Function | Definition) else getattr(thing, "type", None) or repr(thing)
+            )
         if thing in numbers:
             return f"v{numbers[thing]}"
         numbers[thing] = len(numbers)

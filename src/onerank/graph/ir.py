@@ -16,10 +16,12 @@ from typing import Any
 import torch
 
 from onerank._torch.ops import Operator, Traits, traits_of
+from onerank.ops.aten import definition_of
+from onerank.ops.definition import Definition
+from onerank.ops.flex import ATTENTION, ATTENTION_BACKWARD
 
 _BRANCHES = (list, tuple, dict)
 EXCHANGE = "exchange"  # the collective that is a batch of sends and receives
-ATTENTION, ATTENTION_BACKWARD = "flex_attention", "flex_attention_backward"  # the helpers that Inductor has kernels for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,9 +93,6 @@ class Value:
         return total
 
 
-# What an op may do, besides calling one of PyTorch's operators.
-
-
 @dataclasses.dataclass(frozen=True)
 class Collective:
     """Once waits are placed it only starts, and its result is a handle."""
@@ -106,64 +105,55 @@ class Collective:
         return self.kind == EXCHANGE
 
 
-@dataclasses.dataclass(frozen=True)
-class Wait:
-    """Takes a handle, and gives the collective's results."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Free:
-    """Drops its arguments."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Check:
-    """Raises unless its formula holds."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Measure:
-    """Defines a symbol as a size of its tensor that depends on data."""
-
-    accessor: str  # such as `size(0)`
-
-
-@dataclasses.dataclass(frozen=True)
-class Conform:
-    """Replaces its tensor by a copy, if the kernel that made it did not keep to the traced layout."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Suspend:
-    """Hands its argument's items to the caller, and gives what the caller's backward pass brings back."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Helper:
-    """Calls a function that the loader provides."""
-
-    name: str
-    is_pure: bool = False  # it need not run unless its result is used
+class Role(enum.Enum):
+    REGION = "lowering fuses it into kernels"
+    BLOCK = "the forward or the backward pass of a module that the model repeats"
+    UPDATE = "an optimizer's update of one parameter"
+    SUBGRAPH = "an op takes it as an argument, as `cond` does its two sides"
+    PER_SCORE = "a subgraph that works on scalars, within an attention kernel"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Function:
+    """A graph that ops share. It takes its inputs, then its symbols, and uses its caller's groups."""
+
+    graph: Graph
+    role: Role
+
+    @property
+    def name(self) -> str:
+        return self.graph.name
+
+    @functools.cached_property
+    def definition(self) -> Definition:
+        """Of a call of it."""
+        ops, written = self.graph.ops, {value.base for op in self.graph.ops for value in op.written}
+        return Definition(
+            self.name,
+            is_pure=not any(op.must_run for op in ops),
+            keeps_order=any(op.is_opaque or op.communicates for op in ops),
+            writes=tuple(at for at, value in enumerate(self.graph.inputs.values()) if value in written),
+        )
+
+    @functools.cached_property
+    def communicates(self) -> bool:
+        return any(op.communicates for op in self.graph.ops)
+
+    @functools.cached_property
+    def runs_a_custom_op(self) -> bool:
+        return any(op.runs_a_custom_op for op in self.graph.ops)
+
+
+@dataclasses.dataclass(frozen=True)
 class Call:
-    """Calls a region, which lowering fuses into kernels."""
+    function: Function
 
-    name: str
-    graph: Graph
-    outer_names: dict[str, str]  # of its int symbols, in the graph where it was first met
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Subgraph:
-    """A function among an op's arguments, such as a side of `torch.cond`. Equal ones have equal names."""
-
-    graph: Graph
-    is_per_score: bool  # it works on scalars, within an attention kernel
+    def __str__(self) -> str:
+        return self.function.name
 
 
-Target = Operator | Collective | Wait | Free | Check | Measure | Conform | Suspend | Helper | Call
+Target = Operator | Definition | Collective | Call
+_COLLECTIVE = Definition("a collective", keeps_order=False, is_continuous=True)
 
 
 class Phase(enum.StrEnum):
@@ -227,22 +217,52 @@ class Op:
         return self.target if isinstance(self.target, Collective) else None
 
     @property
+    def callee(self) -> Function | None:
+        return self.target.function if isinstance(self.target, Call) else None
+
+    @property
+    def functions(self) -> list[Function]:
+        """The one that it calls, or those that it is given."""
+        given = self.args if isinstance(self.target, Definition) else ()
+        return [each for each in (self.callee, *given) if isinstance(each, Function)]
+
+    @property
+    def definition(self) -> Definition:
+        match self.target:
+            case Operator():
+                return definition_of(self.target)
+            case Call(function):
+                return function.definition
+        return self.target if isinstance(self.target, Definition) else _COLLECTIVE
+
+    @property
     def traits(self) -> Traits | None:
         return traits_of(self.target) if isinstance(self.target, Operator) else None
 
     @property
     def is_opaque(self) -> bool:
         """Whether it may use state that is not among its operands, such as a generator. Such ops keep their order."""
-        return isinstance(self.target, Helper) or self.runs_a_custom_op
+        return self.definition.keeps_order
 
     @property
     def runs_a_custom_op(self) -> bool:
-        inner = (op for each in self.args if isinstance(each, Subgraph) for op in each.graph.ops)
-        return not self.traits.is_stock if self.traits else any(op.runs_a_custom_op for op in inner)
+        return not self.traits.is_stock if self.traits else any(each.runs_a_custom_op for each in self.functions)
+
+    @property
+    def communicates(self) -> bool:
+        return isinstance(self.target, Collective) or (
+            isinstance(self.target, Call) and self.target.function.communicates
+        )
+
+    @property
+    def must_run(self) -> bool:
+        """Even if nothing uses what it makes. An operator that makes and writes nothing is an assertion."""
+        is_assertion = isinstance(self.target, Operator) and not self.writes
+        return not self.definition.is_pure or is_assertion or self.is_barrier or self.runs_a_custom_op
 
     @property
     def is_attention(self) -> bool:
-        return isinstance(self.target, Helper) and self.target.name in (ATTENTION, ATTENTION_BACKWARD)
+        return self.target is ATTENTION or self.target is ATTENTION_BACKWARD
 
     @functools.cached_property
     def operands(self) -> list[Value | Formula]:
@@ -331,16 +351,6 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return tuple(mapped) if isinstance(tree, tuple) else mapped
 
 
-def rewritten(op: Op, swap: Callable[[Any], Any], make: Callable[[Value], Value]) -> Op:
-    """A copy of `op` whose operands are swapped, and whose results are made anew."""
-    args, kwargs, written, seed = map_leaves(swap, (op.args, op.kwargs, op.written, op.seed))
-    copy = dataclasses.replace(op, args=args, kwargs=kwargs, written=written, seed=seed, sizes=())
-    copy.results = [make(each) if isinstance(each, Value) else each for each in op.results]
-    for old, new in zip(op.values, copy.values):
-        new.view = copy if old.view else None
-    return copy
-
-
 def variables_of(ops: Iterable[Op]) -> dict[str, Value | Symbol]:
     """What the ops define, under names that any trace of the same ops gives them."""
     found: dict[str, Value | Symbol] = {}
@@ -351,11 +361,10 @@ def variables_of(ops: Iterable[Op]) -> dict[str, Value | Symbol]:
     return found
 
 
-def subgraphs_of(graphs: Iterable[Graph]) -> dict[str, Subgraph]:
-    """By name, the nested ones too."""
-    helpers = (op for graph in graphs for op in graph.ops if isinstance(op.target, Helper))
-    found = {each.graph.name: each for op in helpers for each in op.args if isinstance(each, Subgraph)}
-    return found and subgraphs_of(each.graph for each in found.values()) | found
+def functions_of(graphs: Iterable[Graph]) -> dict[str, Function]:
+    """By name, each after those that it uses."""
+    found = {each.name: each for graph in graphs for op in graph.ops for each in op.functions}
+    return found and functions_of(each.graph for each in found.values()) | found
 
 
 def as_output(variable: Value | Symbol) -> Value | Formula:

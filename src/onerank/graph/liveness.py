@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from onerank.graph.ir import Graph, Helper, Op, needs
+from onerank.graph.ir import Graph, Op, needs
 
 
 def live_ops(graph: Graph) -> list[Op]:
@@ -10,12 +10,7 @@ def live_ops(graph: Graph) -> list[Op]:
     wanted.update(*map(needs, graph.outputs), *(each.symbols for each in graph.outputs))
     kept = []
     for op in reversed(graph.ops):
-        if _must_run(op) or not wanted.isdisjoint(op.writes):
+        if op.must_run or not wanted.isdisjoint(op.writes):
             wanted |= op.reads
             kept.append(op)
     return kept[::-1]
-
-
-def _must_run(op: Op) -> bool:
-    is_pure = op.target.is_pure if isinstance(op.target, Helper) else op.traits and op.writes
-    return not is_pure or op.is_barrier or op.runs_a_custom_op

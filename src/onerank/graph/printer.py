@@ -10,6 +10,8 @@ from onerank._torch.ops import Operator
 from onerank.errors import Refusal
 from onerank.graph import ir
 from onerank.graph.ir import Formula, Graph, Handle, Op, Symbol, Value
+from onerank.ops import basic
+from onerank.ops.seeds import SEEDED
 
 
 def as_python(graph: Graph, name: str, with_origins: bool = False) -> str:
@@ -34,7 +36,7 @@ class _Printer:
         self._numbers = itertools.count()
 
     def statement(self, op: Op) -> str:
-        if isinstance(op.target, ir.Free):
+        if op.target is basic.FREE:
             return f"del {', '.join(map(self._variable, op.args))}"
         expression, targets = self._expression(op), list(map(self._variable, op.results))
         if not any(op.results):
@@ -44,24 +46,24 @@ class _Printer:
     def _expression(self, op: Op) -> str:
         arguments = [*map(self.text, op.args), *(f"{key}={self.text(each)}" for key, each in op.kwargs.items())]
         match op.target:
-            case ir.Wait():
+            case basic.WAIT:
                 return f"{arguments[0]}.wait()"
-            case ir.Measure(accessor):
-                return f"{arguments[0]}.{accessor}"
-            case ir.Check():
+            case basic.MEASURE:
+                return f"{arguments[0]}.{op.args[1]}"
+            case basic.CHECK:
                 return f"check({arguments[0]}, {arguments[0]!r})"
-            case ir.Conform():
+            case basic.CONFORM:
                 return f"conform({arguments[0]}, *{self.text((op.args[0].strides, op.args[0].dtype))})"
             case ir.Collective(kind, group):
                 function = f"{group}.{kind}"
-            case ir.Helper(name) | ir.Call(name):
-                function = name
+            case ir.Call(callee):
+                function, arguments = callee.name, [*arguments, *callee.graph.groups]
             case Operator():
                 function = str(op.target) if op.target.namespace == "aten" else f"ops.{op.target}"
             case _:
-                raise TypeError(f"unknown target {op.target}")
+                function = op.definition.name
         if op.seed:
-            function, arguments = "seeded", [self.text(op.seed), function, *arguments]
+            function, arguments = SEEDED.name, [self.text(op.seed), function, *arguments]
         return f"{function}({', '.join(arguments)})"
 
     def _variable(self, variable: Value | Symbol | Handle | None) -> str:
@@ -77,7 +79,7 @@ class _Printer:
                 return self._names[thing]
             case Formula():
                 return thing.text
-            case ir.Subgraph(graph):
+            case ir.Function(graph):
                 return graph.name
             case list():
                 return f"[{', '.join(map(self.text, thing))}]"

@@ -4,6 +4,7 @@ from typing import Any
 
 from onerank.graph import ir
 from onerank.graph.ir import Formula, Graph, Handle, Op, Value, leaves
+from onerank.ops import basic
 
 
 class InvalidGraph(AssertionError):
@@ -39,12 +40,12 @@ def _verify_variables(graph: Graph) -> None:
         if any(value.storage in each.reads for value in op.written for each in under_way.values()):
             raise InvalidGraph(f"{user} writes to the input of a collective that is under way")
         match op.target:
-            case ir.Wait() if under_way.pop(op.args[0], None) is None:
+            case basic.WAIT if under_way.pop(op.args[0], None) is None:
                 raise InvalidGraph(f"{user} waits for a collective twice")
-            case ir.Free():
+            case basic.FREE:
                 defined -= set(op.args)
-            case ir.Call(_, inner):
-                _verify_variables(inner)
+            case ir.Call(function):
+                _verify_variables(function.graph)
         under_way.update({each: op for each in op.results if isinstance(each, Handle)})
         defined.update(op.results, (each.symbol for each in op.sizes))
     for output in graph.outputs:

@@ -45,11 +45,13 @@ class Draft:
         passes = passes_between(prefetch_gathers, fuse=self._fuses)
         graphs = [run_passes(graph, passes) for graph in self._bucketed]
         inner = {
-            name: run_passes(each.graph, [place_waits] if each.is_per_score else passes)
-            for name, each in ir.subgraphs_of(self._bucketed).items()
+            name: run_passes(each.graph, [place_waits] if each.role is ir.Role.PER_SCORE else passes)
+            for name, each in ir.functions_of(self._bucketed).items()
         }
-        calls = (op.target for graph in (*graphs, *inner.values()) for op in graph.ops)
-        regions = list(dict.fromkeys(each for each in calls if isinstance(each, ir.Call)))
+        regions: dict[ir.Function, ir.Op] = {}  # each with its first call
+        for op in (op for graph in (*graphs, *inner.values()) for op in graph.ops):
+            if op.callee and op.callee.role is ir.Role.REGION:
+                regions.setdefault(op.callee, op)
         functions = {each.name + UNFUSED: run_passes(each.graph, passes_between(place_waits)) for each in regions}
         functions |= inner | {graph.name: named(graph) for graph in graphs}
         members, needs = {GRAPH: self.text().encode()}, dict(self.program.toolchain)

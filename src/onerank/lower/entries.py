@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from onerank.capture.session import Trace
-from onerank.graph.ir import Formula, Graph, Helper, Op, Suspend, Symbol, Value, as_output, needs, variables_of
+from onerank.graph.ir import Formula, Graph, Op, Symbol, Value, as_output, needs, variables_of
 from onerank.lower.passes.dead_code import prune
 from onerank.lower.passes.order import Pass, run_passes
+from onerank.ops.basic import SUSPEND, TAKE
 from onerank.program.program import BACKWARD, Entry
 
 _CARRIED = Symbol("carried", object)  # a list, which the entry empties so that it can free each item
@@ -19,7 +20,7 @@ def entry_points(trace: Trace, passes: Iterable[Pass]) -> list[tuple[Entry, Grap
     whole = run_passes(_taking_over(trace.graph, trace.earlier), passes)
     ops = whole.ops[bool(trace.earlier) :]
     whole = dataclasses.replace(whole, ops=ops, symbols=trace.graph.symbols)
-    cut = next((at for at, op in enumerate(ops) if isinstance(op.target, Suspend)), None)
+    cut = next((at for at, op in enumerate(ops) if op.target is SUSPEND), None)
     if cut is None:
         return [_entry_point(trace.entries[0], whole, trace.earlier)]
     saveable = trace.earlier | {f"saved {name}": each for name, each in variables_of(ops[:cut]).items()}
@@ -44,5 +45,5 @@ def _entry_point(entry: Entry, graph: Graph, available: Variables) -> tuple[Entr
 def _taking_over(graph: Graph, variables: Variables) -> Graph:
     if not variables:
         return graph
-    take = Op(Helper("take"), (Formula.of(_CARRIED),), results=list(variables.values()), returns_many=True)
+    take = Op(TAKE, (Formula.of(_CARRIED),), results=list(variables.values()), returns_many=True)
     return dataclasses.replace(graph, symbols=[*graph.symbols, _CARRIED], ops=[take, *graph.ops])

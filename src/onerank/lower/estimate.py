@@ -5,9 +5,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from onerank.graph import ir
 from onerank.graph.ir import Formula, Graph, Op, Value
-from onerank.ops.cross_entropy import workspace_bytes
+from onerank.ops.basic import FREE, WAIT
 from onerank.program.program import Memory
 from onerank.signature.position import FORMULA_NAMES, evaluate
 
@@ -42,9 +41,9 @@ class _Sizes:
             if op.collective:
                 in_flight[op.results[0]] = self._buffers(op)
             peak = max(peak, held + sum(in_flight.values()) + self._temporary(op))
-            if isinstance(op.target, ir.Wait):
+            if op.target is WAIT:
                 del in_flight[op.args[0]]
-            for freed in op.operands if isinstance(op.target, ir.Free) else ():
+            for freed in op.operands if op.target is FREE else ():
                 if isinstance(freed, Value) and (holders := variables.get(freed.base)):
                     holders.discard(freed)
                     held -= 0 if holders else self.total([freed.base])
@@ -59,9 +58,6 @@ class _Sizes:
         return sent + received if op.collective.kind.startswith(("all_gather", "all_to_all")) else sent
 
     def _temporary(self, op: Op) -> int:
-        if isinstance(op.target, ir.Call):  # it gives new values for what it writes
+        if op.callee:  # it gives new values for what it writes
             return self.total(set(op.written))
-        if op.traits and op.traits.family in ("linear_cross_entropy", "logit_totals", "head_gradients"):
-            (rows, width), (_, classes) = op.args[0].shape, op.args[1].shape
-            return workspace_bytes(rows, width, classes, op.args[1].dtype)
-        return 0
+        return op.definition.workspace(*op.args) if op.definition.workspace else 0

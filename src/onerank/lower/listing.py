@@ -6,7 +6,7 @@ import keyword
 import re
 
 from onerank.artifact import codec
-from onerank.graph.ir import Graph, Value, subgraphs_of
+from onerank.graph.ir import Graph, Value, functions_of
 from onerank.graph.printer import as_python, comment
 from onerank.lower.passes.waits import place_waits
 from onerank.program import sources
@@ -19,7 +19,7 @@ def listing(graphs: list[Graph], guards: Guards) -> str:
     notes += [
         f"constant{n} = {data.tolist()}" for n, data in enumerate(graphs[0].constants.values()) if data.numel() <= 16
     ]
-    shown = [*map(named, graphs), *(each.graph for each in subgraphs_of(graphs).values())]
+    shown = [*map(named, graphs), *(each.graph for each in functions_of(graphs).values())]
     functions = [as_python(place_waits(graph), graph.name, with_origins=True) for graph in shown]
     return "".join(f"{comment(note)}\n" for note in notes) + "\n\n".join(functions)
 

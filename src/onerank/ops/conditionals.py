@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from onerank.ops.definition import define
+
 Function = Callable[..., list[torch.Tensor]]
 Tensors = Sequence[torch.Tensor]
 
@@ -50,3 +52,10 @@ def while_loop_backward(
         for total, each in zip(totals, found):
             total += each
     return [*gradients, *totals]
+
+
+COND = define("cond", cond, shape_rule=lambda if_true, *_: if_true(), is_pure=True)
+WHILE_LOOP = define("while_loop", while_loop, shape_rule=lambda test, body, *_: body(), is_pure=True)
+WHILE_LOOP_BACKWARD = define(
+    "while_loop_backward", while_loop_backward, shape_rule=lambda *args: args[2](), is_pure=True
+)

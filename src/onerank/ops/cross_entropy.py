@@ -4,10 +4,12 @@ The logits are `x @ weight + bias`. Gradients are for `x`, `weight.T` and `bias`
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from onerank._torch.tensors import large_mm_into
+from onerank.ops.definition import define_operator
 
 Tensor = torch.Tensor
 _MEAN = 1  # among PyTorch's codes for reductions
@@ -18,7 +20,8 @@ def _rows_at_once(rows: int, width: int) -> int:
     return min(rows, max(_FEWEST_ROWS, width // 4))
 
 
-def workspace_bytes(rows: int, width: int, classes: int, dtype: torch.dtype) -> int:
+def _workspace(x: Any, weight: Any, *_: Any) -> int:
+    (rows, width), classes, dtype = x.shape, weight.shape[1], weight.dtype
     chunk = _rows_at_once(rows, width) * classes
     return chunk * dtype.itemsize + (0 if dtype.itemsize >= 4 else 4 * chunk + 6 * width * classes)
 
@@ -85,7 +88,7 @@ def linear_cross_entropy(
 
 def logit_totals(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each row's maximum, and its sum of `exp(logit - maximum)`."""
-    maxima, totals = (x.new_empty((len(x), 1), dtype=_wide(x)) for _ in range(2))
+    maxima, totals = _columns(2, x)
     for part, _, logits in _chunks(x, weight, bias):
         torch.amax(logits, 1, True, out=maxima[part])
         logits -= maxima[part].clamp_min(torch.finfo(logits.dtype).min)  # all of a rank's classes may be masked out
@@ -119,3 +122,31 @@ def head_gradients(
         logits.sub_(peak[part]).exp_().scatter_add_(1, labels[part, None], updates[part])
         gradients.add(part, buffer, logits, scale[part], scale_of_x[part])
     return gradients.totals()
+
+
+def _columns(count: int, x: Tensor) -> list[Tensor]:
+    return [x.new_empty((len(x), 1), dtype=_wide(x)) for _ in range(count)]
+
+
+_HEAD, _SCORES = "Tensor x, Tensor weight, Tensor? bias", "Tensor peak, Tensor log_total, Tensor labels"
+define_operator(
+    f"linear_cross_entropy({_HEAD}, Tensor target, int reduction, int ignored, bool[] wants)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    linear_cross_entropy,
+    lambda x, weight, *rest: (
+        *(x.new_empty((), dtype=_wide(x)) for _ in range(2)),
+        *_Gradients(x, weight, rest[-1]).totals(),
+    ),
+    workspace=_workspace,
+)
+define_operator(
+    f"logit_totals({_HEAD}) -> (Tensor, Tensor)", logit_totals, lambda x, *_: _columns(2, x), workspace=_workspace
+)
+define_operator(f"chosen_scores({_HEAD}, {_SCORES}) -> Tensor", chosen_scores, lambda x, *_: _columns(1, x)[0])
+define_operator(
+    f"head_gradients({_HEAD}, {_SCORES}, Tensor updates, Tensor scale, bool[] wants) -> (Tensor, Tensor, Tensor)",
+    head_gradients,
+    lambda x, weight, *rest: _Gradients(x, weight, rest[-1]).totals(),
+    workspace=_workspace,
+    is_continuous=True,
+)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from onerank.ops.definition import define
 from onerank.program.program import LAST_RATE, SECOND_BETA
 from onerank.signature import holders
 from onerank.signature.reach import schedulers_within
@@ -65,3 +66,6 @@ def _holds_rates(name: str, value: Any) -> bool:
     """Whether a scheduler may write to it in place."""
     items = value if isinstance(value, list) else [value]
     return name != "params" and all(isinstance(each, int | float | torch.Tensor) for each in items)
+
+
+RATES_AFTER = define("rates_after", rates_after, is_pure=True)

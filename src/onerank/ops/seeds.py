@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from onerank.ops.definition import define
+
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # spreads successive offsets over all 64 bits
 
 
@@ -44,3 +46,8 @@ def seeded(device: torch.device | None, key: torch.Tensor, op: Callable[..., Any
         for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)):
             generator.manual_seed(high << 32 | low)
         return op(*args, **kwargs)
+
+
+GENERATOR_STATE = define("generator_state", generator_state, takes_device=True, is_pure=True)
+SET_GENERATOR_STATE = define("set_generator_state", set_generator_state, takes_device=True)
+SEEDED = define("seeded", seeded, takes_device=True, draws=True)  # printed around an op that has a seed

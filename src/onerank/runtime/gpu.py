@@ -76,22 +76,3 @@ class Kernel:
                 self._pack(self._values, 0, *values)
                 _call("cuCtxSetCurrent", self._context)  # a new thread has none yet
                 _call("cuLaunchKernel", self._function, x, y, z, *self._block, stream, self._pointers, None)
-
-
-def launch_triton(device: torch.device, kernel: Any, grids: list[Any], /, *args: Any, **kwargs: Any) -> None:
-    """Launch a user's kernel. `grids` pairs the settings of each configuration with the grid for it."""
-
-    def grid(named: dict[str, Any]) -> tuple[int, ...]:
-        for settings, sizes in grids:
-            if all(named.get(name) == value for name, value in settings.items()):
-                return sizes
-        raise Error("A Triton kernel's configurations have changed since its step was compiled. Delete the artifact.")
-
-    with torch.cuda.device(device):
-        kernel[grid](*args, **kwargs)
-
-
-def triton_dtype(name: str) -> Any:
-    import triton.language
-
-    return triton.language.dtype(name)

@@ -5,22 +5,17 @@ import functools
 import math
 import os
 import tempfile
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-import onerank.ops.library  # noqa: F401
-from onerank._torch import attention
+from onerank import ops
 from onerank._torch import tensors as torch_tensors
-from onerank._torch.flags import set_kernel_flags
 from onerank._torch.triton import kernel_from_source
 from onerank.artifact import bytecode
 from onerank.artifact.format import BYTECODE, CODE, CONSTANTS, GPU_KERNELS, KERNELS, Artifact
 from onerank.errors import ArtifactError, Error, error_like
-from onerank.ops import conditionals
-from onerank.ops.rates import rates_after
-from onerank.ops.seeds import generator_state, seeded, set_generator_state
+from onerank.ops.basic import restrided
 from onerank.runtime import gpu
 from onerank.runtime.debugging import LoadedCode
 
@@ -35,32 +30,14 @@ def load(artifact: Artifact, device: Any) -> LoadedCode:
         "aten": torch.ops.aten,
         "ops": torch.ops,
         "device": device,
-        "check": _check,
-        "conform": _conform,
-        "restrided": _restrided,
+        **ops.kernels(device),
+        # The code around fused kernels calls these.
+        "restrided": restrided,
         "scalar": lambda number, device: torch.scalar_tensor(number, dtype=torch.float64, device=device),
-        "seeded": functools.partial(seeded, device),
-        "generator_state": functools.partial(generator_state, device),
-        "set_generator_state": functools.partial(set_generator_state, device),
+        "write": torch_tensors.copy_each,
         "cpp_kernel": functools.partial(_cpp_kernel, library),
         "gpu_kernel": functools.partial(gpu.Kernel, artifact.members.get(GPU_KERNELS, b""), device),
         "triton_kernel": kernel_from_source,
-        "launch_triton": functools.partial(gpu.launch_triton, device),
-        "triton_dtype": gpu.triton_dtype,
-        "current_stream": functools.partial(torch.cuda.current_stream, device),
-        "default_stream": functools.partial(torch.cuda.default_stream, device),
-        "invoke": lambda owner, method, *args: getattr(owner, method)(*args),
-        "large_mm": torch_tensors.large_mm,
-        "take": _take,
-        "write": torch_tensors.copy_each,
-        "clear_unless": lambda tensor, is_kept: is_kept or tensor.zero_(),
-        "rates_after": rates_after,
-        "cond": conditionals.cond,
-        "while_loop": conditionals.while_loop,
-        "while_loop_backward": conditionals.while_loop_backward,
-        "flex_attention": attention.flex_attention,
-        "flex_attention_backward": attention.flex_attention_backward,
-        "set_kernel_flags": set_kernel_flags,
     }
     data, start = artifact.members.get(CONSTANTS, b""), 0
     for number, entry in enumerate(artifact.program.constants):
@@ -104,29 +81,3 @@ def _raise_failure(failure: bytes | None, *_: Any) -> None:
         if "index out of bounds" in message:
             raise error_like("builtins:IndexError", f"An index is out of range in a compiled kernel ({message}).")
         raise Error(f"A compiled kernel failed: {message}")
-
-
-def _take(items: list[Any]) -> list[Any]:
-    """Leave the caller without a reference, so that each item can be freed after its last use."""
-    taken = items.copy()
-    items.clear()
-    return taken
-
-
-def _check(holds: bool, test: str) -> None:
-    if not holds:
-        raise Error(f"The step's data breaks an assumption that its ops make about sizes or values: {test}.")
-
-
-def _restrided(tensor: torch.Tensor, strides: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
-    return tensor.new_empty_strided(tensor.shape, strides, dtype=dtype).copy_(tensor)
-
-
-def _conform(tensor: Any, strides: tuple[int, ...], dtype: torch.dtype) -> Any:
-    """A real kernel may lay its result out otherwise than its shape rule said, and later code relies on the rule."""
-    if tensor is None or (tensor.stride() == strides and tensor.dtype == dtype):
-        return tensor
-    if tensor.ndim != len(strides) or not tensor.numel():  # a placeholder that only the op's own backward reads
-        return tensor
-    same = all(size == 1 or ours == theirs for size, ours, theirs in zip(tensor.shape, tensor.stride(), strides))
-    return tensor if same and tensor.dtype == dtype else _restrided(tensor, strides, dtype)

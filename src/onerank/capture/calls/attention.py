@@ -12,7 +12,8 @@ from onerank._torch import attention
 from onerank._torch.overrides import Overrides
 from onerank.capture.calls.subgraphs import NotPure, Saved, Scope, contiguous, record
 from onerank.capture.recorder import Recorder
-from onerank.graph.ir import ATTENTION, ATTENTION_BACKWARD, Subgraph
+from onerank.graph.ir import Function
+from onerank.ops.flex import ATTENTION, ATTENTION_BACKWARD
 from onerank.spmd.shards import Shards
 
 Tensor = torch.Tensor
@@ -37,9 +38,9 @@ class _NumbersAsTensors(TorchFunctionMode):
 @dataclasses.dataclass
 class _Attention:
     recorder: Recorder
-    score_mod: list[Subgraph]  # and its gradients, if any are wanted
-    mask_mod: Subgraph
-    operands: tuple[Any, ...]  # those of the helper that follow its tensors
+    score_mod: list[Function]  # and its gradients, if any are wanted
+    mask_mod: Function
+    operands: tuple[Any, ...]  # those of the op that follow its tensors
 
     def like(self, tensor: Tensor, shape: Any) -> Tensor:
         return self.recorder.fake(shape, Shards.dense_strides(shape, like=tensor), tensor.dtype, tensor.device)
@@ -97,7 +98,7 @@ class Attention:
 
     def _trace(
         self, name: str, function: Any, dtypes: list[torch.dtype], tensors: list[Tensor]
-    ) -> tuple[list[Subgraph], list[Any], list[Tensor]]:
+    ) -> tuple[list[Function], list[Any], list[Tensor]]:
         """Its subgraphs, what they capture, and which of that needs a gradient."""
         scope, device = Scope(self._recorder, is_per_score=True), tensors[0].device
         outer, wide = self._recorder.ops, torch.promote_types(tensors[0].dtype, torch.float32)

@@ -21,7 +21,8 @@ from onerank.capture.python.describer import ResultDescriber
 from onerank.capture.python.fake_tensors import FakeInput
 from onerank.capture.python.fakes import Fakes
 from onerank.errors import Refusal
-from onerank.graph.ir import Formula, Helper, Op, Symbol, Value
+from onerank.graph.ir import Formula, Op, Symbol, Value
+from onerank.ops.basic import CLEAR_UNLESS
 from onerank.program import results
 from onerank.program.program import Derivative, Differentiable, Entry, given_path, presence_name, tangent_name
 from onerank.signature.call import Signature
@@ -220,7 +221,7 @@ class Backward:
                 if frozenset() < stems.get(base, joint) < joint and base not in exact and base not in kept:
                     present = [self._presence[at] for at in sorted(stems[base])]
                     test = Formula(" or ".join(each.name for each in present), frozenset(present))
-                    result.append(Op(Helper("clear_unless"), (base, test), written=(base,), origin=op.origin))
+                    result.append(Op(CLEAR_UNLESS, (base, test), written=(base,), origin=op.origin))
                     exact.add(base)
             result.append(op)
             stems.update(dict.fromkeys(op.writes, joint))

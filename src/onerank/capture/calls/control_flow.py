@@ -26,19 +26,21 @@ from onerank.capture.calls.subgraphs import (
     record,
 )
 from onerank.capture.recorder import Recorder
-from onerank.graph.ir import Subgraph, leaves, map_leaves
+from onerank.graph.ir import Function, leaves, map_leaves
+from onerank.ops.conditionals import COND, WHILE_LOOP, WHILE_LOOP_BACKWARD
+from onerank.ops.definition import Definition
 
 Tensor = torch.Tensor
 
 
 @dataclasses.dataclass
 class _Choice:
-    """Both helpers take their subgraphs, a condition if it is not one of those, the arguments, and what is captured."""
+    """Both ops take their subgraphs, a condition if it is not one of those, the arguments, and what is captured."""
 
     recorder: Recorder
-    helpers: tuple[str, str]  # forward, and backward
-    forward: Sequence[Subgraph]
-    backward: Sequence[Subgraph]
+    ops: tuple[Definition, Definition]  # forward, and backward
+    forward: Sequence[Function]
+    backward: Sequence[Function]
     operands: tuple[Any, ...]
     like: list[Tensor]
 
@@ -54,14 +56,14 @@ class _Choose(torch.autograd.Function):
             Saved(ctx, (call.operands, differentiable)),
         )
         ctx.is_differentiable = list(map(is_differentiable, call.like))
-        return tuple(record(call.recorder, call.helpers[0], (*call.forward, *call.operands), call.results(call.like)))
+        return tuple(record(call.recorder, call.ops[0], (*call.forward, *call.operands), call.results(call.like)))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         call, (operands, differentiable) = ctx.call, ctx.saved.operands(ctx)
         given = [each.contiguous() for each in itertools.compress(gradients, ctx.is_differentiable)]
         args = *call.backward, *operands, given
-        return None, *record(call.recorder, call.helpers[1], args, call.results(differentiable))
+        return None, *record(call.recorder, call.ops[1], args, call.results(differentiable))
 
 
 class ControlFlow:
@@ -112,9 +114,7 @@ class ControlFlow:
         if _needs_gradients(arguments, scope):
             bodies |= {"if_true_gradients": scope.gradients(true), "if_false_gradients": scope.gradients(false)}
         graphs, captured = scope.subgraphs(**bodies)
-        call = _Choice(
-            self._recorder, ("cond", "cond"), graphs[:2], graphs[2:], (pred, arguments, captured), true.outputs
-        )
+        call = _Choice(self._recorder, (COND, COND), graphs[:2], graphs[2:], (pred, arguments, captured), true.outputs)
         return _filled(shape, _Choose.apply(call, *filter(is_differentiable, arguments), *scope.trainable))
 
     def _record_loop(self, test_fn: Any, body_fn: Any, carried: Any) -> Any:
@@ -127,7 +127,7 @@ class ControlFlow:
             bodies["loop_gradients"] = scope.gradients(body)
         graphs, captured = scope.subgraphs(**bodies)
         operands = arguments, captured, len(scope.trainable)
-        call = _Choice(self._recorder, ("while_loop", "while_loop_backward"), graphs[:2], graphs, operands, arguments)
+        call = _Choice(self._recorder, (WHILE_LOOP, WHILE_LOOP_BACKWARD), graphs[:2], graphs, operands, arguments)
         return _filled(shape, _Choose.apply(call, *filter(is_differentiable, arguments), *scope.trainable))
 
     def _trace(self, scope: Scope, function: Any, operands: Any) -> tuple[Traced, Any]:

@@ -14,8 +14,9 @@ from onerank._torch.overrides import Overrides
 from onerank._torch.tensors import without_autocast
 from onerank.capture.recorder import Recorder
 from onerank.graph.extraction import Body, Extraction, identity
-from onerank.graph.ir import Graph, Helper, Op, Subgraph, Symbol, Value, leaves, map_leaves
+from onerank.graph.ir import Function, Graph, Op, Role, Symbol, Value, leaves, map_leaves
 from onerank.graph.liveness import live_ops
+from onerank.ops.definition import Definition
 from onerank.program.program import digest
 from onerank.spmd.shards import strides_in_order
 
@@ -93,14 +94,15 @@ class Scope(TorchFunctionMode):
             outputs = outputs if self._is_per_score else list(map(fresh_copy, outputs))
             return self._body([*traced.body.ops, *recorded], outputs, [*traced.arguments, *given])
 
-    def subgraphs(self, **bodies: Body) -> tuple[list[Subgraph], list[Any]]:
+    def subgraphs(self, **bodies: Body) -> tuple[list[Function], list[Any]]:
         """And what they all take after their own arguments, starting with `trainable`."""
         first = list(map(self._recorder.value, self.trainable))
         if len(set(first)) < len(first):
             raise NotPure("takes gradients for two views of the same elements")
         cut = Extraction(list(map(_pruned, bodies.values())), first, takes_sizes=not self._is_per_score)
+        role = Role.PER_SCORE if self._is_per_score else Role.SUBGRAPH
         graphs = [
-            Subgraph(dataclasses.replace(graph, name=f"{name}_{digest(identity(graph))[:10]}"), self._is_per_score)
+            Function(dataclasses.replace(graph, name=f"{name}_{digest(identity(graph))[:10]}"), role)
             for name, graph in zip(bodies, cut.graphs)
         ]
         others = (self._seen[each].detach() if each in self._seen else each for each in cut.operands()[len(first) :])
@@ -147,8 +149,8 @@ def fresh_copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def record(recorder: Recorder, helper: str, args: Sequence[Any], results: list[Tensor]) -> list[Tensor]:
-    recorder.record(Op(Helper(helper, is_pure=True), recorder.operands(tuple(args))), results)
+def record(recorder: Recorder, op: Definition, args: Sequence[Any], results: list[Tensor]) -> list[Tensor]:
+    recorder.record(Op(op, recorder.operands(tuple(args))), results)
     return results
 
 

@@ -1,7 +1,6 @@
 """Traces a stock optimizer's update once for each kind of parameter, and copies its ops for the others."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -11,7 +10,8 @@ from torch.distributed.tensor import DTensor
 from onerank._torch import symbols as symbolic
 from onerank._torch.tensors import local_of, spec_of, storage_id
 from onerank.capture.recorder import Recorder
-from onerank.graph.ir import Formula, Op, Symbol, Value, leaves, rewritten
+from onerank.graph.ir import Op, Value, leaves
+from onerank.graph.renamer import Renamer
 
 
 @dataclasses.dataclass
@@ -53,22 +53,7 @@ class Updates:
     def _repeat(self, first: _Update, row: list[torch.Tensor]) -> None:
         recorder = self._recorder
         values = dict(zip(first.row, (recorder.value(local_of(each)) for each in row)))
-        symbols: dict[str, Symbol] = {}
-
-        def operand(thing: Any) -> Any:
-            if isinstance(thing, Formula):
-                text = re.sub(r"\w+", lambda word: symbols[word[0]].name if word[0] in symbols else word[0], thing.text)
-                return Formula(text, frozenset(symbols.get(each.name, each) for each in thing.symbols), thing.is_float)
-            return values.get(thing, thing) if isinstance(thing, Value) else thing
-
-        def result(value: Value) -> Value:
-            return values.setdefault(value, dataclasses.replace(value))
-
-        for op in first.ops:
-            recorder.ops.append(copy := rewritten(op, operand, result))
-            for at, each in enumerate(op.results):
-                if isinstance(each, Symbol):
-                    copy.results[at] = symbols[each.name] = recorder.symbols.like(each)
+        recorder.ops += map(Renamer(values, new_symbol=recorder.symbols.like).copy, first.ops)
         written = {value for op in first.ops for value in op.written}
         torch.autograd.graph.increment_version([each for each, value in zip(row, first.row) if value in written])
         recorder.symbols.env.forget_values()

@@ -16,7 +16,8 @@ from onerank.capture.python.copies import Copies
 from onerank.capture.python.fakes import Fakes
 from onerank.capture.recorder import Recorder
 from onerank.errors import Refusal
-from onerank.graph.ir import Formula, Helper, Op, leaves, map_leaves
+from onerank.graph.ir import Formula, Op, leaves, map_leaves
+from onerank.ops.cuda import LAUNCH_TRITON
 from onerank.signature.code import called_by_user
 
 
@@ -83,7 +84,7 @@ class DirectAccess:
         tensors = list(map(torch_tensors.local_of, tensors))
         operands = recorder.operands(map_leaves(self._operand, (kernel, grids, *args)))
         recorder.record_write(
-            Op(Helper("launch_triton"), operands, recorder.operands(map_leaves(self._operand, kwargs))), tensors
+            Op(LAUNCH_TRITON, operands, recorder.operands(map_leaves(self._operand, kwargs))), tensors
         )
 
     def _operand(self, value: Any) -> Any:

@@ -13,7 +13,9 @@ from onerank._torch import devices
 from onerank._torch.overrides import Overrides
 from onerank._torch.symbols import FakeTensor
 from onerank.capture.recorder import Recorder
-from onerank.graph.ir import Formula, Helper, Op, Value
+from onerank.graph.ir import Formula, Op, Value
+from onerank.ops.cuda import INVOKE, NEW_EVENT, SYNCHRONIZE
+from onerank.ops.definition import Definition
 
 _CALLERS = Formula("current_stream()")
 _DEFAULT = Formula("default_stream()")
@@ -113,11 +115,11 @@ class Streams:
             raise self.recorder.refuse("the step leaves another stream current. Use `with torch.cuda.stream(...)`.")
         live = self.recorder.live_values() if self._made_for else set()
         for value in filter(live.__contains__, self._made_for):  # the caller may go on using it there
-            self._barrier("invoke", value, "record_stream", self._made_for[value])
+            self._barrier(INVOKE, value, "record_stream", self._made_for[value])
 
     def new_event(self, kind: type) -> _Event:
         event = _Event(self, kind, self.recorder.symbols.variable("cuda_event"), self.current.device)
-        self.recorder.append(Op(Helper("torch.cuda.Event"), (), results=[*event.name.symbols]))
+        self.recorder.append(Op(NEW_EVENT, (), results=[*event.name.symbols]))
         return event
 
     def switch(self, stream: Any) -> None:
@@ -128,7 +130,7 @@ class Streams:
 
     def call(self, owner: Any, method: str, *args: Any) -> None:
         self._order(self.current, self._callers)
-        self._barrier("invoke", self._operand(owner), method, *map(self._operand, args))
+        self._barrier(INVOKE, self._operand(owner), method, *map(self._operand, args))
         self._order(self._callers, self.current)
 
     def _leave(self) -> None:
@@ -140,21 +142,21 @@ class Streams:
         read = dict.fromkeys(each.base for op in ops for each in op.operands if isinstance(each, Value))
         for value in read:  # it may belong to that stream, and the backward pass reads it again on the caller's
             if value in inputs and value.device == "cuda":
-                self._barrier("invoke", value, "record_stream", _CALLERS)
+                self._barrier(INVOKE, value, "record_stream", _CALLERS)
         self._order(self.current, self._callers)
 
     def _new_stream(self, kind: type) -> _Stream:
         return _Stream(self, kind, _CALLERS, self.current.device)
 
     def _synchronize(self) -> None:
-        self._barrier("torch.cuda.synchronize", self.current.device)
+        self._barrier(SYNCHRONIZE, self.current.device)
 
     def _order(self, later: Any, earlier: Any) -> None:
         if self._operand(later) != self._operand(earlier):
-            self._barrier("invoke", later.name, "wait_stream", earlier.name)
+            self._barrier(INVOKE, later.name, "wait_stream", earlier.name)
 
-    def _barrier(self, function: str, *args: Any) -> None:
-        self.recorder.append(Op(Helper(function), args, is_barrier=True))
+    def _barrier(self, op: Definition, *args: Any) -> None:
+        self.recorder.append(Op(op, args, is_barrier=True))
 
     def _operand(self, thing: Any) -> Any:
         if isinstance(thing, torch.Tensor):

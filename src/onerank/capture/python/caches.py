@@ -20,8 +20,6 @@ from onerank.signature.values import plain_text
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-_DRAWS = ("onerank.stream_key", "onerank.random_words")
-
 
 @dataclasses.dataclass
 class _Cached:
@@ -75,7 +73,7 @@ class Caches:
             recorder, start, effects = self._recorder, len(self._recorder.ops), self.effects_so_far()
             result = function.__wrapped__(*arguments[0], **arguments[1])
             ops, items = recorder.ops[start:], self._within(result)
-            if any(op.traits and op.traits.name.startswith(_DRAWS) for op in ops):
+            if any(op.definition.draws and op.traits and op.traits.namespace == "onerank" for op in ops):
                 raise recorder.refuse(str(_needs_entry(path, "it draws random numbers")))
             if self.effects_so_far() != effects:
                 raise recorder.refuse(str(_needs_entry(path, "it has an effect that eager would have only once")))

@@ -20,7 +20,8 @@ from onerank.capture.python.fakes import Fakes
 from onerank.capture.python.observers import Observation, current_in
 from onerank.capture.python.snapshots import Snapshot
 from onerank.capture.python.text import has_tokens, snapshot
-from onerank.graph.ir import Helper, Op, map_leaves
+from onerank.graph.ir import Op, map_leaves
+from onerank.ops.rates import RATES_AFTER
 from onerank.program import results, sources
 from onerank.program.program import LAST_RATE, SECOND_BETA
 from onerank.signature.holders import ABSENT, attributes_of
@@ -115,7 +116,7 @@ class Schedulers:
             changes += [(before, *change) for change in self._observed(entry)]
         rates = [recorder.symbols.env.new_from_data(float) for _ in places]
         operands = list(self._steps), places, [*changes, *self._first_rates], recorder.operands(tensors)
-        recorder.record(Op(Helper("rates_after", is_pure=True), operands), rates)
+        recorder.record(Op(RATES_AFTER, operands), rates)
         return rates
 
     def _observed(self, entry: Any) -> Iterator[tuple[Any, ...]]:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-import onerank.ops.library  # noqa: F401
 from onerank.spmd.shards import Size
 
 _FRACTION_BITS = {torch.float16: 11, torch.bfloat16: 8, torch.float32: 24}

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-import onerank.ops.library  # noqa: F401
 from onerank._torch.tensors import StridedShard
 from onerank.errors import Refusal
 from onerank.spmd.shards import Shards, sharded_dim, strides_in_order

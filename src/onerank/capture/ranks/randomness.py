@@ -18,7 +18,8 @@ from onerank.capture.ranks.collectives import Collectives
 from onerank.capture.ranks.draws import Draw, flat_index
 from onerank.capture.ranks.rank_queries import RankQueries
 from onerank.capture.recorder import Recorder
-from onerank.graph.ir import Helper, Op, leaves
+from onerank.graph.ir import Op, leaves
+from onerank.ops.seeds import GENERATOR_STATE, SET_GENERATOR_STATE
 from onerank.program.sources import GPU_SEED, SEED
 from onerank.signature.topology import mesh_identity
 
@@ -84,7 +85,7 @@ class Randomness:
         with meshes.real_tensors():
             given = torch.get_rng_state()
         real = self._recorder.fake(given.shape if kind == "cpu" else (_GPU_STATE_BYTES,), (1,), torch.uint8, "cpu")
-        self._recorder.record(Op(Helper("generator_state", is_pure=True), (kind,)), real)
+        self._recorder.record(Op(GENERATOR_STATE, (kind,)), real)
         self._saved.append(_SavedState(given, kind, self._counts[kind], self._custom_ops, real))
         return given
 
@@ -94,7 +95,7 @@ class Randomness:
             raise self._recorder.refuse("this generator state was not taken in the step. Restore it outside the step.")
         self._counts[saved.kind] = saved.count
         if saved.custom_ops != self._custom_ops:
-            self._recorder.append(Op(Helper("set_generator_state"), (saved.kind, self._recorder.value(saved.real))))
+            self._recorder.append(Op(SET_GENERATOR_STATE, (saved.kind, self._recorder.value(saved.real))))
 
     def _rule(self, op: Operator, traits: Traits, args: Any, kwargs: Any) -> Any:
         self._custom_ops += not traits.is_stock

@@ -9,17 +9,18 @@ from typing import Any, cast
 
 import torch
 
-from onerank._torch import attention, inductor
+from onerank._torch import inductor
 from onerank._torch import symbols as symbolic
 from onerank._torch.ops import Operator
 from onerank.artifact.format import UNFUSED
 from onerank.artifact.toolchain import InstructionSet
-from onerank.graph.ir import ATTENTION, Call, Formula, Graph, Helper, Op, Subgraph, Value, map_leaves
+from onerank.graph.ir import Formula, Function, Graph, Op, Value, map_leaves
 from onerank.graph.printer import as_python, literal
 from onerank.lower.codegen import native
 from onerank.lower.codegen.kernel_code import KernelCode
-from onerank.lower.passes.fusible import family_of
 from onerank.lower.passes.waits import place_waits
+from onerank.ops.definition import Definition
+from onerank.ops.flex import ATTENTION
 from onerank.ops.threefry import threefry
 from onerank.report import log
 
@@ -85,13 +86,18 @@ class Fused:
     gpu_binaries: bytes
 
 
-def fuse(regions: list[Call], values: Mapping[str, Any], isa: InstructionSet, stage: Callable[[str], None]) -> Fused:
-    """A region runs unfused if Inductor rejects it, strays from the traced types, or writes invalid C++."""
-    kernels, compiled, library = KernelCode(), dict[Call, _Compiled](), native.Library(b"", {})
+def fuse(
+    regions: dict[Function, Op], values: Mapping[str, Any], isa: InstructionSet, stage: Callable[[str], None]
+) -> Fused:
+    """Each region comes with one of its calls.
+
+    It runs unfused if Inductor rejects it, strays from the traced types, or writes invalid C++.
+    """
+    kernels, compiled, library = KernelCode(), dict[Function, _Compiled](), native.Library(b"", {})
     stage(f"generating kernels for {len(regions)} distinct regions")
-    for region in regions:
+    for region, call in regions.items():
         try:
-            compiled[region] = _compile(region, values, isa, kernels)
+            compiled[region] = _compile(region, call, values, isa, kernels)
         except Exception as error:
             _warn_unfused(region, str(error).partition("\n")[0], traceback.format_exc())
     if kernels.cpp_kernels:
@@ -109,13 +115,13 @@ def fuse(regions: list[Call], values: Mapping[str, Any], isa: InstructionSet, st
     return Fused([kernels.source(), *sources], library.image, bytes(kernels.gpu_binaries))
 
 
-def _warn_unfused(region: Call, reason: str, details: str) -> None:
-    names = sorted({op.traits.family if op.traits else ATTENTION for op in region.graph.ops})
+def _warn_unfused(region: Function, reason: str, details: str) -> None:
+    names = sorted({op.traits.family if op.traits else ATTENTION.name for op in region.graph.ops})
     log.warning("Inductor cannot fuse %s (%s), so these ops run one by one.", names, reason)
     log.debug("Inductor's error:\n%s", details)
 
 
-def _region_source(region: Call, compiled: _Compiled) -> str:
+def _region_source(region: Function, compiled: _Compiled) -> str:
     """Whatever Inductor assumes about sizes and addresses is tested on each call, so it never costs a program.
 
     The kernels write to no input. They give each written input's last value, which is copied in after them.
@@ -157,9 +163,16 @@ def _device(graph: Graph) -> str:
     return next(each for each in (*graph.ops[0].operands, *graph.ops[0].values) if isinstance(each, Value)).device
 
 
-def _compile(region: Call, values: Mapping[str, Any], isa: InstructionSet, kernels: KernelCode) -> _Compiled:
+def _compile(
+    region: Function, call: Op, values: Mapping[str, Any], isa: InstructionSet, kernels: KernelCode
+) -> _Compiled:
     graph, symbols = region.graph, symbolic.SymbolicEnv()
-    ints = {name: symbols.new(name, values.get(origin, _TYPICAL_COUNT)) for name, origin in region.outer_names.items()}
+    given = zip(graph.symbols, call.args[len(graph.inputs) :])
+    ints = {
+        own.name: symbols.new(own.name, values.get(outer.text, _TYPICAL_COUNT))
+        for own, outer in given
+        if own.kind is not float
+    }
     names = {symbolic.expression(number): name for name, number in ints.items()}
 
     def sizes(formulas: Any) -> Any:
@@ -199,7 +212,7 @@ def _evaluate(formula: Formula, numbers: Mapping[str, Any]) -> Any:
 
 def _with_rounded_fill(op: Op) -> Op:
     """Inductor would widen a fill value as it was given, where a tensor holds it rounded."""
-    at = _FILL_VALUES.get(family_of(op), len(op.args)) if op.traits else len(op.args)
+    at = _FILL_VALUES.get(op.definition.name, len(op.args)) if op.traits else len(op.args)
     if at >= len(op.args) or type(op.args[at]) not in (int, float):
         return op
     if not (dtype := (op.written or op.values)[0].dtype).is_floating_point:
@@ -216,7 +229,7 @@ def _replay(graph: Graph, *arguments: Any) -> list[torch.Tensor]:
     def operand(thing: Any) -> Any:
         if isinstance(thing, torch.device):  # the examples are on the current device, which the trace's need not be
             return torch.device(thing.type)
-        if isinstance(thing, Subgraph):
+        if isinstance(thing, Function):
             return _as_function(thing.graph, _device(graph))
         if not isinstance(thing, Value):
             return _evaluate(thing, numbers) if isinstance(thing, Formula) else thing
@@ -226,8 +239,8 @@ def _replay(graph: Graph, *arguments: Any) -> list[torch.Tensor]:
 
     def run(op: Op) -> None:
         args, kwargs = map_leaves(operand, (op.args, op.kwargs))
-        if isinstance(op.target, Helper):
-            result = getattr(attention, op.target.name)(*args, **kwargs)
+        if isinstance(op.target, Definition) and op.target.kernel:
+            result = op.target.kernel(*args, **kwargs)
         elif formula := _own_formula(op):
             result = _run_widened(formula, op, args, kwargs)
         else:
@@ -248,7 +261,7 @@ def _replay(graph: Graph, *arguments: Any) -> list[torch.Tensor]:
 
 def _own_formula(op: Op) -> Any:
     """None where Inductor's formula is the kernel's."""
-    family, result = family_of(op), (op.written or op.values)[0]
+    family, result = op.definition.name, (op.written or op.values)[0]
     dtypes = {each.dtype for each in op.operands if isinstance(each, Value)}
     if family in _MIX_DTYPES and len(dtypes) > 1:
         return op.target
@@ -277,7 +290,9 @@ def _run_widened(formula: Any, op: Op, args: Any, kwargs: Any) -> Any:
     wide = torch.promote_types(dtype, torch.float32)
 
     def widened(operand: Any) -> Any:
-        is_data = isinstance(operand, torch.Tensor) and (operand.is_floating_point() or family_of(op) in _WITH_FLOATS)
+        is_data = isinstance(operand, torch.Tensor) and (
+            operand.is_floating_point() or op.definition.name in _WITH_FLOATS
+        )
         return operand.to(wide) if is_data else operand
 
     operands, options = map_leaves(widened, (args, kwargs))

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-import onerank.ops.library  # noqa: F401
 from onerank.graph.ir import Graph, Op, Value
 from onerank.lower.passes.dead_code import prune
 

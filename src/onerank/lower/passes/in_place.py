@@ -9,16 +9,9 @@ import torch
 
 from onerank._torch.ops import UNCHECKED_INDEX_PUT
 from onerank.graph.ir import Graph, Op, Phase, Value
+from onerank.ops.aten import IN_PLACE_SCATTERS, ZEROS
 
 aten = torch.ops.aten
-_ZEROS = (aten.new_zeros.default, aten.zeros.default, aten.zeros_like.default)
-_IN_PLACE: dict[Any, Any] = {
-    aten.index_add.default: aten.index_add_.default,
-    aten.index_put.default: aten.index_put_.default,
-    aten.masked_scatter.default: aten.masked_scatter_.default,
-    aten.scatter.src: aten.scatter_.src,
-    aten.scatter_add.default: aten.scatter_add_.default,
-}
 
 
 def scatter_in_place(graph: Graph) -> Graph:
@@ -29,7 +22,7 @@ def scatter_in_place(graph: Graph) -> Graph:
     for before, op in itertools.pairwise(graph.ops):
         if before.target is aten.index.Tensor and written.isdisjoint(each.storage for each in before.args[1] if each):
             lookups[_lookup(before)] = before
-        if op.target in _IN_PLACE and before.target in _ZEROS and _may_overwrite(op, before, uses):
+        if op.target in IN_PLACE_SCATTERS and before.target in ZEROS and _may_overwrite(op, before, uses):
             is_gradient = op.target is aten.index_put.default and op.origin.phase == Phase.BACKWARD
             replaced[before] = dataclasses.replace(before, results=[*op.values])
             if lookup := lookups.get(_lookup(op)) if is_gradient else None:  # fused, it may not check every index
@@ -53,7 +46,7 @@ def _lookup(op: Op) -> Any:
 def _writing(op: Op, is_checked: bool) -> Op:
     """A gradient's indices, which the forward pass has checked, need no second check. It takes six launches."""
     assert op.traits
-    target, args = _IN_PLACE[op.target], (op.values[0], *op.args[1:])
+    target, args = IN_PLACE_SCATTERS[op.target], (op.values[0], *op.args[1:])
     if is_checked:
         target, args = UNCHECKED_INDEX_PUT, (*args[:3], op.traits.bind(op.args, op.kwargs)["accumulate"], True)
     return dataclasses.replace(op, target=target, args=args, results=[None], written=(op.values[0],))

@@ -2,8 +2,9 @@
 
 import dataclasses
 
-from onerank.graph.ir import Check, Footprint, Graph, Op, Phase
+from onerank.graph.ir import Footprint, Graph, Op, Phase
 from onerank.lower.passes.fusible import is_light
+from onerank.ops.basic import CHECK
 
 
 def prefetch_gathers(graph: Graph) -> Graph:
@@ -14,7 +15,7 @@ def prefetch_gathers(graph: Graph) -> Graph:
         ops.append(op)
         if _is_of_block(op, "all_gather") and op.origin.phase == Phase.FORWARD:
             ops[earliest:] = _with_last_first(ops[earliest:])
-        if op.collective or op.is_barrier or isinstance(op.target, Check):
+        if op.collective or op.is_barrier or op.target is CHECK:
             earliest = len(ops)
     return dataclasses.replace(graph, ops=ops)
 

@@ -4,13 +4,14 @@ import dataclasses
 
 import torch
 
-from onerank.graph.ir import Graph, Helper, Op
+from onerank.graph.ir import Graph, Op
+from onerank.ops.basic import LARGE_MM
 
 _SHORTEST_SIDE = 256  # oneDNN takes longer to start, and generates code for each shape
 
 
 def mark_large_products(graph: Graph) -> Graph:
-    ops = [dataclasses.replace(op, target=Helper("large_mm", True)) if _is_large(op) else op for op in graph.ops]
+    ops = [dataclasses.replace(op, target=LARGE_MM) if _is_large(op) else op for op in graph.ops]
     return dataclasses.replace(graph, ops=ops)
 
 

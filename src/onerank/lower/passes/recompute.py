@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 
-from onerank.graph.ir import Formula, Graph, Op, Phase, Suspend, Value, rewritten
+from onerank.graph.ir import Formula, Graph, Op, Phase, Value
+from onerank.graph.renamer import Renamer
 from onerank.lower.passes.dead_code import prune
-from onerank.lower.passes.exactness import CONTINUOUS_POINTWISE, is_continuous, needed_exactly
-from onerank.lower.passes.fusible import family_of, is_fusible, is_light
+from onerank.lower.passes.exactness import is_continuous, needed_exactly
+from onerank.lower.passes.fusible import is_fusible, is_light
+from onerank.ops.basic import SUSPEND
 from onerank.spmd.shards import strides_in_order
 
 aten = torch.ops.aten
-_CHEAP = CONTINUOUS_POINTWISE | {"_fused_rms_norm", "cat", "native_layer_norm"}
 _SMALL_BYTES = 2**16  # a result that is not worth an op
 _TYPICAL_SIZE = 256  # of a dimension that varies
 
@@ -35,15 +36,15 @@ def recompute(graph: Graph) -> Graph:
     chosen = {value: makers[value] for value in _beyond_minimum_cut(makers, needed, always_alive - exposed)}
     sources = dict.fromkeys(base for op in chosen.values() for base in _bases(op.operands) if base in exposed)
     snapshots = {each: Value(each.shape, each.strides, each.dtype, each.device) for each in sources}
-    copier = _Copier(chosen, snapshots)
+    again = _Recomputation(chosen, snapshots)
     for op in graph.ops:
-        copier.ops += _taking(snapshots, op) if _suspends(op) else []
-        copier.add(op)
-    return prune(dataclasses.replace(graph, ops=copier.ops))
+        again.ops += _taking(snapshots, op) if _suspends(op) else []
+        again.add(op)
+    return prune(dataclasses.replace(graph, ops=again.ops))
 
 
 def _suspends(op: Op) -> bool:
-    return isinstance(op.target, Suspend)
+    return op.target is SUSPEND
 
 
 def _allows_a_snapshot(value: Value) -> bool:
@@ -94,7 +95,7 @@ def _recomputable(graph: Graph, backward: list[Op], exposed: set[Value]) -> dict
         # A residual stream is kept, or the first layer of the backward pass would compute all of it.
         reach = max(bisect.bisect(heavy, last_light_use[each]) for each in op.values) - bisect.bisect(heavy, at)
         return (
-            family_of(op) in _CHEAP
+            op.definition.is_cheap
             and reach < 2
             and max(map(_bytes, op.values)) > _SMALL_BYTES
             and all(last_write.get(each.storage, -1) < at for each in (*operands, *op.values))
@@ -121,30 +122,35 @@ def _beyond_minimum_cut(makers: dict[Value, Op], needed: dict[Value, None], alwa
     return [value for value in makers if (value, "made") in beyond]
 
 
-class _Copier:
+class _Recomputation(Renamer):
     """Puts a copy of each op just before the first op of the backward pass that needs its result."""
 
     def __init__(self, makers: dict[Value, Op], snapshots: dict[Value, Value]) -> None:
-        self._makers, self._snapshots, self._copies = makers, snapshots, dict(snapshots)
+        super().__init__(snapshots)
+        self._makers, self._snapshots, self._depth = makers, snapshots, 0
         self.ops: list[Op] = []
 
     def add(self, op: Op) -> None:
-        if op.origin.phase == Phase.BACKWARD and any(map(self._is_recomputed, op.operands)):
-            op = rewritten(op, lambda each: self._copy(each) if self._is_recomputed(each) else each, lambda each: each)
-        self.ops.append(op)
+        is_changed = op.origin.phase == Phase.BACKWARD and not self._makers.keys().isdisjoint(_bases(op.operands))
+        self.ops.append(self.with_operands(op) if is_changed else op)
 
-    def _is_recomputed(self, operand: Any) -> bool:
-        return isinstance(operand, Value) and operand.base in self._makers
+    def operand(self, thing: Any) -> Any:
+        """Only the copies use the snapshots."""
+        is_snapshot = isinstance(thing, Value) and thing.base in self._snapshots
+        return thing if is_snapshot and not self._depth else super().operand(thing)
 
-    def _copy(self, value: Any) -> Any:
-        """As it was in the forward pass."""
-        if not self._is_recomputed(value) and getattr(value, "base", None) not in self._snapshots:
+    def is_renamed(self, base: Value) -> bool:
+        return base in self._makers or base in self._snapshots
+
+    def other(self, value: Value) -> Value:
+        if value not in self._makers:
             return value
-        if value not in self._copies:
-            copy = rewritten(value.view or self._makers[value], self._copy, self._result)
-            copy.origin = dataclasses.replace(copy.origin, phase=Phase.BACKWARD)
-            self.ops += [] if value.view else [copy]
-        return self._copies[value]
+        self.ops.append(self.copy(self._makers[value]))
+        return self.values[value]
 
-    def _result(self, value: Value) -> Value:
-        return self._copies.setdefault(value, dataclasses.replace(value))
+    def copy(self, op: Op) -> Op:
+        self._depth += 1
+        copy = super().copy(op)
+        self._depth -= 1
+        copy.origin = dataclasses.replace(op.origin, phase=Phase.BACKWARD)
+        return copy

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from onerank.graph.extraction import Body, Extraction, identity
-from onerank.graph.ir import Call, Graph, Op, Origin, needs
+from onerank.graph.ir import Call, Function, Graph, Op, Origin, Role, needs
 from onerank.lower.passes.exactness import cancelling_ops
 from onerank.lower.passes.fusible import is_fusible, is_light
 from onerank.program.program import MAIN
@@ -69,13 +69,13 @@ class _Scheduler:
 
 
 def cut_regions(graph: Graph) -> Graph:
-    """Put a call in the place of each region. Equal regions share their `Call`."""
+    """Put a call in the place of each region. Equal regions share their function."""
     scheduler, cancelling = _Scheduler(), cancelling_ops(graph)
     for position, op in enumerate(graph.ops):
         scheduler.add(position, op, op not in cancelling and is_fusible(op))
     scheduler.close()
     several = any(isinstance(item, list) and len(item) > 1 for item in scheduler.done)
-    regions: dict[str, Call] = {}
+    regions: dict[str, Function] = {}
     ops = []
     for item, needed_later in reversed(list(_with_liveness(scheduler.done, graph))):
         # A lone op gains nothing on PyTorch's own kernel, unless that is attention's dense one.
@@ -86,10 +86,11 @@ def cut_regions(graph: Graph) -> Graph:
         outputs: list[Any] = [value for op in members for value in op.values if value in needed_later]
         cut = Extraction([Body(members, outputs)])
         name = f"{'' if graph.name == MAIN else f'{graph.name}_'}region{len(regions)}"
-        outer_names = {inner.name: outer.name for outer, inner in cut.ints.items()}
-        region = regions.setdefault(identity(cut.graphs[0]), Call(name, cut.graphs[0], outer_names))
+        region = regions.setdefault(
+            identity(cut.graphs[0]), Function(dataclasses.replace(cut.graphs[0], name=name), Role.REGION)
+        )
         written = tuple(value.base for op in members for value in op.written if value.base in cut.tensors)
-        ops.append(Op(region, cut.operands(), {}, outputs, True, written, origin=_joint_origin(members)))
+        ops.append(Op(Call(region), cut.operands(), {}, outputs, True, written, origin=_joint_origin(members)))
     return dataclasses.replace(graph, ops=ops)
 
 

@@ -7,7 +7,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from onerank.graph.ir import Graph, Handle, Measure, Op, Value, Wait
+from onerank.graph.ir import Graph, Handle, Op, Value
+from onerank.ops.basic import MEASURE, WAIT
 
 # A collective keeps its input alive until it is waited for, so only so much may be under way.
 # The newest two may be of any size: the next block's gather, and the last block's reduction.
@@ -50,7 +51,7 @@ class _Schedule:
         else:
             self.ops.append(dataclasses.replace(op, sizes=()) if op.sizes else op)
             self.ops += [
-                Op(Measure(each.accessor), (each.value,), results=[each.symbol], origin=op.origin) for each in op.sizes
+                Op(MEASURE, (each.value, each.accessor), results=[each.symbol], origin=op.origin) for each in op.sizes
             ]
             self._ready.update(op.values)
 
@@ -66,7 +67,7 @@ class _Schedule:
             self._wait(op)
 
     def _wait(self, op: Op) -> None:
-        self.ops.append(Op(Wait(), (self._in_flight.pop(op),), {}, op.results, op.returns_many, origin=op.origin))
+        self.ops.append(Op(WAIT, (self._in_flight.pop(op),), {}, op.results, op.returns_many, origin=op.origin))
         self._ready.update(op.values)
 
     def _make_room(self) -> None:

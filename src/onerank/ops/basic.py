@@ -1,0 +1,60 @@
+"""The ops that lowering puts around a step's own, and those that belong to no larger feature."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from onerank._torch import flags
+from onerank._torch.tensors import large_mm
+from onerank.errors import Error
+from onerank.ops.definition import Definition, define, define_operator
+
+
+def _check(holds: bool, test: str) -> None:
+    if not holds:
+        raise Error(f"The step's data breaks an assumption that its ops make about sizes or values: {test}.")
+
+
+def restrided(tensor: torch.Tensor, strides: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+    return tensor.new_empty_strided(tensor.shape, strides, dtype=dtype).copy_(tensor)
+
+
+def _conform(tensor: Any, strides: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """A real kernel may lay its result out otherwise than its shape rule said, and later code relies on the rule."""
+    if tensor is None or (tensor.stride() == strides and tensor.dtype == dtype):
+        return tensor
+    if tensor.ndim != len(strides) or not tensor.numel():  # a placeholder that only the op's own backward reads
+        return tensor
+    same = all(size == 1 or ours == theirs for size, ours, theirs in zip(tensor.shape, tensor.stride(), strides))
+    return tensor if same and tensor.dtype == dtype else restrided(tensor, strides, dtype)
+
+
+def _take(items: list[Any]) -> list[Any]:
+    """Leave the caller without a reference, so that each item can be freed after its last use."""
+    taken = items.copy()
+    items.clear()
+    return taken
+
+
+def _require_no_offset(tensor: torch.Tensor) -> None:
+    """`as_strided` counts from the start of the storage, where a trace takes every input to start."""
+    if tensor.storage_offset():
+        raise Error("The step calls as_strided on an input that is a view into a larger tensor. Pass a clone of it.")
+
+
+# These are printed as Python's own syntax.
+WAIT = Definition("wait", keeps_order=False)  # takes a collective's handle, and gives its results
+FREE = Definition("free", keeps_order=False)
+MEASURE = Definition("measure", keeps_order=False)  # takes a tensor and an accessor, such as `size(0)`
+
+# Hands its argument's items to the caller, and gives what the caller's backward pass brings back.
+SUSPEND = Definition("suspend", keeps_order=False)
+
+CHECK = define("check", _check, keeps_order=False)
+CONFORM = define("conform", _conform, keeps_order=False)
+TAKE = define("take", _take)
+CLEAR_UNLESS = define("clear_unless", lambda tensor, is_kept: is_kept or tensor.zero_(), writes=(0,))
+LARGE_MM = define("large_mm", large_mm, shape_rule=torch.mm, is_pure=True)
+SET_KERNEL_FLAGS = define("set_kernel_flags", flags.set_kernel_flags)
+define_operator("require_no_offset(Tensor tensor) -> ()", _require_no_offset, lambda _: None, is_pure=False)
