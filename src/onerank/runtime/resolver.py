@@ -37,6 +37,7 @@ from onerank.runtime.fallback import Fallback
 from onerank.runtime.loader import load
 from onerank.runtime.options import Options
 from onerank.runtime.verdicts import fit_of
+from onerank.signature import legacy
 from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature
 from onerank.signature.code import definition_line, user_line, user_line_of
@@ -142,8 +143,7 @@ class Resolver:
 
     @process.without_collections()
     def describe(self, arguments: Arguments, progress: Progress | None = None, version: int = VERSION) -> DescribedCall:
-        marked = self._note_marks(arguments) if version == 1 else {}
-        signature = Signature(marked, version)
+        signature = Signature() if version == VERSION else legacy.signature_for(version, self._note_marks(arguments))
         signature.walk(self.fn, arguments)
         # A dispatch mode must see every op, which it cannot within a fused kernel.
         backend = "eager" if ambient.has_dispatch_mode() else self._backend
@@ -329,7 +329,7 @@ class Resolver:
                     log.warning("No artifact fits this call of the part `%s`, so it runs uncompiled.", self.name)
                     raise InParts(Verdict("no artifact fits it"))
                 raise misses.forbidden(cache, self.name, call, problems)
-            _refuse_known_faults(outdated[0].program)
+            legacy.refuse_known_faults(outdated[0].program)
             log.warning(
                 "The artifact for `%s` was made by an earlier onerank, with faults that are now known. Precompile it "
                 "again.",
@@ -422,15 +422,6 @@ class Resolver:
 
     def _code(self, artifact: Artifact, device: torch.device | None) -> Code:
         return load(artifact, device)
-
-
-def _refuse_known_faults(program: Program) -> None:
-    paths = {*program.facts, *program.guards.read_facts} if program.main.branch else program.main.inputs
-    if any(".state[None][" in path for path in paths):
-        raise ArtifactError(
-            f"The artifact for `{program.name}` was made by an earlier onerank, and gives wrong results: it puts the "
-            "optimizer's state under `state[None]`. Precompile it again, or unset ONERANK_COMPILE."
-        )
 
 
 def _groups_of(fit: Fit) -> Any:

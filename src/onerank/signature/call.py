@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Self
 
 import torch
@@ -20,7 +20,7 @@ from onerank._torch import ambient, autograd, ddp, devices, flags, fsdp, meshes,
 from onerank._torch import tensors as torch_tensors
 from onerank.errors import Refusal
 from onerank.program import sources
-from onerank.program.program import VERSION, digest
+from onerank.program.program import digest
 from onerank.signature import code, memoised, registrations
 from onerank.signature.arguments import Arguments, Flattened
 from onerank.signature.holders import ABSENT, Fields, Measured, Selected, Slot
@@ -34,11 +34,9 @@ _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 
 
 class Signature(Walk):
-    """`marked` has the dimensions that the user marked dynamic, which are part of a legacy key."""
-
-    def __init__(self, marked: Mapping[str, Dims] | None = None, version: int = VERSION) -> None:
-        super().__init__(version)
-        self.dynamic = dict(marked or {})  # of each tensor, the dimensions whose sizes are numbers
+    def __init__(self) -> None:
+        super().__init__()
+        self.dynamic: dict[str, Dims] = {}  # of each tensor, the dimensions whose sizes are numbers
         self.topology = Topology()
         self.arguments = Flattened()
         self.argument_containers: list[str] = []  # their paths, in the order in which they were met
@@ -47,7 +45,7 @@ class Signature(Walk):
         self.varying: set[str] = set()  # numbers that are expected to change
         self.sizes: set[str] = set()  # the numbers that are sizes or strides
         self.infos: dict[str, TensorInfo] = {}
-        self.has_gradients = self.is_legacy  # whether `Gradients` has been read
+        self.has_gradients = False  # whether `Gradients` has been read
         self.gradients: dict[str, str] = {}  # a tensor's path to its gradient's
         self.accumulators: dict[str, autograd.Accumulator] = {}
         self.shared: dict[str, str] = {}  # a tensor's path to the first path with the same storage
@@ -98,7 +96,7 @@ class Signature(Walk):
                 super().read(what)
         if not self._depth:
             self._states()
-        if self.has_gradients and not self.is_legacy:
+        if self.has_gradients:
             self._accumulators()
 
     def fork(self) -> Self:
@@ -112,7 +110,7 @@ class Signature(Walk):
         self.notes.update({name: str(value) for name, value in ambient.ambient_state().items()})
         self.notes["world size"] = str(world_size())
         self._given.append(arguments)
-        self._arguments(arguments.flattened(lambda value, _: not self.is_legacy and is_left_out_of_key(value)))
+        self._arguments(arguments.flattened(lambda value, _: self._is_left_out_of_key(value)))
         self.visit(fn, "<step>")
         body = inspect.unwrap(getattr(fn, "__func__", fn))
         module = self.name_of_namespace(body.__globals__) if isinstance(body, types.FunctionType) else None
@@ -133,19 +131,27 @@ class Signature(Walk):
             {path + suffix: text for path, text in flat.structure.items() if known.structure.get(path) != text}
         )
         self.objects.update(flat.containers)
-        for path, container in flat.containers.items() if self.version >= 3 else ():
-            if path not in known.containers:
-                self.argument_containers.append(path)
-                if (first := self._paths.setdefault(id(container), path)) != path:
-                    self.notes[f"{path} itself"] = f"the same object as {first}"
-                    self.revisited.update((first, path))
+        self._argument_containers(
+            {path: each for path, each in flat.containers.items() if path not in known.containers}
+        )
         leaves = {path: leaf for path, leaf in flat.leaves.items() if path not in known.leaves}
         self.varying.update(path for path, leaf in leaves.items() if isinstance(leaf, float))
-        # Optimizers go last, so that each parameter is named by its place in a module.
-        for path in sorted(
-            leaves, key=lambda path: not self.is_legacy and isinstance(leaves[path], torch.optim.Optimizer)
-        ):
+        for path in sorted(leaves, key=lambda path: self._goes_last(leaves[path])):
             self.visit(leaves[path], path)
+
+    def _argument_containers(self, containers: dict[str, Any]) -> None:
+        for path, container in containers.items():
+            self.argument_containers.append(path)
+            if (first := self._paths.setdefault(id(container), path)) != path:
+                self.notes[f"{path} itself"] = f"the same object as {first}"
+                self.revisited.update((first, path))
+
+    def _is_left_out_of_key(self, argument: Any) -> bool:
+        return is_left_out_of_key(argument)
+
+    def _goes_last(self, argument: Any) -> bool:
+        """So that each parameter is named by its place in a module."""
+        return isinstance(argument, torch.optim.Optimizer)
 
     def _item(self, path: str, index: str) -> None:
         """It is named by the number's path, so that equal blocks which each have their own item share a program."""
@@ -197,9 +203,8 @@ class Signature(Walk):
             self.visit(hooks, "saved-tensor hooks")
 
     def _backward_switches(self, unit: fsdp.Unit, path: str) -> None:
-        if not (self.is_legacy and unit.syncs and unit.frees_after_backward):
-            for number, group in enumerate(unit.groups):
-                self._fields(group, fsdp.BACKWARD_SWITCHES, f"{path} fully_shard group {number}")
+        for number, group in enumerate(unit.groups):
+            self._fields(group, fsdp.BACKWARD_SWITCHES, f"{path} fully_shard group {number}")
 
     def _gradient(self, tensor: torch.Tensor, path: str) -> None:
         if tensor.is_leaf and tensor.grad is not None:
@@ -242,8 +247,8 @@ class Signature(Walk):
     def _object(self, value: Any, path: str) -> None:
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
-        if self.version >= 3 and isinstance(value, LRScheduler):  # what capture decides about it rests on this code
-            self.notes[f"the functions of {path}"] = f"with hash {scheduler_reach(value).code_hash()}"
+        if isinstance(value, LRScheduler):  # what capture decides about it rests on this code
+            self._note_since_version_3(f"the functions of {path}", f"with hash {scheduler_reach(value).code_hash()}")
         if not isinstance(value, torch.nn.Module | torch.optim.Optimizer):
             return super()._object(value, path)
         self.notes[path] = self._class(type(value))
@@ -279,7 +284,7 @@ class Signature(Walk):
         if (first := self._storages.setdefault(torch_tensors.storage_id(local), path)) != path:
             self.shared[first] = self.shared[path] = first
             self.notes[f"{path} storage"] = f"shared with {first}"
-        if not (self.is_legacy or self._has_fixed_sizes or isinstance(tensor, torch.nn.Parameter)):
+        if self._may_vary_in_size(tensor):
             self.dynamic[path] = ALL
         dynamic = self.dynamic.get(path, frozenset())
         self.infos[path] = info = describe(tensor, self._mesh_label(tensor), dynamic)
@@ -291,6 +296,12 @@ class Signature(Walk):
             self._gradient(tensor, path)
         for name in torch_tensors.user_attributes(tensor):
             self._entry(vars(tensor), name, getattr(tensor, name), f"{path}.{name}")
+
+    def _may_vary_in_size(self, tensor: torch.Tensor) -> bool:
+        return not self._has_fixed_sizes and not isinstance(tensor, torch.nn.Parameter)
+
+    def _note_since_version_3(self, path: str, fact: str) -> None:
+        self.notes[path] = fact
 
     def _mesh_label(self, tensor: torch.Tensor) -> str | None:
         return self.topology.mesh(tensor.device_mesh) if isinstance(tensor, DTensor) else None
@@ -335,8 +346,7 @@ class Signature(Walk):
             if option := ddp.unsupported_option(module):
                 raise Refusal(f"`{path}` uses {option}, which a whole step cannot. Compile the module that it wraps.")
             self.probes.append(functools.partial(ddp.switches, module))
-            if self.version >= 3:
-                self.notes[f"{path} reducer"] = ddp.reducer_text(module)
+            self._note_since_version_3(f"{path} reducer", ddp.reducer_text(module))
             skipped = vars(module).keys() - {*ddp.SETTINGS, *modules.HOOK_TABLES, *modules.HOOK_OPTIONS}
 
         def finish() -> None:
@@ -346,11 +356,11 @@ class Signature(Walk):
 
         # A whole tree's parameters come before any hook or attribute, so that each is named by its usual path.
         is_root = self._unfinished is None
-        unfinished = self._unfinished = [] if self._unfinished is None or self.is_legacy else self._unfinished
+        unfinished = self._unfinished = [] if self._unfinished is None else self._unfinished
         for registry in modules.REGISTRIES:
             self._entries(vars(module)[registry], path, lambda name: f"{path}.{name}")
         unfinished.append(finish)
-        if is_root or self.is_legacy:
+        if is_root:
             self._unfinished = None
             for each in unfinished:
                 each()
@@ -379,20 +389,22 @@ class Signature(Walk):
         casts = unit.policy.param_dtype, unit.policy.cast_forward_inputs, unit.policy.output_dtype
         self.notes[f"{path} fully_shard"] = f"casts {casts}; frees parameters {unit.frees_after_forward(False)}"
         self.notes[f"{path} fully_shard as root"] = f"frees parameters {unit.frees_after_forward(True)}"
-        if self.version >= 3 and unit.keeps_a_part:
-            self.notes[f"{path} fully_shard after forward"] = "keeps a part of the parameters"
+        if unit.keeps_a_part:
+            self._note_since_version_3(f"{path} fully_shard after forward", "keeps a part of the parameters")
         options = set()
         self.probes.append(unit.eager_gradients)
         for number, each in enumerate(unit.parameters()):
-            if getattr(each.unreduced, fsdp.UNREDUCED) is not None or not self.is_legacy:
-                with self._fixed_sizes():
-                    self._fields(each.unreduced, (fsdp.UNREDUCED,), f"{path} fully_shard parameter {number}")
+            with self._fixed_sizes():
+                self._fields(each.unreduced, (fsdp.UNREDUCED,), f"{path} fully_shard parameter {number}")
             if each.gradient_placements:
                 self.notes[f"{path} fully_shard parameter {number} gradient"] = str(each.gradient_placements)
             inner = each.gathered_spec and self.topology.mesh(each.gathered_spec.mesh)
-            dtypes = each.compute_dtype, unit.policy.reduce_dtype if self.is_legacy else each.reduce_dtype
+            dtypes = each.compute_dtype, self._reduce_dtype(unit, each)
             options.add(f"{self.topology.mesh(each.mesh)} over {inner}, {dtypes}, divided by {each.divide_factor}")
         self.notes[f"{path} fully_shard parameters"] = "; ".join(sorted(options))
+
+    def _reduce_dtype(self, unit: fsdp.Unit, parameter: fsdp.ShardedParameter) -> torch.dtype | None:
+        return parameter.reduce_dtype
 
     def _fields(self, owner: Any, names: tuple[str, ...], path: str) -> None:
         """Some attributes of an object of PyTorch's own, which a step may change."""
@@ -412,13 +424,16 @@ class Signature(Walk):
             home = f"{path}.param_groups[{number}]"
             cycled = ("['momentum']", "['betas'][0]") if "max_momentum" in group else ()
             self.varying.update(home + each for each in (*(f"[{rate!r}]" for rate in _RATES), *cycled))
-            self._settings(group, home)
-            for parameter in group["params"] if self.version < 3 else ():
-                self._state(optimizer, group, parameter, f"{path}.state[{self.path_of(parameter)}]")
-        if self.version >= 3:
-            self.optimizers.append(path)
-            self.objects[f"{path}.state"] = optimizer.state
-            self.states.setdefault(id(optimizer.state), f"{path}.state")
+            self._group(optimizer, group, path, home)
+        self._expect_state(optimizer, path)
+
+    def _group(self, optimizer: Any, group: dict[str, Any], path: str, home: str) -> None:
+        self._settings(group, home)
+
+    def _expect_state(self, optimizer: Any, path: str) -> None:
+        self.optimizers.append(path)
+        self.objects[f"{path}.state"] = optimizer.state
+        self.states.setdefault(id(optimizer.state), f"{path}.state")
 
     def _states(self) -> None:
         """They come last, so that a parameter is named by its place in a module wherever the walk has met one."""

@@ -9,9 +9,9 @@ from onerank._torch import meshes
 from onerank.program.differences import Difference, differences
 from onerank.program.program import Guards, Program
 from onerank.program.sources import FlatMesh, Number, Read
-from onerank.signature import own
 from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature
+from onerank.signature.legacy import guards_of
 from onerank.signature.position import RankPosition, evaluate, own_position
 from onerank.signature.topology import Topology
 
@@ -60,10 +60,6 @@ class DescribedCall:
         found = differences(guards.pins, {path: repr(signature.numbers[path]) for path in guards.pins})
         values = own_position(signature.topology).values(guards.symbols, signature)
         return Fit(signature, values, found + failed_conditions(guards, values), [each.field for each in found])
-
-
-def guards_of(program: Program) -> Guards:
-    return own.without_our_commands(program.guards) if program.version == 1 else program.guards
 
 
 def failed_conditions(guards: Guards, values: Mapping[str, Any]) -> list[Difference]:

@@ -28,7 +28,7 @@ import torch
 from onerank._torch import fsdp, triton
 from onerank._torch.overrides import stock_code, unswitched
 from onerank.program import sources
-from onerank.program.program import VERSION, digest
+from onerank.program.program import digest
 from onerank.signature import code, limits, own, patches
 from onerank.signature.holders import ABSENT, Fields, Slot, attributes_of, items_of
 from onerank.signature.memoised import is_memoised
@@ -63,10 +63,12 @@ class CompiledCallable:
 
 
 class Walk:
-    """It gives the facts of any format `version`, so that older artifacts still fit. Version 1 saw the least."""
+    """A change to the facts needs a new format version, and a way to give the old ones in `legacy`."""
 
-    def __init__(self, version: int = VERSION) -> None:
-        self.version, self.is_legacy = version, version == 1
+    _transparent: tuple[str, ...] = ("argparse", "collections", "contextlib", "weakref")  # standard, yet walked
+    _enum_value = "_value_"
+
+    def __init__(self) -> None:
         self.notes: dict[str, str] = {}
         self.numbers: dict[str, int | float] = {}
         self.objects: dict[str, Any] = {}
@@ -75,7 +77,7 @@ class Walk:
         self.results: dict[sources.Read, Any] = {}  # of memoised calls
         self.plain: set[str] = set()  # the paths whose facts are their values
         self.unread: set[str] = set()  # containers that the step only writes to
-        self._postponed: list[str] | None = None if self.is_legacy else []  # containers, until `Contents` is read
+        self._postponed: list[str] | None = []  # containers, until `Contents` is read
         self.postponed_paths: set[str] = set()  # of all containers of that kind
         self._depth = 0
         # Where it all lies, for the fast path to look again and for capture to put fakes.
@@ -136,9 +138,7 @@ class Walk:
                 self.probes.append(getter := functools.partial(os.environ.get, name))
                 self.notes[f"os.environ[{name!r}]"] = "unset" if getter() is None else f"hash {digest(getter())}"
             case sources.SourceFile(module):
-                self.notes[f"source of {module}"] = code.source_hash(module) + (
-                    "" if self.is_legacy else code.edits_since_import(module)
-                )
+                self.notes[f"source of {module}"] = code.source_hash(module) + code.edits_since_import(module)
             case _:
                 raise TypeError(f"unknown read {what}")
 
@@ -160,11 +160,14 @@ class Walk:
     def visit(self, value: Any, path: str) -> None:
         self._depth += 1
         limits.check_extent(len(self.notes), self._depth, path)
-        value = value if self.is_legacy else behind_proxy(value)
-        self._visit(unswitched(value), path)
-        if not self.is_legacy and isinstance(value, int | float | str | tuple) and is_extended(value):
-            self._extension(value, path)
+        self._visit_with_extension(value, path)
         self._depth -= 1
+
+    def _visit_with_extension(self, value: Any, path: str) -> None:
+        self._visit(unswitched(value := behind_proxy(value)), path)
+        if isinstance(value, int | float | str | tuple) and is_extended(value) and not isinstance(value, enum.Enum):
+            self.notes[f"the class of {path}"] = self._class(type(value))
+            self._own_attributes(value, path)
 
     def _visit(self, value: Any, path: str) -> None:
         if is_number(value):
@@ -178,12 +181,8 @@ class Walk:
             self.plain.add(path)
             if isinstance(value, str):
                 self.strings.add(value)
-            if isinstance(value, enum.Enum) and not self.is_legacy and not code.is_library(type(value).__module__):
-                self._paths[id(value)], self.objects[path] = path, value
-                self._class(type(value))
-                name = "_value_" if self.version >= 3 else "value"
-                self._look_up(Fields(value, (name,)), name, f"{path}.value")
-                self._own_attributes(value, path)
+            if isinstance(value, enum.Enum) and not code.is_library(type(value).__module__):
+                self._enum(value, path)
         elif isinstance(value, type):
             self.notes[path] = self._class(value)
         elif isinstance(value, tuple | frozenset):
@@ -196,10 +195,11 @@ class Walk:
             self._paths[id(value)], self.objects[path] = path, value
             self._object(value, path)
 
-    def _extension(self, value: Any, path: str) -> None:
-        if not isinstance(value, enum.Enum):
-            self.notes[f"the class of {path}"] = self._class(type(value))
-            self._own_attributes(value, path)
+    def _enum(self, member: enum.Enum, path: str) -> None:
+        self._paths[id(member)], self.objects[path] = path, member
+        self._class(type(member))
+        self._look_up(Fields(member, (self._enum_value,)), self._enum_value, f"{path}.value")
+        self._own_attributes(member, path)
 
     # Containers.
 
@@ -207,9 +207,12 @@ class Walk:
         if isinstance(value, types.FunctionType):
             return self._function(value, path)
         self.notes[path] = self._class(type(value))
-        if not self.is_legacy and self._beyond_version_1(value, path):
-            return None
+        self._insides(value, path)
+
+    def _insides(self, value: Any, path: str) -> None:
         match value:
+            case _ if isinstance(value, VIEWS_OF_DICTS):
+                self.visit(gc.get_referents(value)[0], f"{path}.mapping")
             case dict() | list() | collections.deque() | set():
                 if is_left_out_of_key(value):
                     self.postponed_paths.add(path)
@@ -223,32 +226,17 @@ class Walk:
                     self.lazy.append(path)
             case types.SimpleNamespace() | threading.local():
                 self._entries(vars(value), path, lambda name: f"{path}.{name}")
-            case functools.partial():
-                self.visit((value.func, value.args, tuple(value.keywords.items())), f"{path}.partial")
-                self._find_homes(value.keywords, f"{path}.partial[2]")
+            case functools.partial() | functools.partialmethod():
+                self.visit((value.func, value.args, value.keywords), f"{path}.partial")
+                self._own_attributes(value, path)
             case staticmethod() | classmethod():
                 self.visit(value.__func__, f"{path}()")
-            case functools.cached_property() | functools.partialmethod():
+            case functools.cached_property():
                 self.visit(value.func, f"{path}()")
             case property():
                 self.visit((value.fget, value.fset), f"{path}()")
             case weakref.ref():
                 self.visit(value(), f"{path}()")
-            case contextvars.ContextVar():
-                self.probes.append(lambda: id(value.get(None)))
-                self.visit(value.get(None), f"{path}.get()")
-            case types.MappingProxyType():
-                self.visit(tuple(value.items()), f"{path}.items()")
-            case np.ndarray() | bytearray() | array.array():
-                self._probe(path, functools.partial(buffer_text, value))
-            case _:
-                self._instance(value, path)
-
-    def _beyond_version_1(self, value: Any, path: str) -> bool:
-        """Describe what the first release did not look into. Says whether that was all of the value."""
-        match value:
-            case _ if isinstance(value, VIEWS_OF_DICTS):
-                self.visit(gc.get_referents(value)[0], f"{path}.mapping")
             case contextvars.ContextVar():
                 self.probes.append(lambda: id(current_value(value)))
                 self.visit(current_value(value), f"{path}.get()")
@@ -256,17 +244,11 @@ class Walk:
                 self._probe(f"{path}.shape", lambda: str(value.shape))
                 self.probes.append(value.tobytes)  # the addresses of its items
                 self.visit(tuple(value.flat), f"{path}.flat")
-            case functools.partial() | functools.partialmethod():
-                self.visit((value.func, value.args, value.keywords), f"{path}.partial")
+            case np.ndarray() | bytearray() | array.array() | memoryview():
                 self._own_attributes(value, path)
-            case memoryview():
                 self._probe(path, functools.partial(buffer_text, value))
-            case np.ndarray() | bytearray() | array.array():
-                self._own_attributes(value, path)
-                return False
             case _:
-                return False
-        return True
+                self._instance(value, path)
 
     def _own_attributes(self, value: Any, path: str) -> None:
         """Those that are not its base class's bookkeeping."""
@@ -285,7 +267,10 @@ class Walk:
         else:
             self._entries(container, path, lambda index: f"{path}[{index}]")
         self._subclass_attributes(container, path)
-        if not self.is_legacy and isinstance(container, collections.defaultdict | collections.deque):
+        self._option(container, path)
+
+    def _option(self, container: Any, path: str) -> None:
+        if isinstance(container, collections.defaultdict | collections.deque):
             option = "default_factory" if isinstance(container, dict) else "maxlen"
             self._look_up(Fields(container, (option,)), option, f"{path}.{option}")
 
@@ -348,9 +333,12 @@ class Walk:
     # Code and objects.
 
     def _function(self, function: types.FunctionType, path: str) -> None:
-        if self.version >= 3 and own.is_ours(function):
-            self.notes[path] = own.function_text(function)
-            return self.visit(getattr(function, "__wrapped__", None), f"{path}.__wrapped__")
+        if not own.is_ours(function):
+            return self._hashed_function(function, path)
+        self.notes[path] = own.function_text(function)
+        self.visit(getattr(function, "__wrapped__", None), f"{path}.__wrapped__")
+
+    def _hashed_function(self, function: types.FunctionType, path: str) -> None:
         module, body = code.module_name(function.__globals__.get("__name__")), stock_code(function)
         self.notes[path] = f"function {body.co_qualname} with source code hash {code.code_hash(body)}"
         if code.is_library(module):
@@ -393,7 +381,6 @@ class Walk:
     def _class(self, kind: type) -> str:
         if own.ORIGINAL in vars(kind) and id(kind) not in self._paths:
             self.probes.append(functools.partial(own.attribute_ids, kind))
-            kind = own.class_in_version_2(kind) if self.version == 2 else kind
         name = class_name(kind)
         if all(map(self._is_library_class, kind.__mro__)):
             if issubclass(kind, torch.nn.Module) and id(kind) not in self._paths:  # its `forward` may be patched
@@ -412,12 +399,16 @@ class Walk:
         return name
 
     def _is_library_class(self, kind: type) -> bool:
-        return code.is_library(kind.__module__) if self.is_legacy else patches.is_library_class(kind)
+        return patches.is_library_class(kind)
+
+    def _class_attributes(self, kind: type) -> dict[str, Any]:
+        return own.class_attributes(kind)
 
     def _probe_class(self, kind: type, path: str) -> None:
         """A new attribute may override one that the trace read from a base."""
-        attributes = own.class_attributes(kind) if self.version >= 3 else vars(kind)
-        names = [name for name, value in attributes.items() if not name.startswith("__") or callable(value)]
+        names = [
+            name for name, value in self._class_attributes(kind).items() if not name.startswith("__") or callable(value)
+        ]
         self.notes[path] = f"attributes with hash {digest(sorted(names))}"
         self.probes += [vars(kind).__len__, functools.partial(getattr, kind, "__bases__")]
 
@@ -427,8 +418,9 @@ class Walk:
             self.visit(value.__wrapped__, f"{path}.__wrapped__")
             return None
         package = kind.__module__.partition(".")[0]
-        transparent = "argparse", "collections", "contextlib", *["weakref"] * (not self.is_legacy)
-        is_standard = package in sys.stdlib_module_names and package not in transparent and self._is_library_class(kind)
+        is_standard = (
+            package in sys.stdlib_module_names and package not in self._transparent and self._is_library_class(kind)
+        )
         is_native = kind.__flags__ & _IMMUTABLE_TYPE or "pybind11" in type(kind).__name__
         is_internal = (
             kind.__module__.startswith(("torch._", "numpy")) or fsdp.is_state(value) or triton.is_kernel(value)
@@ -449,7 +441,7 @@ class Walk:
 
     def _opaque(self, value: Any, path: str) -> None:
         """Fail closed: take what pickling would keep of it, or else have the trace warn."""
-        if self.is_legacy or is_inert(value) or fsdp.is_state(value) or triton.is_kernel(value):
+        if is_inert(value) or fsdp.is_state(value) or triton.is_kernel(value):
             return
         if isinstance(value, torch.jit.ScriptFunction):
             self.notes[f"{path}.graph"] = script_text(value)
@@ -462,8 +454,7 @@ class Walk:
             self._probe(f"{path} state", lambda: pickled_text(value) or "unknown")
 
     def _subclass_attributes(self, value: Any, path: str) -> None:
-        is_walked = self.version >= 3 or not code.is_library(type(value).__module__)
-        if is_walked and (table := getattr(value, "__dict__", value)) is not value:
+        if (table := getattr(value, "__dict__", value)) is not value:
             self._entries(table, path, lambda name: f"{path}.{name}")
 
 
