@@ -20,8 +20,8 @@ from onerank.artifact import toolchain
 from onerank.artifact.cache import reading
 from onerank.errors import ArtifactError
 from onerank.job import channels, handshake
+from onerank.ops.basic import CONFORM
 from onerank.program.program import CollectiveCall
-from onerank.runtime import loader
 from onerank.runtime.groups import Group
 from onerank.signature import code, patches
 from onerank.signature.fit import holds
@@ -239,9 +239,9 @@ def test_recorded_ops_are_not_autocast_again():
 
 def test_a_kernels_result_is_given_the_traced_layout():
     x = torch.arange(6.0).view(2, 3)
-    assert loader._conform(x, (1, 2), torch.float32).stride() == (1, 2)
-    assert loader._conform(x, (3, 1), torch.float64).dtype == torch.float64
-    assert loader._conform(x, (1,), torch.float32) is x
+    assert CONFORM.kernel(x, (1, 2), torch.float32).stride() == (1, 2)
+    assert CONFORM.kernel(x, (3, 1), torch.float64).dtype == torch.float64
+    assert CONFORM.kernel(x, (1,), torch.float32) is x
 
 
 def test_an_assumption_about_data_is_checked():

@@ -20,6 +20,7 @@ from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
 import onerank
+from onerank.ops.definition import FUNCTIONS, Definition
 from onerank.runtime import loader, resolver
 
 
@@ -125,7 +126,7 @@ def test_a_wrong_update_is_caught_beside_such_rounding(fault, monkeypatch):
 
 def test_a_faulty_backward_pass_is_caught(monkeypatch):
     monkeypatch.setenv("ONERANK_VERIFY", "1")
-    monkeypatch.setattr(loader, "_take", lambda items: [each * 2 for each in items])
+    monkeypatch.setitem(FUNCTIONS, "take", Definition("take", lambda items: [each * 2 for each in items]))
     with pytest.raises(onerank.Error, match=r"the gradient for `self.0.weight` differs"):
         replayed(mlp())(torch.ones(2, 8))
 

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 from onerank._torch import fsdp
-from onerank._torch.overrides import unswitched
 from onerank.errors import ArtifactError
 from onerank.program import sources
 from onerank.program.program import Guards, Program
@@ -124,8 +123,11 @@ class _Version1(_BeforeVersion3):
         if isinstance(what, sources.SourceFile):
             self.notes[f"source of {what.module}"] = code.source_hash(what.module)
 
-    def _visit_with_extension(self, value: Any, path: str) -> None:
-        self._visit(unswitched(value), path)
+    def _behind(self, value: Any) -> Any:
+        return value
+
+    def _extension(self, value: Any, path: str) -> None:
+        pass
 
     def _insides(self, value: Any, path: str) -> None:
         match value:

@@ -160,11 +160,14 @@ class Walk:
     def visit(self, value: Any, path: str) -> None:
         self._depth += 1
         limits.check_extent(len(self.notes), self._depth, path)
-        self._visit_with_extension(value, path)
+        self._visit(unswitched(value := self._behind(value)), path)
+        self._extension(value, path)
         self._depth -= 1
 
-    def _visit_with_extension(self, value: Any, path: str) -> None:
-        self._visit(unswitched(value := behind_proxy(value)), path)
+    def _behind(self, value: Any) -> Any:
+        return behind_proxy(value)
+
+    def _extension(self, value: Any, path: str) -> None:
         if isinstance(value, int | float | str | tuple) and is_extended(value) and not isinstance(value, enum.Enum):
             self.notes[f"the class of {path}"] = self._class(type(value))
             self._own_attributes(value, path)
