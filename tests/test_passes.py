@@ -20,7 +20,7 @@ from onerank.lower.passes.layouts import conform_layouts
 from onerank.lower.passes.overlap import prefetch_gathers, put_off_reduced_gradients
 from onerank.lower.passes.products import mark_large_products
 from onerank.lower.passes.recompute import recompute
-from onerank.lower.passes.regions import cut_regions
+from onerank.lower.passes.regions import cut_regions, group_regions
 from onerank.lower.passes.waits import place_waits
 from onerank.ops.basic import CHECK, FREE, TAKE
 from onerank.ops.seeds import GENERATOR_STATE
@@ -119,7 +119,7 @@ def test_a_write_through_an_alias_does_not_overtake_a_region():
     build.x.alias = build.y.alias = "shared"
     earlier = build.add(aten.sin.default, build.add(aten.cos.default, build.x))
     build.write(build.y, build.y)
-    assert steps(cut_regions(build.graph(earlier))) == "Call add_"
+    assert steps(cut_regions(group_regions(build.graph(earlier)))) == "Call add_"
 
 
 def test_a_bucket_puts_off_the_work_between_its_members():
@@ -187,7 +187,7 @@ def test_a_region_ends_at_a_barrier():
     build = Builder()
     result = build.add(aten.sin.default, build.add(aten.cos.default, build.x))
     build.add(aten.tan.default, build.y, is_barrier=True)
-    assert steps(cut_regions(build.graph(result))) == "Call tan"
+    assert steps(cut_regions(group_regions(build.graph(result)))) == "Call tan"
 
 
 def test_equal_regions_share_one_call():
@@ -195,9 +195,9 @@ def test_equal_regions_share_one_call():
     value = build.x
     for _ in range(3):
         value = build.add(aten.mm.default, build.add(aten.sin.default, build.add(aten.cos.default, value)), build.y)
-    graph = cut_regions(build.graph(value))
+    graph = cut_regions(group_regions(build.graph(value)))
     assert steps(graph) == "Call mm Call mm Call mm"
-    assert [steps(call.graph) for call in {op.target for op in graph.ops[::2]}] == ["cos sin"]
+    assert [steps(callee.graph) for callee in {op.callee for op in graph.ops[::2]}] == ["cos sin"]
 
 
 def test_a_wait_comes_only_before_a_use_of_the_result_or_a_write_to_the_input():
@@ -303,7 +303,7 @@ def test_only_large_float32_products_on_cpu_are_marked(change):
     build = Builder(256)
     build.x = dataclasses.replace(build.x, **change)
     build.add(aten.mul.Tensor, build.add(aten.mm.default, build.x, build.y), build.y)
-    assert steps(mark_large_products(build.graph())) == ("mm mul" if change else "Helper mul")
+    assert steps(mark_large_products(build.graph())) == ("mm mul" if change else "Large_Mm mul")
 
 
 def test_a_blocks_reduction_is_awaited_a_block_later():

@@ -1,6 +1,9 @@
 """Where each op comes from: the user's line, the module, the phase of the step, and the batch of collectives."""
 
+import bisect
 import contextlib
+import operator
+import re
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,16 +13,18 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from onerank._torch import autograd, modules
 from onerank._torch.overrides import Overrides
-from onerank.graph.ir import Batch, Origin, Phase
+from onerank.graph.ir import Batch, Block, Origin, Phase
 from onerank.signature.code import is_library, user_line
+from onerank.signature.holders import attributes_of
 
+_ITEM = re.compile(r"[.\[]\d+]?$")  # of a list of modules
 _SMALL_BYTES = 2**20  # below this, a collective's cost is all latency
 
 
 class Origins:
     def __init__(self, path_of: Callable[[Any], str | None]) -> None:
         self._path_of = path_of
-        self._modules = [""]
+        self._places = [(-1, Origin())]  # the module and the block, from each node of autograd on
         self._optimizers_running = 0
         self._of_nodes: dict[int, Origin] = {}
         self._callers_pass = autograd.current_pass()  # a step may be called from a backward pass
@@ -65,17 +70,32 @@ class Origins:
     def now(self) -> Origin:
         node = autograd.node_number()
         if autograd.current_pass() != self._callers_pass:
-            forward = self._of_nodes.get(node) or Origin(user_line())
-            return Origin(forward.line, forward.module, Phase.BACKWARD, tuple(self.ranges))
-        phase = Phase.OPTIMIZER if self._optimizers_running else Phase.FORWARD
-        origin = Origin(user_line(), self._modules[-1], phase, tuple(self.ranges))
+            forward = self._of_nodes.get(node) or self._place_of(node)  # a view's node has no op of its own
+            line = forward.line if node in self._of_nodes else user_line()
+            return Origin(line, forward.module, Phase.BACKWARD, tuple(self.ranges), forward.block)
+        phase, place = Phase.OPTIMIZER if self._optimizers_running else Phase.FORWARD, self._places[-1][1]
+        origin = Origin(user_line(), place.module, phase, tuple(self.ranges), place.block)
         self._of_nodes.setdefault(node, origin)
         return origin
 
+    def _place_of(self, node: int) -> Origin:
+        at = bisect.bisect(self._places, node, key=operator.itemgetter(0))
+        return self._places[at - 1][1] if node < autograd.next_node_number() else Origin()
+
     @contextlib.contextmanager
     def _within(self, module: torch.nn.Module) -> Iterator[None]:
-        self._modules.append(self._path_of(module) or self._modules[-1])
+        path, outer = self._path_of(module), self._places[-1][1]
+        block = Block(path) if path and is_block(module, path) else outer.block
+        self._places.append((autograd.next_node_number(), Origin(module=path or outer.module, block=block)))
         try:
             yield
         finally:
-            self._modules.pop()
+            self._places.append((autograd.next_node_number(), outer))
+
+
+def is_block(module: torch.nn.Module, path: str) -> bool:
+    """Whether it is numbered, and more than a single layer."""
+    has_children = bool(attributes_of(module).get(modules.CHILDREN))
+    if _ITEM.search(path):
+        return has_children or not is_library(type(module).__module__)
+    return has_children and path[-1].isdigit()

@@ -107,8 +107,7 @@ class Collective:
 
 class Role(enum.Enum):
     REGION = "lowering fuses it into kernels"
-    BLOCK = "the forward or the backward pass of a module that the model repeats"
-    UPDATE = "an optimizer's update of one parameter"
+    BLOCK = "several of a model's blocks, or of an optimizer's updates, have these ops"
     SUBGRAPH = "an op takes it as an argument, as `cond` does its two sides"
     PER_SCORE = "a subgraph that works on scalars, within an attention kernel"
 
@@ -162,6 +161,13 @@ class Phase(enum.StrEnum):
     OPTIMIZER = enum.auto()
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Block:
+    """One run of code that is likely to be repeated: a call of a numbered module, or the update of one parameter."""
+
+    path: str = ""  # of the module
+
+
 @dataclasses.dataclass(frozen=True)
 class Origin:
     """Where an op came from. One in a backward pass has the line and the module of its forward op."""
@@ -170,6 +176,7 @@ class Origin:
     module: str = ""  # such as `model.layers.0`
     phase: Phase = Phase.FORWARD
     ranges: tuple[str, ...] = ()  # the `record_function` blocks around it
+    block: Block | None = None  # the innermost
 
     def __str__(self) -> str:
         return ", ".join(filter(None, (self.line, self.module, self.phase * (self.phase != Phase.FORWARD))))
@@ -209,6 +216,7 @@ class Op:
     is_barrier: bool = False  # no other op may move past it
     keeps_kernel: bool = False  # a later op relies on a check that only PyTorch's own kernel makes
     batch: Batch | None = None
+    region: object = None  # shared by the neighbouring ops that will be fused
     awaited: tuple[Value, ...] = ()  # the results of a collective that only starts
     origin: Origin = Origin()
 

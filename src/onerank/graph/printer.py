@@ -48,6 +48,8 @@ class _Printer:
         match op.target:
             case basic.WAIT:
                 return f"{arguments[0]}.wait()"
+            case basic.PACK:
+                return f"[{', '.join(arguments)}]"
             case basic.MEASURE:
                 return f"{arguments[0]}.{op.args[1]}"
             case basic.CHECK:

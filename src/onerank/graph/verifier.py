@@ -58,7 +58,9 @@ def _collectives(graph: Graph) -> list[tuple[str, str]]:
     """In order, with a bucket counted as its members."""
     found = []
     for op in graph.ops:
-        if op.collective:
+        if op.callee:
+            found += _collectives(op.callee.graph)
+        elif op.collective:
             kind = op.collective.kind.removesuffix("_bucket")
             found += [(kind, op.collective.group)] * (1 if kind == op.collective.kind else len(op.args[0]))
     return found

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -18,9 +20,12 @@ from onerank.lower.listing import listing, named
 from onerank.lower.manifest import describe_program
 from onerank.lower.passes.buckets import bucket_collectives
 from onerank.lower.passes.dead_code import prune
+from onerank.lower.passes.frees import taking_its_inputs
 from onerank.lower.passes.order import passes_between, run_passes
-from onerank.lower.passes.overlap import prefetch_gathers, put_off_reduced_gradients
+from onerank.lower.passes.outlining import outline_blocks
+from onerank.lower.passes.overlap import prefetch_gathers
 from onerank.lower.passes.recompute import recompute
+from onerank.lower.passes.regions import cut_regions
 from onerank.lower.passes.waits import place_waits
 from onerank.signature.fit import DescribedCall
 
@@ -38,8 +43,8 @@ class Draft:
         self.program = describe_program(name, call, trace, entries, self._pruned, self._bucketed)
 
     def text(self) -> str:
-        overlap = passes_between(prefetch_gathers, put_off_reduced_gradients)
-        return listing([run_passes(graph, overlap) for graph in self._bucketed], self.program.guards)
+        passes = passes_between(prefetch_gathers, outline_blocks, fuse=False)
+        return listing([run_passes(graph, passes) for graph in self._bucketed], self.program.guards)
 
     def lower(self, isa: toolchain.InstructionSet, stage: Callable[[str], None]) -> Artifact:
         passes = passes_between(prefetch_gathers, fuse=self._fuses)
@@ -48,10 +53,14 @@ class Draft:
             name: run_passes(each.graph, [place_waits] if each.role is ir.Role.PER_SCORE else passes)
             for name, each in ir.functions_of(self._bucketed).items()
         }
-        regions: dict[ir.Function, ir.Op] = {}  # each with its first call
+        for name, each in ir.functions_of(graphs).items():
+            if each.role is ir.Role.BLOCK:
+                inner[name] = run_passes(taking_its_inputs(each.graph), passes_between(cut_regions, fuse=self._fuses))
+        first_calls: dict[str, ir.Op] = {}
         for op in (op for graph in (*graphs, *inner.values()) for op in graph.ops):
             if op.callee and op.callee.role is ir.Role.REGION:
-                regions.setdefault(op.callee, op)
+                first_calls.setdefault(op.callee.name, op)
+        regions = {op.functions[0]: op for op in first_calls.values()}
         functions = {each.name + UNFUSED: run_passes(each.graph, passes_between(place_waits)) for each in regions}
         functions |= inner | {graph.name: named(graph) for graph in graphs}
         members, needs = {GRAPH: self.text().encode()}, dict(self.program.toolchain)
@@ -72,17 +81,18 @@ class Draft:
         members[BYTECODE] = bytecode.compiled(members[CODE])
         if constants := graphs[0].constants:
             members[CONSTANTS] = b"".join(map(_bytes_of, constants.values()))
-        memory = estimate_memory(graphs, self._values)
+        memory = estimate_memory(graphs, inner, self._values)
         return Artifact(dataclasses.replace(self.program, toolchain=needs, memory=memory), members)
 
 
 def _origins(functions: dict[str, ir.Graph]) -> bytes:
     """For each statement of each function, the number of its origin."""
-    numbers: dict[ir.Origin, int] = {}
+    numbers: dict[Any, int] = {}
+    stored = operator.attrgetter("origin.line", "origin.module", "origin.phase", "origin.ranges")
     statements = {
-        name: [numbers.setdefault(op.origin, len(numbers)) for op in graph.ops] for name, graph in functions.items()
+        name: [numbers.setdefault(stored(op), len(numbers)) for op in graph.ops] for name, graph in functions.items()
     }
-    return json.dumps({"origins": list(map(dataclasses.astuple, numbers)), "statements": statements}).encode()
+    return json.dumps({"origins": list(numbers), "statements": statements}).encode()
 
 
 def _bytes_of(tensor: torch.Tensor) -> bytes:

@@ -5,19 +5,19 @@ from collections.abc import Iterable
 from typing import Any
 
 from onerank.capture.session import Trace
-from onerank.graph.ir import Formula, Graph, Op, Symbol, Value, as_output, needs, variables_of
+from onerank.graph.ir import Graph, Symbol, Value, as_output, needs, variables_of
 from onerank.lower.passes.dead_code import prune
+from onerank.lower.passes.frees import taking_over
 from onerank.lower.passes.order import Pass, run_passes
-from onerank.ops.basic import SUSPEND, TAKE
+from onerank.ops.basic import SUSPEND
 from onerank.program.program import BACKWARD, Entry
 
-_CARRIED = Symbol("carried", object)  # a list, which the entry empties so that it can free each item
 Variables = dict[str, Value | Symbol]
 
 
 def entry_points(trace: Trace, passes: Iterable[Pass]) -> list[tuple[Entry, Graph]]:
     """`passes` run before the cut, where they see both a forward pass and its backward pass."""
-    whole = run_passes(_taking_over(trace.graph, trace.earlier), passes)
+    whole = run_passes(taking_over(trace.graph, list(trace.earlier.values())), passes)
     ops = whole.ops[bool(trace.earlier) :]
     whole = dataclasses.replace(whole, ops=ops, symbols=trace.graph.symbols)
     cut = next((at for at, op in enumerate(ops) if op.target is SUSPEND), None)
@@ -39,11 +39,4 @@ def _entry_point(entry: Entry, graph: Graph, available: Variables) -> tuple[Entr
     used: set[Any] = {each.base for each in operands if isinstance(each, Value)}
     used.update(*(op.reads for op in graph.ops), *(needs(each) | each.symbols for each in graph.outputs))
     carried = {name: each for name, each in available.items() if each in used}
-    return dataclasses.replace(entry, carried=tuple(carried)), _taking_over(graph, carried)
-
-
-def _taking_over(graph: Graph, variables: Variables) -> Graph:
-    if not variables:
-        return graph
-    take = Op(TAKE, (Formula.of(_CARRIED),), results=list(variables.values()), returns_many=True)
-    return dataclasses.replace(graph, symbols=[*graph.symbols, _CARRIED], ops=[take, *graph.ops])
+    return dataclasses.replace(entry, carried=tuple(carried)), taking_over(graph, list(carried.values()))

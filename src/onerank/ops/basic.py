@@ -46,6 +46,7 @@ def _require_no_offset(tensor: torch.Tensor) -> None:
 # These are printed as Python's own syntax.
 WAIT = Definition("wait", keeps_order=False)  # takes a collective's handle, and gives its results
 FREE = Definition("free", keeps_order=False)
+PACK = Definition("pack", keeps_order=False)  # gives a list of its arguments, for a callee to `take`
 MEASURE = Definition("measure", keeps_order=False)  # takes a tensor and an accessor, such as `size(0)`
 
 # Hands its argument's items to the caller, and gives what the caller's backward pass brings back.

@@ -17,6 +17,7 @@ VERSION = 3  # of the artifact's format, and of the signature that goes with it
 REVISION = 3  # raise it with every fix that cached programs must not outlive
 MAIN = "step"  # the entry point that a call starts in
 BACKWARD = "backward"
+WITHIN_BLOCK = "*"  # in the origin of a function's op, it stands for the module of the call
 SECOND_BETA, LAST_RATE = "betas[1]", "_last_lr"  # what a program may ask of a scheduler, beside a group's keys
 DERIVATIVES = "derivatives"  # the fact that tells apart the programs for a call's `Derivative`s
 BRANCHES = "branches on data"  # the fact that tells apart the programs for the two sides of a branch

@@ -19,7 +19,7 @@ from onerank._torch import ambient
 from onerank.artifact.bytecode import FILE_NAME
 from onerank.artifact.format import CODE, ORIGINS, UNFUSED, Artifact
 from onerank.errors import Error
-from onerank.program.program import MAIN
+from onerank.program.program import MAIN, WITHIN_BLOCK
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,11 @@ class _Statement:
     module: str = ""
     phase: str = ""
     ranges: tuple[str, ...] = ()
+
+    def within(self, call: "_Statement") -> "_Statement":
+        """For one in a block's function."""
+        module = call.module + self.module[1:] if self.module.startswith(WITHIN_BLOCK) else self.module
+        return dataclasses.replace(self, module=module, ranges=call.ranges + self.ranges)
 
     def __str__(self) -> str:
         return f"{self.line or 'the step'}{self.module and f', in `{self.module}`'}" + " (backward pass)" * (
@@ -54,13 +59,11 @@ class LoadedCode:
 
     def _located(self, error: Exception, entry: str) -> Exception:
         frames = [pair for pair in traceback.walk_tb(error.__traceback__) if pair[0].f_code.co_filename == FILE_NAME]
-        line = next((line for frame, line in frames if frame.f_code.co_name == entry), None)
-        found = [
-            each
-            for node, each in zip(self._functions[entry].body, self._statements.get(entry, ()))
-            if node.lineno == line
-        ]
-        where = f"{found[0] if found else 'The step'}, running `{self._program.name}` compiled"
+        lines = {frame.f_code.co_name: line for frame, line in reversed(frames)}
+        found = self._statement_at(entry, lines.get(entry))
+        if found and (inner := self._statement_at(found.function, lines.get(found.function))):
+            found = inner.within(found)
+        where = f"{found or 'The step'}, running `{self._program.name}` compiled"
         if isinstance(error, NameError | StopIteration):
             return Error(
                 f"{where}: onerank made a faulty program ({error!r}). Set ONERANK_COMPILE=off, and report this."
@@ -70,6 +73,10 @@ class LoadedCode:
         elif found:
             error.add_note(f"At {where}.")
         return error
+
+    def _statement_at(self, function: str, line: int | None) -> _Statement | None:
+        statements = enumerate(self._statements.get(function, ()))
+        return next((each for at, each in statements if self._functions[function].body[at].lineno == line), None)
 
     @functools.cached_property
     def _functions(self) -> dict[str, ast.FunctionDef]:
@@ -124,12 +131,20 @@ class _Observer:
         self._statements, self._checks_nans = statements, checks_nans
         self._ranges: list[tuple[str, Any]] = []
         self._callers: list[_Statement] = []
+        self._block: _Statement | None = None  # the call of the one that is running
         self._first_nans: dict[str, _Statement] = {}  # by phase
         self._gradients: list[weakref.ref[torch.Tensor]] = []  # that hold a NaN
 
     @contextlib.contextmanager
     def report(self, function: str, position: int) -> Iterator[Callable[[Any], None]]:
         statement = self._statements[function][position]
+        if statement.function in self._statements:
+            self._block = statement
+            yield lambda _: None
+            self._block = None
+            return
+        if self._block:
+            statement = statement.within(self._block)
         if self._callers:  # a region serves many modules
             statement = dataclasses.replace(statement, module=self._callers[-1].module)
         elif statement.phase != "backward":

@@ -5,7 +5,9 @@ is compiled once and called many times, so the compiler's work does not grow wit
 """
 
 import collections
+import copy
 import dataclasses
+import itertools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -13,7 +15,7 @@ from onerank.graph.extraction import Body, Extraction, identity
 from onerank.graph.ir import Call, Function, Graph, Op, Origin, Role, needs
 from onerank.lower.passes.exactness import cancelling_ops
 from onerank.lower.passes.fusible import is_fusible, is_light
-from onerank.program.program import MAIN
+from onerank.program.program import digest
 
 _MOST_OPS = 160
 _LONGEST_WAIT = 3  # heavy ops that may overtake an open region, which keeps its inputs alive meanwhile
@@ -68,27 +70,42 @@ class _Scheduler:
                 self._readers[each][cluster] = None
 
 
-def cut_regions(graph: Graph) -> Graph:
-    """Put a call in the place of each region. Equal regions share their function."""
+def group_regions(graph: Graph) -> Graph:
+    """Bring the ops of each region together, and mark them."""
     scheduler, cancelling = _Scheduler(), cancelling_ops(graph)
     for position, op in enumerate(graph.ops):
         scheduler.add(position, op, op not in cancelling and is_fusible(op))
     scheduler.close()
     several = any(isinstance(item, list) and len(item) > 1 for item in scheduler.done)
-    regions: dict[str, Function] = {}
     ops = []
-    for item, needed_later in reversed(list(_with_liveness(scheduler.done, graph))):
+    for item in scheduler.done:
         # A lone op gains nothing on PyTorch's own kernel, unless that is attention's dense one.
         members = [item] if isinstance(item, Op) else item
-        if not members[0].is_attention and (isinstance(item, Op) or (len(item) == 1 and several)):
+        if members[0].is_attention or (isinstance(item, list) and (len(item) > 1 or not several)):
+            members, region = list(map(copy.copy, members)), object()
+            for op in members:
+                op.region = region
+        ops += members
+    return dataclasses.replace(graph, ops=ops)
+
+
+def statements_of(graph: Graph) -> list[list[Op]]:
+    """The ops of each region, and each other op by itself."""
+    return [list(ops) for _, ops in itertools.groupby(graph.ops, lambda op: op.region or op)]
+
+
+def cut_regions(graph: Graph) -> Graph:
+    """Put a call in the place of each region. Equal regions have one name, in whichever graph."""
+    regions: dict[str, Function] = {}
+    ops = []
+    for members, needed_later in reversed(list(_with_liveness(statements_of(graph), graph))):
+        if not members[0].region:
             ops += members
             continue
         outputs: list[Any] = [value for op in members for value in op.values if value in needed_later]
         cut = Extraction([Body(members, outputs)])
-        name = f"{'' if graph.name == MAIN else f'{graph.name}_'}region{len(regions)}"
-        region = regions.setdefault(
-            identity(cut.graphs[0]), Function(dataclasses.replace(cut.graphs[0], name=name), Role.REGION)
-        )
+        name = f"region_{digest(identity(cut.graphs[0]))[:10]}"
+        region = regions.setdefault(name, Function(dataclasses.replace(cut.graphs[0], name=name), Role.REGION))
         written = tuple(value.base for op in members for value in op.written if value.base in cut.tensors)
         ops.append(Op(Call(region), cut.operands(), {}, outputs, True, written, origin=_joint_origin(members)))
     return dataclasses.replace(graph, ops=ops)
@@ -101,10 +118,9 @@ def _joint_origin(ops: list[Op]) -> Origin:
     return Origin(" or ".join(lines), origins[-1].module, origins[-1].phase, tuple(ranges))
 
 
-def _with_liveness(items: list[Op | list[Op]], graph: Graph) -> Iterator[tuple[Op | list[Op], set[Hashable]]]:
-    """From last to first, each item with those of its results that are used after it."""
+def _with_liveness(statements: list[list[Op]], graph: Graph) -> Iterator[tuple[list[Op], set[Hashable]]]:
+    """From last to first, each with those of its results that are used after it."""
     live: set[Hashable] = set().union(*map(needs, graph.outputs))
-    for item in reversed(items):
-        ops = item if isinstance(item, list) else [item]
-        yield item, {each for op in ops for each in op.writes if each in live}
+    for ops in reversed(statements):
+        yield ops, {each for op in ops for each in op.writes if each in live}
         live.update(*(op.reads for op in ops))
