@@ -19,7 +19,7 @@ from onerank.graph.verifier import verify
 from onerank.lower.passes.fusible import is_fusible
 from onerank.lower.passes.losses import chunk_losses
 from onerank.lower.passes.recompute import recompute
-from onerank.lower.passes.regions import cut_regions
+from onerank.lower.passes.regions import cut_regions, group_regions
 from onerank.lower.passes.sharded_losses import chunk_sharded_losses
 from onerank.ops.basic import SUSPEND
 
@@ -421,5 +421,5 @@ def test_an_op_that_keeps_its_place_or_does_more_than_to_compute_is_not_fusible(
     ],
 )
 def test_sines_that_cancel_before_a_division_are_not_fused(expression, unfused):
-    graph = cut_regions(traced(f"return {expression}, x.abs() + 1", "x", ((4,),)))
+    graph = cut_regions(group_regions(traced(f"return {expression}, x.abs() + 1", "x", ((4,),))))
     assert sorted(op.traits.family for op in graph.ops if op.traits) == sorted(unfused)

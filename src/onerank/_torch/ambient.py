@@ -105,6 +105,11 @@ def _autocast_depth() -> int:
     return torch.autocast_decrement_nesting()
 
 
+def caches_casts() -> bool:
+    """Whether a weight that autocast casts now may stay in its cache."""
+    return _autocast_depth() > 0 or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+
+
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Put back what a traced step leaves changed, as `loss_parallel` does when its block raises."""

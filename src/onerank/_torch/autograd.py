@@ -117,11 +117,11 @@ def watch_gradients(
 
 
 def unwatched_gradients(
-    pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], leaves: Sequence[torch.Tensor]
+    pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], leaves: Sequence[torch.Tensor], keeps_graph: bool = False
 ) -> tuple[torch.Tensor | None, ...]:
     """From outputs, each with its gradient. It does not count as a backward pass of the step's own."""
     engine, (outputs, gradients) = torch.autograd.Variable._execution_engine, zip(*pairs)
-    return engine.run_backward(outputs, gradients, False, False, tuple(leaves), True, False)
+    return engine.run_backward(outputs, gradients, keeps_graph, False, tuple(leaves), True, False)
 
 
 def next_node_number() -> int:
@@ -184,6 +184,11 @@ def keeps_graph() -> bool:
     return _native._get_current_graph_task_keep_graph()
 
 
+def accumulates_all() -> bool:
+    """Whether the running backward pass is for every leaf, and not for some `inputs`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
 def will_run(node: Any) -> bool:
     """Within the running backward pass."""
     return torch._C._will_engine_execute_node(node)
@@ -210,7 +215,7 @@ def for_each_in_batch(function: Callable[[Any], Sequence[Any]], gradients: Seque
 
 def nodes_asked_for() -> set[Any]:
     """Those whose gradients the running `autograd.grad` or `backward(inputs=...)` is for, on whichever thread."""
-    if torch.autograd._is_checkpoint_valid():
+    if accumulates_all():
         return set()
     frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
     calls = (each.f_locals.get("args", ()) for each in frames if each.f_code.co_name == "_engine_run_backward")

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -200,6 +201,11 @@ def around_module_calls(
             return original(module, *args, **kwargs)
 
     original = overrides.method(torch.nn.Module, "_call_impl", call)
+
+
+def is_looking_up_an_entry(frame: types.FrameType) -> bool:
+    """Whether it reads a module's `__dict__` only to find a parameter, a buffer or a child."""
+    return frame.f_code is torch.nn.Module.__getattr__.__code__
 
 
 def script_attributes(module: torch.jit.ScriptModule) -> dict[str, Any]:

@@ -144,3 +144,7 @@ def plain_eager() -> Iterator[None]:
 def is_active(mode: TorchDispatchMode) -> bool:
     """False within the mode's own handler, as while an operator's shape rule runs."""
     return mode in _get_current_dispatch_mode_stack()
+
+
+def is_innermost(mode: TorchDispatchMode) -> bool:
+    return _get_current_dispatch_mode_stack()[-1:] == [mode]

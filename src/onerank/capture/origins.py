@@ -27,7 +27,7 @@ class Origins:
         self._places = [(-1, Origin())]  # the module and the block, from each node of autograd on
         self._optimizers_running = 0
         self._of_nodes: dict[int, Origin] = {}
-        self._callers_pass = autograd.current_pass()  # a step may be called from a backward pass
+        self.callers_pass = autograd.current_pass()  # a step may be called from a backward pass
         self._batches: list[Batch | None] = [None]
         self.ranges: list[str] = []
         self.stepped: list[torch.optim.Optimizer] = []
@@ -69,14 +69,23 @@ class Origins:
 
     def now(self) -> Origin:
         node = autograd.node_number()
-        if autograd.current_pass() != self._callers_pass:
-            forward = self._of_nodes.get(node) or self._place_of(node)  # a view's node has no op of its own
+        if autograd.current_pass() != self.callers_pass:
+            forward = self.of_node(node)
             line = forward.line if node in self._of_nodes else user_line()
             return Origin(line, forward.module, Phase.BACKWARD, tuple(self.ranges), forward.block)
-        phase, place = Phase.OPTIMIZER if self._optimizers_running else Phase.FORWARD, self._places[-1][1]
-        origin = Origin(user_line(), place.module, phase, tuple(self.ranges), place.block)
-        self._of_nodes.setdefault(node, origin)
+        self._of_nodes.setdefault(node, origin := self.here())
         return origin
+
+    def here(self) -> Origin:
+        """Outside a backward pass."""
+        phase, place = Phase.OPTIMIZER if self._optimizers_running else Phase.FORWARD, self._places[-1][1]
+        return Origin(user_line(), place.module, phase, tuple(self.ranges), place.block)
+
+    def of_node(self, node: int) -> Origin:
+        return self._of_nodes.get(node) or self._place_of(node)  # a view's node has no op of its own
+
+    def name_newest_node(self, origin: Origin) -> None:
+        self._of_nodes[autograd.next_node_number() - 1] = origin
 
     def _place_of(self, node: int) -> Origin:
         at = bisect.bisect(self._places, node, key=operator.itemgetter(0))

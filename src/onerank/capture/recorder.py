@@ -1,9 +1,10 @@
 """The dispatch mode that writes down each op on a local tensor, after autograd and DTensor have done their part."""
 
 import contextlib
+import dataclasses
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from sys import settrace  # the stock one, since capture overrides it
 from typing import Any, cast
 
@@ -13,13 +14,13 @@ from torch.distributed.tensor import DTensor
 from onerank._torch import ambient, devices, flags
 from onerank._torch import symbols as symbolic
 from onerank._torch.meshes import real_tensors
-from onerank._torch.ops import DispatchMode, Operator, Traits, is_active, out_of_place, traits_of
+from onerank._torch.ops import DispatchMode, Operator, Traits, is_active, is_innermost, out_of_place, traits_of
 from onerank._torch.tensors import inner_of, storage_id
 from onerank.capture.devices import real_kernels
 from onerank.capture.origins import Origins
 from onerank.capture.symbols import SymbolTable
 from onerank.errors import Refusal
-from onerank.graph.ir import Formula, Op, Size, Symbol, Value, leaves, map_leaves
+from onerank.graph.ir import Formula, Op, Origin, Size, Symbol, Value, leaves, map_leaves
 from onerank.graph.renamer import Renamer
 from onerank.ops.basic import CHECK, SET_KERNEL_FLAGS
 from onerank.signature.code import user_line
@@ -30,6 +31,37 @@ aten = torch.ops.aten
 Rule = Callable[[Operator, Traits, tuple[Any, ...], dict[str, Any]], Any]
 
 
+@dataclasses.dataclass(frozen=True)
+class KeyDraw:
+    """A random op's key, of which each copy of a recording needs its own."""
+
+    at: int  # among the ops
+    make: Callable[[], Sequence[torch.Tensor]]
+    keys: list[Value]
+    origin: Origin
+
+
+@dataclasses.dataclass
+class Recording:
+    """Ops that are kept to be copied. The tensors that they make are known only while it is being recorded."""
+
+    ops: list[Op] = dataclasses.field(default_factory=list)
+    draws: list[KeyDraw] = dataclasses.field(default_factory=list)
+    sizes: dict[Value, tuple[Any, Any]] = dataclasses.field(default_factory=dict)  # the shape and strides of each base
+    known: dict[int, dict[Any, Value]] = dataclasses.field(default_factory=dict)
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """For work in which none of the step's code runs, since following calls is slow."""
+    tracer = sys.gettrace()
+    settrace(None)
+    try:
+        yield
+    finally:
+        settrace(tracer)
+
+
 class Recorder(DispatchMode):
     """A tensor is known by its storage and geometry, so aliases made outside dispatch need no special care."""
 
@@ -37,7 +69,9 @@ class Recorder(DispatchMode):
         super().__init__()
         self.symbols, self.origins = symbols, origins
         self.rules: list[Rule] = []
+        self.must_see_ops: list[Callable[[Sequence[torch.Tensor]], bool]] = []  # whether a rule must, on these tensors
         self.ops: list[Op] = []
+        self.random_keys: set[Value] = set()  # and the seeds that they are made of
         self.constants: dict[Value, torch.Tensor] = {}
         self.inputs: dict[str, Value] = {}
         self.refusal: Refusal | None = None  # kept, in case the step swallows it
@@ -52,6 +86,9 @@ class Recorder(DispatchMode):
         self.lifted: list[tuple[torch.Tensor, torch.Tensor, Value]] = []  # a literal, its data then, and its copy
         self._paused = False
         self._operands_seen: dict[Value, torch.Tensor] | None = None
+        self._recording: Recording | None = None
+        self._last_writes: dict[Value, int] = {}  # among the first `_ops_seen` ops
+        self._ops_seen = 0
         self._passed_on: Operator | None = None
         self._disguised_op: Operator | None = None
         self._disguises: dict[float, Any] = {}
@@ -91,6 +128,47 @@ class Recorder(DispatchMode):
         finally:
             self.ops, self._operands_seen = before
 
+    @contextlib.contextmanager
+    def recording(self, recording: Recording) -> Iterator[None]:
+        before = self.ops, self.origins.ranges
+        self.ops, self.origins.ranges, self._recording = recording.ops, [], recording
+        self._known.update(recording.known)
+        try:
+            yield
+        finally:
+            (self.ops, self.origins.ranges), self._recording = before, None
+            for storage in recording.known:
+                del self._known[storage]
+
+    def may_copy_ops(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether ops on these tensors may be added without being dispatched."""
+        is_plain = is_innermost(self) and not self._copies_in_background and not self.origins.batch
+        return is_plain and not any(test(tensors) for test in self.must_see_ops)
+
+    def draw_keys(
+        self, make: Callable[[], Sequence[torch.Tensor]], shapes: Sequence[tuple[int, ...]], device: Any
+    ) -> Sequence[torch.Tensor]:
+        """`make` gives int32 tensors of these shapes. A recording leaves that to its copies."""
+        start = len(self.ops)
+        if self._recording is None:
+            keys = make()
+            operands = (each for op in self.ops[start:] for each in op.operands if isinstance(each, Value))
+            self.random_keys.update(each.base for each in (*operands, *map(self.value, keys)))
+        else:
+            keys = [self.fake(shape, (1,) * len(shape), torch.int32, device) for shape in shapes]
+            self._recording.draws.append(
+                draw := KeyDraw(start, make, list(map(self._define, keys)), self.origins.now())
+            )
+            self.random_keys.update(draw.keys)
+        return keys
+
+    def last_write(self, bases: Iterable[Value]) -> int:
+        """The place of the last op that writes to any of them, or -1."""
+        for at, op in enumerate(self.ops[self._ops_seen :], self._ops_seen):
+            self._last_writes.update((each.base, at) for each in op.written)
+        self._ops_seen = len(self.ops)
+        return max((self._last_writes.get(each, -1) for each in bases), default=-1)
+
     def fake(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: Any) -> torch.Tensor:
         with self.paused(), self.symbols.env.fake_mode:
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
@@ -98,7 +176,9 @@ class Recorder(DispatchMode):
     def add_input(self, path: str, tensor: torch.Tensor) -> None:
         if (device := symbolic.device_of(tensor)).type not in ("cpu", "meta"):
             self.device = self.device or device
+        recording, self._recording = self._recording, None  # an input outlasts it
         self.inputs[path] = self._define(tensor)
+        self._recording = recording
 
     def allow_literal(self, tensor: torch.Tensor) -> torch.Tensor:
         """Let a real tensor, whose values the program's condition fixes, take part in the trace."""
@@ -155,6 +235,12 @@ class Recorder(DispatchMode):
     def define_elsewhere(self, tensor: torch.Tensor) -> Value:
         """For a tensor that an entry point takes over, and that no op makes."""
         return self._define(tensor)
+
+    def know(self, tensor: torch.Tensor, value: Value) -> None:
+        """Take a new fake tensor for the result of an op that was copied."""
+        if storage_id(tensor) not in self._known:
+            self._storages[storage_id(tensor)] = symbolic.watch_storage(tensor)
+        self._known.setdefault(storage_id(tensor), {}).setdefault(_geometry(tensor), value)
 
     def rebind(self, old: torch.Tensor, new: torch.Tensor) -> None:
         """From now on take `old` and its views from `new`, an equal tensor, so that `old` can be freed."""
@@ -375,7 +461,10 @@ class Recorder(DispatchMode):
         value.is_aligned = device.type != "cuda" or symbolic.is_aligned(tensor)
         if view is None:
             self._storages[storage_id(tensor)] = symbolic.watch_storage(tensor)
-        self._known.setdefault(storage_id(tensor), {})[_geometry(tensor)] = value
+        (table := self._known.setdefault(storage_id(tensor), {}))[_geometry(tensor)] = value
+        if self._recording and view is None:
+            self._recording.known[storage_id(tensor)] = table
+            self._recording.sizes[value] = tensor.shape, tensor.stride()
         return value
 
     def _fake_operand(self, operand: Any) -> Any:

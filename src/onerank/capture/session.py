@@ -12,6 +12,7 @@ import torch
 from onerank._torch import ambient, autograd, modules, ops, packed, sharding
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides, log_with_stock_functions
+from onerank.capture.blocks.sharing import Blocks, Unshared
 from onerank.capture.calls.attention import Attention
 from onerank.capture.calls.backward import Backward, check_effects
 from onerank.capture.calls.branches import Branches, Unanswered
@@ -55,6 +56,7 @@ from onerank.signature.walk import CompiledCallable
 from onerank.spmd.redistribute import Redistributor
 
 _MOST_WRONG_GUESSES = 3  # that a container is only written
+_MOST_UNSHARED = 2  # kinds of block, each of which costs a trace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +84,8 @@ class Attempt:
     keeps_saved_tensor_hooks: bool = False
     has_python_control_flow: bool = False  # for `torch.cond` and `while_loop`
     keeps_errors: bool = False  # whatever the step raises is its result
+    unshared: frozenset[str] = frozenset()  # the kinds of block that are traced call by call
+    shares_blocks: bool = True
     no_backward: str = ""  # why its caller's backward pass cannot be traced
 
 
@@ -144,6 +148,7 @@ class Session:
         reads.on_lazy, reads.before_attribute = schedulers.note, schedulers.check_read
         output.read, output.path_of = reads.read, fakes.path_of
         fakes.stand_ins = self._streams.stand_in, output.stand_in
+        self.blocks = Blocks(fakes, reads, output.log, attempt.unshared, lambda: self._is_callers_pass)
         self._callers_hooks = autograd.saved_tensor_hooks()
         self._hooks_left_out = not attempt.keeps_saved_tensor_hooks and self._callers_hooks is not None
         self._is_callers_pass = self._checks_for_nans = False
@@ -170,6 +175,19 @@ class Session:
         return Guards(tuple(self.reads.found), {}, {}, self._symbols.sources, conditions), self._symbols.values
 
     def run(self) -> Trace:
+        """A trace that fails, or stops at a branch, counts only if it has run every block."""
+        try:
+            trace = self._run()
+            if not self.blocks.failed:
+                return trace
+        except (Exception, Unshared) as error:
+            if error is self.interruption or not self.blocks.are_shared:
+                raise
+        if self.blocks.failed and len(self._attempt.unshared) < _MOST_UNSHARED:
+            self._try_again(unshared=self._attempt.unshared | {self.blocks.failed})
+        self._try_again(shares_blocks=False)
+
+    def _run(self) -> Trace:
         contents = sources.Contents(tuple(sorted(self._attempt.unread)))
         with self._overrides as stack, ambient.isolated():
             stack.enter_context(ambient.without_dispatch_modes())
@@ -220,6 +238,8 @@ class Session:
             ControlFlow(recorder, self.effects.so_far, None if self._attempt.has_python_control_flow else as_python),
         ):
             part.install(overrides)
+        if self._attempt.shares_blocks and not (self._request.answers or self._request.derivatives):
+            self.blocks.install(overrides)
         self._output.install()
         sharding.isolate_propagation(overrides, recorder.paused)
         sharding.override_shard_rules(overrides, self._rules)
@@ -290,6 +310,8 @@ class Session:
                 returned, raises = error.with_traceback(None), True
         with ambient.without_function_modes():
             branches = self._branches
+            if branches.branch and self.blocks.are_shared:
+                raise Unshared
             if branches.branch and branches.end is not None:
                 self._guess(only_counters=True)
                 return _Part(branches.start, branches.end, branches.outputs, _entry(branch=branches.branch)), None, None
@@ -343,7 +365,7 @@ class Session:
                 )
 
     def _finish(self, start: int, describer: ResultDescriber, returned: Any, **details: Any) -> _Part:
-        for each in (self._collectives, self._sharded, self._replicas, self._streams):
+        for each in (self._collectives, self._sharded, self._replicas, self._streams, self.blocks):
             each.finish()
         self._recorder.record_flags()
         effects = self.effects.describe(describer, self._origins.stepped)
@@ -365,9 +387,8 @@ class Session:
             later = self._finish(start, ResultDescriber(self._fakes, self._ranks, self._texts), gradients)
             backward.narrow_sources(gradients, self._recorder.ops[start:])
         except Exception as error:
-            if error is self.interruption or (
-                not isinstance(error, Error) and self.symbolic_kinds() - self._attempt.concrete
-            ):
+            may_be_a_symbols = not isinstance(error, Error) and self.symbolic_kinds() - self._attempt.concrete
+            if error is self.interruption or may_be_a_symbols or self.blocks.are_shared:
                 raise
             raise TryAgain(dataclasses.replace(self._attempt, no_backward=str(error))) from None
         ran = [each for each in self.reads.users_code if each not in ran_before]

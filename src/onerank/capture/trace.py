@@ -13,6 +13,7 @@ from onerank.capture.session import Attempt, Request, Session, Trace, TryAgain
 from onerank.errors import Error, Refusal, error_like, kind_of
 from onerank.program.program import Guards
 from onerank.program.sources import SourceFile
+from onerank.report import log
 from onerank.signature.code import definition_line, quoted_line, user_line_of, was_raised_on_purpose
 
 
@@ -41,6 +42,9 @@ def trace(request: Request) -> Trace:
                 each for each in _fallbacks(attempt, session, error, request.fullgraph) if each not in attempts
             ]
             failures[1:] = [(error, attempt, session)]
+        finally:
+            for reason in session.blocks.reasons:
+                log.debug(reason)
     cause, attempt, session = failures[-1]
     explained = _explained(cause, attempt, request)
     explained.__cause__ = None if explained is cause or isinstance(cause, StateChange) else cause

@@ -144,7 +144,7 @@ class Signature(Walk):
             self.argument_containers.append(path)
             if (first := self._paths.setdefault(id(container), path)) != path:
                 self.notes[f"{path} itself"] = f"the same object as {first}"
-                self.revisited.update((first, path))
+                self.revisited |= {first: (*self.revisited.get(first, ()), path), path: (first,)}
 
     def _is_left_out_of_key(self, argument: Any) -> bool:
         return is_left_out_of_key(argument)

@@ -148,6 +148,10 @@ def stored_names(code: types.CodeType) -> set[str]:
     }
 
 
+def sets_a_global(code: types.CodeType) -> bool:
+    return dis.opmap["STORE_GLOBAL"] in code.co_code[::2]
+
+
 def names_a_device(code: types.CodeType) -> bool:
     """Whether the code spells out a GPU's index, as in `"cuda:1"`, `.cuda(1)`, `device("cuda", 1)` or `device=1`."""
     if any(isinstance(each, str) and re.fullmatch(r"cuda:\d+", each) for each in code.co_consts):

@@ -72,7 +72,7 @@ class Walk:
         self.notes: dict[str, str] = {}
         self.numbers: dict[str, int | float] = {}
         self.objects: dict[str, Any] = {}
-        self.revisited: set[str] = set()
+        self.revisited: dict[str, tuple[str, ...]] = {}  # an object's further paths, by its first
         self.namespaces: dict[str, dict[str, Any]] = {}
         self.results: dict[sources.Read, Any] = {}  # of memoised calls
         self.plain: set[str] = set()  # the paths whose facts are their values
@@ -178,7 +178,7 @@ class Walk:
             self.numbers[path] = float(value) if isinstance(value, float) else int(value)
         elif (first := self._paths.get(id(value))) is not None:
             self.notes[path] = f"the same object as {first}"
-            self.revisited.add(first)
+            self.revisited[first] = *self.revisited.get(first, ()), path
         elif (text := plain_text(value)) is not None:
             self.notes[path] = text
             self.plain.add(path)
@@ -424,11 +424,10 @@ class Walk:
         is_standard = (
             package in sys.stdlib_module_names and package not in self._transparent and self._is_library_class(kind)
         )
-        is_native = kind.__flags__ & _IMMUTABLE_TYPE or "pybind11" in type(kind).__name__
         is_internal = (
             kind.__module__.startswith(("torch._", "numpy")) or fsdp.is_state(value) or triton.is_kernel(value)
         )
-        if is_standard or is_native or is_internal:
+        if is_standard or is_native(kind) or is_internal:
             self.notes[path] += f" {opaque_text(value)}"
             return self._opaque(value, path)
         slots = [name for base in kind.__mro__ for name, each in vars(base).items() if _is_slot(name, each)]
@@ -467,6 +466,10 @@ def is_left_out_of_key(container: Any) -> bool:
     return type(container) in _POSTPONED and not isinstance(
         next(iter(items), None), torch.nn.Module | torch.optim.Optimizer
     )
+
+
+def is_native(kind: type) -> bool:
+    return bool(kind.__flags__ & _IMMUTABLE_TYPE) or "pybind11" in type(kind).__name__
 
 
 def _rough_name(value: Any) -> str:

@@ -49,7 +49,7 @@ class Backward:
         self.rewritten = {path: self.outputs.index(each) for path, each in descriptions.items() if each in self.outputs}
         self._behind, self._ends = [nodes for _, nodes in behind], ends
         self._nodes = set().union(*self._behind)
-        self._foreign = list(filter(_is_foreign_function, self._nodes))
+        self._foreign = list(filter(is_foreign_function, self._nodes))
         self._edges: dict[Any, GradientEdge] = {**edges, **self._leaves_let_out(describer, made)}  # by path, or by leaf
         self._sources = {key: found for key, edge in self._edges.items() if (found := self._reaching(edge.node))}
         self._tangents = list(map(self._tangent, self._tensors))
@@ -271,7 +271,7 @@ def _names_read(code: types.CodeType) -> Iterator[str]:
             yield from [each.argval] if isinstance(each.argval, str) else ()
 
 
-def _is_foreign_function(node: Any) -> bool:
+def is_foreign_function(node: Any) -> bool:
     function = autograd.function_of(node)
     return function is not None and not function.__module__.startswith(("onerank.", "torch.distributed."))
 

@@ -23,6 +23,7 @@ class Placeholders:
     def install(self, overrides: Overrides) -> None:
         devices.override_placeholders(overrides, self._hollow_out, self.messages)
         self._recorder.rules.insert(0, self._rule)
+        self._recorder.must_see_ops.append(lambda _: bool(self.messages))
 
     def _hollow_out(self, tensor: torch.Tensor, shape: Sequence[Any], strides: Sequence[Any]) -> torch.Tensor:
         tensor.data = tensor.new_empty_strided(shape, strides)

@@ -95,6 +95,7 @@ class Streams:
     def install(self, overrides: Overrides) -> None:
         if not torch.cuda.is_available():
             return
+        self.recorder.must_see_ops.append(lambda _: self.current is not self._callers)
         for module in (torch.cuda, torch.accelerator):
             overrides.function(module, "current_stream", lambda *_, **__: self.current)
             overrides.function(module, "set_stream", self.switch)

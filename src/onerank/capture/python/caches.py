@@ -40,6 +40,10 @@ class Caches:
         self._fakes, self._recorder, self._read, self._unfollowed = fakes, fakes.recorder, read, unfollowed
         self._computed: dict[Any, _Cached] = {}
 
+    def __len__(self) -> int:
+        """How many results the trace has computed."""
+        return len(self._computed)
+
     def finish(self) -> None:
         for each in self._computed.values():
             written = {value.base for op in self._recorder.ops[each.end :] for value in op.written}

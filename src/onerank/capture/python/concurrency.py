@@ -27,6 +27,8 @@ class Interception:
         self._real: dict[int, dict[str, Any]] = {}
         self._kinds: set[type] = set()
         self.on_attribute: dict[int, Callable[[Any, str], None]] = {}  # by the id of an object whose reads count
+        self.on_use: Callable[[Any, str, bool], None] | None = None  # of any attribute, and whether it is written
+        self.around_forward: dict[int, Callable[..., Any]] = {}  # by the id of a module: is given its next `forward`
         self.interruption: BaseException | None = None  # what a signal's handler raised
 
     def give(self, owner: Any, table: dict[str, Any]) -> None:
@@ -51,6 +53,10 @@ class Interception:
             if threading.get_ident() == self._tracer:
                 if id(owner) in self.on_attribute:
                     self.on_attribute[id(owner)](owner, name)
+                if self.on_use:
+                    self.on_use(owner, name, False)
+                elif name == "forward" and id(owner) in self.around_forward:
+                    return functools.partial(self.around_forward.pop(id(owner)), stock_get(owner, name))
             elif (real := self._real.get(id(owner))) is not None:
                 if name == "__dict__" or name in real:
                     return real if name == "__dict__" else real[name]
@@ -76,6 +82,8 @@ class Interception:
 
     def _write(self, owner: Any, name: str, write: Callable[..., None], *value: Any) -> None:
         """Python writes an attribute to the trace's table whoever asks, so move another thread's."""
+        if self.on_use and threading.get_ident() == self._tracer:
+            self.on_use(owner, name, True)
         if threading.get_ident() == self._tracer or (real := self._real.get(id(owner))) is None:
             return write(owner, name, *value)
         table = attributes_of(owner)

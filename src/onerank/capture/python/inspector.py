@@ -29,6 +29,21 @@ from onerank.signature import code
 _REDIRECTING = (__name__, PythonCall.__module__, NumberUses.__module__, numbers.__name__)
 _APPLY_FIRST = frozenset(map(id, (map, filter, functools.reduce, itertools.starmap, operator.call)))
 _APPLY_KEY = frozenset(map(id, (sorted, min, max, list.sort)))
+_UNTRACKED = (torch.Tensor, type, types.ModuleType, logging.Logger)
+_CHANGE_METADATA = frozenset(
+    id(getattr(torch.Tensor, f"{name}_"))
+    for name in (
+        "requires_grad",
+        "detach",
+        "t",
+        "transpose",
+        "swapaxes",
+        "swapdims",
+        "squeeze",
+        "unsqueeze",
+        "as_strided",
+    )
+)
 
 
 def _followed(function: Any) -> Any:
@@ -60,6 +75,7 @@ class Inspector:
         }
         self.passing_ids: set[int] = set()  # that the step has taken, of objects that no other call will have
         self.on_names: Callable[[Iterable[str]], None] = lambda _: None  # of attributes that it is about to read
+        self.on_id: Callable[[Any], None] | None = None
         self._stop: BaseException | None = None
         self._is_due = self._is_collecting = False
         self._locks: list[Any] = []  # that the step has taken by hand
@@ -138,6 +154,7 @@ class Inspector:
             use.replace(0, self._raise)
 
     def _before_setting(self, owner: Any, name: Any, *value: Any) -> None:
+        self._fakes.snapshots.untracked_writes += issubclass(type(owner), _UNTRACKED)
         if issubclass(type(owner), torch.Tensor) and type(name) is str:
             torch_tensors.note_attribute(owner, name)
         elif issubclass(type(owner), logging.Logger) and self._fakes.path_of(owner):
@@ -159,6 +176,8 @@ class Inspector:
         self._number_uses.check_call(call, function)
         if names := _names_read_by(function, call.args):
             self.on_names(names)
+        if id(function) in _CHANGE_METADATA and call.args:
+            self._fakes.snapshots.untracked_writes += self._fakes.is_lasting(call.args[0])
         if function is setattr and call.args[1:]:
             self._before_setting(*call.args)
         elif callees.module_of(function) == "_thread" and getattr(function, "__name__", "") in ("acquire", "release"):
@@ -175,6 +194,8 @@ class Inspector:
             call.redirect(lambda _, *args, **keywords: replacement(*args, **keywords))
 
     def _id(self, _: Any, value: Any) -> int:
+        if self.on_id:
+            self.on_id(value)
         found = id(self._fakes.original(value))
         if self._fakes.path_of(value) is None:
             self.passing_ids.add(found)

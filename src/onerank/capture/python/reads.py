@@ -23,7 +23,7 @@ from onerank.capture.python import callees
 from onerank.capture.python.caches import Caches
 from onerank.capture.python.fakes import Fakes
 from onerank.capture.python.inspector import Inspector
-from onerank.capture.python.instructions import Follower
+from onerank.capture.python.instructions import Follower, follower_of
 from onerank.capture.ranks.rank_queries import RankQueries
 from onerank.program import sources
 from onerank.program.sources import Read
@@ -33,7 +33,7 @@ from onerank.signature.topology import own_rank
 
 _CALLED_BY_TORCH = ("forward", "step", "setup_context", "backward", "vjp", "jvp", "vmap")
 _UNREAD_NAMES = frozenset({"__builtins__", "__doc__", "__file__", "__loader__", "__path__", "__spec__", "__cached__"})
-_READ_ALL_ATTRIBUTES = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__", "__copy__", "__deepcopy__")
+READ_ALL_ATTRIBUTES = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__", "__copy__", "__deepcopy__")
 _SET_BY_NAME = frozenset({"globals", "vars", "setattr", "delattr", "exec", "__dict__", "cell_contents"})
 _NAMES_A_STAND_IN = re.compile("Sym(Int|Float|Bool)|WriteOnly")
 
@@ -44,15 +44,18 @@ class _Code:
     is_users: bool
     may_be_followed: bool
     is_disabling: bool
+    sets_a_librarys_global: bool
 
 
 class Reads:
     def __init__(self, fakes: Fakes, ranks: RankQueries, inspector: Inspector) -> None:
-        self._fakes, self._ranks, self._inspector = fakes, ranks, inspector
+        self._fakes, self._ranks, self.inspector = fakes, ranks, inspector
         self.found: dict[Read, None] = {}
         self.names_a_device = False
         self.swallowed: BaseException | None = None  # an error that eager would not have raised
         self.on_line: Callable[[types.FrameType], None] | None = None
+        self.on_code: Callable[[types.CodeType], None] | None = None  # of the user's, whenever it starts to run
+        self.on_names: Callable[[Iterable[str]], None] | None = None  # that it has built, and is about to read
         self.on_lazy: Callable[[Any, str], None] = lambda *_: None
         self.before_attribute: Callable[[Any, str], None] = lambda *_: None
         self.users_code: dict[types.CodeType, str] = {}  # that ran, with its module
@@ -75,7 +78,7 @@ class Reads:
             self._debugger = first if tracer == self._on_call else tracer  # the step puts back what `gettrace` gave
 
         self._debugger = first = sys.gettrace()
-        with Overrides() as overrides, self._inspector.watching():
+        with Overrides() as overrides, self.inspector.watching():
             self._watch_environment(overrides)
             self._watch_imports(overrides)
             dynamo.override_is_compiling(overrides, code.called_by_user)
@@ -122,24 +125,30 @@ class Reads:
             self._thread = thread
             settrace(tracer)
 
-    def _active(self) -> bool:
+    def is_following(self) -> bool:
         return self._thread == threading.get_ident()
 
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         if (known := self._entered.get(key := (id(frame.f_code), id(frame.f_globals)))) is None:
             module = code.module_name(frame.f_globals.get("__name__"))
             is_users, is_disabling = not code.is_library(module), dynamo.is_disabling(frame.f_code)
-            known = self._entered[key] = _Code(frame.f_code, is_users, callees.may_follow(module), is_disabling)
+            is_setter = not is_users and not code.is_onerank(module) and code.sets_a_global(frame.f_code)
+            known = _Code(frame.f_code, is_users, callees.may_follow(module), is_disabling, is_setter)
+            self._entered[key] = known
             self._enter(frame)
+        if known.is_users and self.on_code:
+            self.on_code(frame.f_code)
+        elif known.sets_a_librarys_global and follower_of(frame.f_back):
+            self._fakes.snapshots.untracked_writes += 1
         theirs = None
         if self._debugger:
             theirs = self._debugger(frame, event, argument)
             settrace(self._on_call)  # a native tracer puts itself back
         if known.is_disabling:
-            self._inspector.before_disabled(frame)
-        if not (known.may_be_followed and self._inspector.follows(frame, known.is_users)):
+            self.inspector.before_disabled(frame)
+        if not (known.may_be_followed and self.inspector.follows(frame, known.is_users)):
             return theirs
-        follower = Follower(frame, self._inspector, functools.partial(self._on_event, theirs, known.is_users))
+        follower = Follower(frame, self.inspector, functools.partial(self._on_event, theirs, known.is_users))
         frame.f_trace_lines |= bool(theirs or self.on_line)
         return follower.trace
 
@@ -184,6 +193,8 @@ class Reads:
         self._read_mentioned()
 
     def _mention(self, names: Iterable[str]) -> None:
+        if self.on_names:
+            self.on_names(names)
         if not self._names.issuperset(names):
             self._names.update(names)
             self._read_mentioned()
@@ -216,11 +227,11 @@ class Reads:
             self._unhooked.append(value)
 
     def _on_attribute(self, owner: Any, name: str) -> None:
-        if not self._active():
+        if not self.is_following():
             return
         path, table = self._instances[id(owner)], attributes_of(owner)
         self.before_attribute(owner, name)
-        if reads_all := name in _READ_ALL_ATTRIBUTES:
+        if reads_all := name in READ_ALL_ATTRIBUTES:
             self.read(sources.AttributeNames(path))
         elif name.startswith("__") and name not in table:
             return
@@ -249,14 +260,14 @@ class Reads:
 
     def _watch_environment(self, overrides: Overrides) -> None:
         def get(environment: Any, name: str) -> str:
-            if environment is os.environ and self._active() and _asked_by_user():
+            if environment is os.environ and self.is_following() and _asked_by_user():
                 self.read(sources.Environment(name))
                 if name == "RANK" and stock_get(environment, name) == str(self._own_rank):
                     return str(int(self._ranks.rank()))
             return stock_get(environment, name)
 
         def set_(environment: Any, name: str, value: str) -> None:
-            if self._active() and _asked_by_user():
+            if self.is_following() and _asked_by_user():
                 raise self._fakes.recorder.refuse(f"only one rank would set os.environ[{name!r}]. Set it outside.")
             stock_set(environment, name, value)
 

@@ -96,6 +96,7 @@ class Snapshots:
     def __init__(self) -> None:
         self.by_holder: dict[int, Snapshot] = {}
         self.stored_names: set[str] | None = set()  # that the step's code sets; None if it may set any
+        self.untracked_writes = 0  # so far, to what has no snapshot: tensors' attributes, classes and libraries
         self._arrays: dict[str, tuple[Any, Any]] = {}
         self._classes: list[tuple[type, str, set[str]]] = []  # each with the names that it had
 

@@ -18,7 +18,7 @@ from onerank.capture.python.fakes import Fakes
 from onerank.capture.python.output import Deferred, Invocation
 from onerank.capture.ranks.collectives import Collectives
 from onerank.capture.ranks.fsdp_gradients import Passes, Span, place_of
-from onerank.graph.ir import Value, leaves
+from onerank.graph.ir import leaves
 from onerank.spmd.redistribute import Redistributor
 
 Tensor = torch.Tensor
@@ -228,13 +228,12 @@ class ShardedModules:
         self._backward: _Backward | None = None
         self._storages: dict[int, _Block] = {}  # of gathered parameters
         self._gathered: dict[int, tuple[Tensor, _Block]] = {}
-        self._writes: dict[Value, int] = {}  # the last op that writes each base
-        self._ops_seen = 0
 
     def install(self, overrides: Overrides, before_switch: Callable[[], None], log: list[Deferred]) -> None:
         fsdp.bypass_hooks(overrides, self._before_forward, self._after_forward)
         fsdp.around_backward(overrides, self._within_backward)
         self.fakes.recorder.rules.insert(0, self._check_op)
+        self.fakes.recorder.must_see_ops.append(self._has_freed)
         fsdp.override_controls(
             overrides,
             self._unshard,
@@ -286,11 +285,12 @@ class ShardedModules:
 
     def last_write(self, tensors: Sequence[Tensor]) -> int:
         recorder = self.fakes.recorder
-        for at, op in enumerate(recorder.ops[self._ops_seen :], self._ops_seen):
-            self._writes.update((each.base, at) for each in op.written)
-        self._ops_seen = len(recorder.ops)
-        bases = (recorder.value(torch_tensors.local_of(each)).base for each in tensors)
-        return max((self._writes.get(each, -1) for each in bases), default=-1)
+        return recorder.last_write([recorder.value(torch_tensors.local_of(each)).base for each in tensors])
+
+    def _has_freed(self, tensors: Sequence[Tensor]) -> bool:
+        return any(
+            block and block.is_freed for block in map(self._storages.get, map(torch_tensors.storage_id, tensors))
+        )
 
     def _check_op(self, op: Operator, traits: Traits, args: Any, kwargs: Any) -> Any:
         for each in leaves((args, kwargs)) if self._storages and not traits.is_view else ():

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -119,7 +120,7 @@ class Randomness:
                 )
             places = (getattr(each, "device", each) for each in leaves(named))
             kind = "cuda" if any(isinstance(each, torch.device) and each.type == "cuda" for each in places) else "cpu"
-            key = torch.ops.onerank.stream_key(self._own_seed(kind), self._next_number(kind))
+            (key,) = self._recorder.draw_keys(lambda: [self._stock_key(kind)], [(2,)], "cpu")
         return self._recorder.run(op, args, kwargs, seed=key)
 
     def _draw(self, traits: Traits, named: Named) -> Any:
@@ -144,11 +145,12 @@ class Randomness:
                 target, torch_tensors.make_spec(target.device_mesh, whole, target.shape, target.stride(), target.dtype)
             )
             if target.device_mesh.get_coordinate() is None:
-                self._next_number(target.device.type)
+                self._recorder.draw_keys(functools.partial(self._skip, target.device.type), [], None)
                 return target
         named = {name: _local_like(value, target) for name, value in named.items() if name != "self"}
         local = torch_tensors.local_of(target)
-        draw = Draw(self._index(target), self._key(mesh, local.device))
+        index, device = self._index(target), local.device
+        draw = Draw(index, self._recorder.draw_keys(lambda: self._key(mesh, device), [(), ()], device))
         torch.ops.aten.copy_.default(local, _DISTRIBUTIONS[family](draw, named, target.dtype))
         return target
 
@@ -181,6 +183,13 @@ class Randomness:
     def _next_number(self, kind: str) -> int:
         self._counts[kind] += 1
         return self._first_numbers.setdefault(kind, len(self._first_numbers) * _SECOND_GENERATOR) + self._counts[kind]
+
+    def _skip(self, kind: str) -> Sequence[Tensor]:
+        self._next_number(kind)
+        return ()
+
+    def _stock_key(self, kind: str) -> Tensor:
+        return torch.ops.onerank.stream_key(self._own_seed(kind), self._next_number(kind))
 
     def _key(self, mesh: DeviceMesh | None, device: torch.device) -> Sequence[Tensor]:
         """The two words of the next op's key."""
