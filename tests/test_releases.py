@@ -20,7 +20,7 @@ from onerank.artifact import codec, toolchain
 from onerank.artifact.cache import Cache
 from onerank.program.program import Guards
 from onerank.program.sources import Global
-from onerank.signature.own import without_our_commands
+from onerank.signature.legacy import _without_our_commands
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FOLDERS = ["version2/eager", "version2/inductor", "version2/forgetful", "version1_precompiled", "version2_precompiled"]
@@ -108,7 +108,7 @@ def test_a_module_that_our_command_named_first_goes_by_the_users_name():
     ours = "onerank.cli.probe::os"
     facts = {ours: "module os", "a::os": f"the same object as {ours}", "b::os": f"the same object as {ours}"}
     guards = Guards(tuple(Global(*path.split("::")) for path in facts), facts, {}, {}, ())
-    assert without_our_commands(guards) == dataclasses.replace(
+    assert _without_our_commands(guards) == dataclasses.replace(
         guards, reads=guards.reads[1:], read_facts={"a::os": "module os", "b::os": "the same object as a::os"}
     )
 

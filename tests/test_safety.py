@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 import os
 import sys
 import types
@@ -138,6 +139,11 @@ def test_a_peers_program_is_not_used_where_it_does_not_fit():
 def test_a_condition_holds_on_the_fast_path():
     step, x = replayed(lambda x, rate: x + 1 if rate > 1 else x - 1), torch.zeros(1)
     assert [step(x, rate).item() for rate in (2.0, 3.0, 4.0, 0.5)] == [1, 1, 1, -1]
+
+
+def test_the_sign_of_a_zero_counts():
+    step = replayed(lambda x, zero: x * math.copysign(1, zero))
+    assert [step(torch.ones(()), zero).item() for zero in (0.0, -0.0, 0.0)] == [1, -1, 1]
 
 
 def test_a_float_that_is_not_finite_gets_a_program_of_its_own():

@@ -15,6 +15,7 @@ def parse():
     parser.add_argument("--backend", choices=["eager", "inductor"], default="eager")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda also works under tests/cuda/run")
     parser.add_argument("--ranks", type=int, default=1, help="above 1, wrappers are drawn too")
+    parser.add_argument("--deep", action="store_true", help="only deep models, in which one block may differ")
     parser.add_argument("--verify", action="store_true", help="run under ONERANK_VERIFY, which must raise no alarm")
     parser.add_argument("--features", action="append", metavar="'A; B'", help="run this program, and draw none")
     parser.add_argument("--source", action="store_true", help="only print the programs")
@@ -37,7 +38,9 @@ def main():
 
     options, counts = parse(), collections.Counter()
     seeds = range(options.first, options.first + options.count)
-    programs = {f"seed {seed}": Program.drawn(seed, options.ranks) for seed in seeds if not options.features}
+    programs = {
+        f"seed {seed}": Program.drawn(seed, options.ranks, options.deep) for seed in seeds if not options.features
+    }
     programs |= {repr(text): Program.named(text) for text in options.features or ()}
     if options.source:
         return print(*(f"# {label}: {each}\n{each.source()}" for label, each in programs.items()), sep="\n\n")

@@ -64,6 +64,7 @@ DEPTHS = one_of(
     {
         "one block": Feature(blocks="self.blocks = nn.ModuleList([Block(0)])", weight=2),
         "two blocks": Feature(blocks="self.blocks = nn.ModuleList([Block(0), Block(1)])"),
+        "six blocks": Feature(blocks="self.blocks = nn.ModuleList(map(Block, range(6)))", never="half"),
     }
 )
 
@@ -120,7 +121,7 @@ LAYERS = one_of(
             parts=ALWAYS,
         ),
         "LayerDrop by data": Feature(
-            layer="if x[0, 0] != 2:\n    h = block(h)", tags="unused", never="every parameter used"
+            layer="if x[0, 0] != 2:\n    h = block(h)", tags="unused", never="every parameter used, six blocks"
         ),
     }
 )
@@ -146,7 +147,7 @@ BLOCKS = Table(
         "causal attention": Feature(block="h = h + F.scaled_dot_product_attention(h, h, h, is_causal=True)"),
         "own index": Feature(block_init="self.index = index", block="h = h / (self.index + 2)", weight=2),
         "own index in a list": Feature(
-            top="GAINS = [0.5, 1.5]", block_init="self.place = index", block="h = h * GAINS[self.place]"
+            top="GAINS = [0.5, 1.5]", block_init="self.place = index", block="h = h * GAINS[self.place % 2]"
         ),
         "maximum": Feature(block="h = h - (h * 1.1).sin().amax(-1, keepdim=True)", never="half"),
         "max norm": Feature(block="h = h / (1 + (h * 0.7).norm(math.inf, -1, keepdim=True))", never="half"),
@@ -164,6 +165,7 @@ BLOCKS = Table(
         "replaced buffer": Feature(
             block_init="self.register_buffer('total', torch.zeros(4))",
             block="self.total = self.total + h.detach().mean((0, 1))",
+            never="recomputed",
         ),
         "counter in a block": Feature(block_init="self.calls = 0", block="self.calls += 1", never="recomputed"),
         "shape as a key": Feature(
@@ -245,6 +247,7 @@ MODELS = Table(
         "retain_grad from outside": Feature(
             net="self.last = h",
             loss="net.last.retain_grad()",
+            tags="watched from outside",
             gradients="shown.append(net.last.grad)",
             never="frozen",
             parts=ALWAYS,
@@ -253,6 +256,7 @@ MODELS = Table(
         "hook from outside on a hidden tensor": Feature(
             net="self.hooked = h",
             loss="net.hooked.register_hook(lambda g: g * 0.5)",
+            tags="watched from outside",
             never="frozen",
             parts="backward outside",
         ),
@@ -434,7 +438,7 @@ BACKWARDS = one_of(
                 (slope,) = torch.autograd.grad(loss, net.embed.weight, create_graph=True)
                 (loss + slope.square().sum()).backward()
             """,
-            never="ddp, sharded, reentrant, frozen, causal attention, half, nan",
+            never="ddp, sharded, reentrant, frozen, causal attention, half, nan, watched from outside",
             parts="backward outside",
         ),
         "autocast": Feature(

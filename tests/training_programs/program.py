@@ -5,10 +5,10 @@ import random
 import re
 import textwrap
 
-from training_programs import features, python_features
+from training_programs import block_features, features, python_features
 from training_programs.tables import ALWAYS
 
-TABLES = [*features.TABLES, *python_features.TABLES]
+TABLES = [*features.TABLES, *python_features.TABLES, *block_features.TABLES]
 FEATURES = {name: feature for table in TABLES for name, feature in table.features.items()}
 _TABLE_OF = {name: table for table in TABLES for name in table.features}
 assert len(FEATURES) == sum(len(table.features) for table in TABLES), "two features have one name"
@@ -113,11 +113,13 @@ class Program:
     names: tuple[str, ...]  # within a slot, lines come in this order
 
     @classmethod
-    def drawn(cls, seed, ranks=1):
+    def drawn(cls, seed, ranks=1, is_deep=False):
         draw, program = random.Random(seed), cls((features.ON_RANKS,) if ranks > 1 else ())
+        program = cls((*program.names, *[block_features.DEEP] * is_deep))
         must_be_whole = draw.random() < _SHARE_OF_WHOLE
         for table in TABLES:
-            for _ in range(draw.choice(table.counts)):
+            is_settled = table.default and not table.features.keys().isdisjoint(program.names)
+            for _ in range(0 if is_settled else draw.choice(table.counts)):
                 longer = [cls((*program.names, name)) for name in table.features if name not in program.names]
                 while longer:
                     (chosen,) = draw.choices(longer, [FEATURES[each.names[-1]].weight for each in longer])

@@ -49,6 +49,7 @@ _TAGS: dict[type, str] = {
     sources.MemoisedCall: "memoised",
     sources.LibraryNames: "library",
     sources.LogLevel: "log_level",
+    sources.Identity: "identity",
     sources.OperatorRules: "operator_rules",
     sources.ShardingRules: "sharding_rules",
     results.Replicated: "replicate",

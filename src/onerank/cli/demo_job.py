@@ -20,7 +20,7 @@ from onerank.cli.tables import table
 BYTES, WIDTH, HEAD, LAYERS, LENGTH, BATCH = 256, 64, 16, 2, 48, 8
 
 
-class Block(nn.Module):
+class Layer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.attend, self.project = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH, bias=False)
@@ -38,7 +38,7 @@ class Transformer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.token, self.position = nn.Embedding(BYTES, WIDTH), nn.Embedding(LENGTH, WIDTH)
-        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
+        self.blocks = nn.Sequential(*(Layer() for _ in range(LAYERS)))
         self.head = nn.Linear(WIDTH, BYTES)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:

@@ -221,6 +221,13 @@ class LogLevel:
 
 
 @record
+class Identity:
+    """An object's `id`, which the step may have looked up among others."""
+
+    path: str
+
+
+@record
 class OperatorRules:
     """What is registered for a custom operator: its backward pass, its fake kernel and its rule for autocast."""
 
@@ -244,6 +251,7 @@ Read = (
     | MemoisedCall
     | LibraryNames
     | LogLevel
+    | Identity
     | Global
     | Attribute
     | AttributeNames

@@ -16,8 +16,10 @@ import torch
 
 from onerank._torch import autograd, fsdp
 from onerank._torch.tensors import local_of
+from onerank.errors import Refusal
 from onerank.program.program import Differentiable
 from onerank.runtime.derivatives import Forward
+from onerank.signature.code import user_line
 
 Gradients = Sequence[torch.Tensor | None]
 # From the outputs' gradients, and whether no more will come in this pass, to the inputs'.
@@ -98,7 +100,18 @@ class Nodes:
             late = (node() for at, node in self._of_outputs.items() if at not in current.arrived)
             is_last = not any(each is not None and autograd.will_run(each) for each in late)
             current.add(self.pass_back([current.received.pop(at, None) for at in range(len(self.specs))], is_last))
-        return [current.found.pop(at, None) for at in places]
+        found = [current.found.pop(at, None) for at in places]
+        for each in found if self._watches and torch.is_grad_enabled() else ():
+            if each is not None and each.requires_grad:
+                each.register_hook(self._before_second_derivative)
+        return found
+
+    def _before_second_derivative(self, _: torch.Tensor) -> None:
+        if any(each.is_watched for each in self._watches.values()):
+            raise Refusal(
+                "a second derivative would pass by the hook or the retained gradient of a compiled call's result. "
+                "Leave that module uncompiled."
+            ).at(user_line(quote=True))
 
     def _ancestors(self, at: int) -> tuple[int, ...]:
         return self.link.ancestors[at] if self.link.ancestors else ()

@@ -1,7 +1,6 @@
 """Whether a program may run a call, and if not, why."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ from onerank.signature.call import Signature
 from onerank.signature.legacy import guards_of
 from onerank.signature.position import RankPosition, evaluate, own_position
 from onerank.signature.topology import Topology
+from onerank.signature.values import may_be_a_symbol
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +67,8 @@ def failed_conditions(guards: Guards, values: Mapping[str, Any]) -> list[Differe
         return source.path if isinstance(source := guards.symbols[name], Number) else name
 
     for name, value in values.items():
-        if isinstance(value, float) and not math.isfinite(value):  # symbolic arithmetic takes floats to be finite
-            return [Difference(field(name), "a finite number", repr(value))]
+        if not may_be_a_symbol(value):
+            return [Difference(field(name), "a finite number" if value else "a number other than -0.0", repr(value))]
     for condition in guards.conditions:
         if not holds(condition.test, values):  # a later test may rely on this one, so stop here
             used = [name for name in compile(condition.test, "", "eval").co_names if name in values]

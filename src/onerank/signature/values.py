@@ -7,6 +7,7 @@ import decimal
 import enum
 import fractions
 import logging
+import math
 import operator
 import os
 import pathlib
@@ -67,6 +68,11 @@ _MOST_PICKLED_BYTES = 2**16
 def is_number(value: Any) -> bool:
     """Numbers stay out of the key: a program either pins them or takes them as inputs."""
     return isinstance(value, int | float) and not isinstance(value, bool | enum.Enum)
+
+
+def may_be_a_symbol(number: float) -> bool:
+    """Symbolic arithmetic takes floats to be finite, and knows only one zero."""
+    return not isinstance(number, float) or (math.isfinite(number) and (number != 0 or math.copysign(1, number) > 0))
 
 
 def is_extended(value: Any) -> bool:

@@ -91,6 +91,7 @@ class Walk:
         self.opaque: set[str] = set()  # the paths of objects whose insides cannot be seen
         self.pickled: set[str] = set()  # of those whose insides can be seen only by pickling them
         self.strings: set[str] = set()
+        self.int_keys: set[int] = set()  # of dicts and sets
         self.hashed: set[types.CodeType] = set()
         self._paths: dict[int, str] = {}
 
@@ -134,6 +135,8 @@ class Walk:
                         f"the level of the logger {name!r}",
                         lambda: str([logger.getEffectiveLevel(), logger.disabled, logging.root.manager.disable]),
                     )
+            case sources.Identity(path):
+                self.notes[f"id({path})"] = str(id(self.objects.get(path)))
             case sources.Environment(name):
                 self.probes.append(getter := functools.partial(os.environ.get, name))
                 self.notes[f"os.environ[{name!r}]"] = "unset" if getter() is None else f"hash {digest(getter())}"
@@ -291,6 +294,7 @@ class Walk:
                 self._entry(holder, key, value, name(key))
 
     def _dict(self, mapping: dict[Any, Any], path: str) -> None:
+        self.int_keys.update(key for key in mapping if type(key) is int)
         if all(plain_text(key) is not None for key in mapping):
             return self._entries(mapping, path, lambda key: f"{path}[{plain_text(key)}]")
         self.containers.append((mapping, path))
@@ -306,6 +310,7 @@ class Walk:
 
     def _members(self, members: Any, path: str) -> None:
         """Visit a set in an order that every process shares."""
+        self.int_keys.update(each for each in members if type(each) is int)
         if all(plain_text(each) is not None for each in members):
             self.notes[f"{path} members"] = plain_text(str(sorted(map(str, map(plain_text, members))))) or ""
         else:

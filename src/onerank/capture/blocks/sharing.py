@@ -18,10 +18,10 @@ import torch
 from onerank._torch import ambient, autograd, flags, meshes, modules
 from onerank._torch.overrides import Overrides
 from onerank._torch.tensors import local_of
+from onerank.capture.blocks.block_copy import BlockCopy, Services
 from onerank.capture.blocks.inputs import BlockCall, BlockInputs, Names, Unshareable
-from onerank.capture.blocks.instance import Instance, Services
-from onerank.capture.blocks.template import Run, Template, check_ops
-from onerank.capture.blocks.watcher import Watcher
+from onerank.capture.blocks.template import Template, TracedCall, check_ops
+from onerank.capture.blocks.watcher import BlockWatcher
 from onerank.capture.origins import is_block
 from onerank.capture.python import handlers
 from onerank.capture.python.fakes import Fakes
@@ -69,6 +69,7 @@ class Blocks:
         self._fakes, self._recorder, self._reads, self._effects = fakes, fakes.recorder, reads, log
         self._unshared, self._is_callers_pass = unshared, is_callers_pass
         self._kinds: dict[str, _Kind] = {}
+        self._copies: list[BlockCopy] = []  # autograd holds them weakly, since no cycle through its nodes is collected
         self._is_watching = False
         self._variables = dict(contextvars.copy_context())
         self._snapshots: list[Snapshot] = []  # of what a block can reach without a use of a module or an optimizer
@@ -91,7 +92,7 @@ class Blocks:
     def finish(self) -> None:
         """Autocast casts a weight once until its cache is cleared, and a copy knows nothing of that cache."""
         ops = self._recorder.ops[self._autocast_start :] if self._cached_casts and not self._is_watching else ()
-        casts = collections.Counter(op.args[0] for op in ops if op.target is torch.ops.aten._to_copy.default)
+        casts = collections.Counter(op.args[0] for op in ops if op.traits and op.traits.family == "_to_copy")
         for kind in (kind for value, kind in self._cached_casts if casts[value] > 1):
             self._give_up(kind.label, Unshareable("autocast would cast a weight once for several uses"))
         if not self._is_watching:
@@ -147,7 +148,8 @@ class Blocks:
             leaves = (each for each in inputs.operands if each.is_leaf and each.requires_grad)
             self._cached_casts += [(self._recorder.value(local_of(each)), kind) for each in leaves]
         with untraced():
-            return Instance(kind.services, shared.template, inputs.operands).forward()
+            self._copies.append(BlockCopy(kind.services, shared.template, inputs.operands))
+            return self._copies[-1].forward()
 
     def _try_in_place(self, kind: _Kind, call: BlockCall, inputs: BlockInputs) -> Any:
         start, first_node, watcher = len(self._recorder.ops), autograd.next_node_number(), self._new_watcher()
@@ -181,7 +183,7 @@ class Blocks:
         return kind.templates[after.key]
 
     @contextlib.contextmanager
-    def _watching(self, watcher: Watcher, call: BlockCall, inputs: BlockInputs) -> Iterator[None]:
+    def _watching(self, watcher: BlockWatcher, call: BlockCall, inputs: BlockInputs) -> Iterator[None]:
         recorder = self._recorder
         before, lifted = (
             (len(self._effects), len(self._reads.caches), len(recorder.may_share_storage)),
@@ -203,11 +205,11 @@ class Blocks:
         kind: _Kind,
         call: BlockCall,
         inputs: BlockInputs,
-        watcher: Watcher,
+        watcher: BlockWatcher,
         ops: Sequence[Op],
         result: Any,
         first_node: int,
-    ) -> Run:
+    ) -> TracedCall:
         recorder, names = self._recorder, kind.names
         kind.names |= watcher.names
         if watcher.problem:
@@ -217,7 +219,7 @@ class Blocks:
         if self._inputs(call, names).key != inputs.key:
             raise Unshareable("it changes what it was given")
         with recorder.paused():
-            run = Run(self._fakes, inputs, ops, result, first_node)
+            run = TracedCall(self._fakes, inputs, ops, result, first_node)
             bases = {id(each): recorder.value(local_of(each)).base for each in (*inputs.operands, *inputs.fixed)}
             states = (
                 each for each in inputs.operands if not each.requires_grad and not isinstance(each, torch.nn.Parameter)
@@ -266,8 +268,8 @@ class Blocks:
         if ambient.function_modes() or not recorder.may_copy_ops(list(map(local_of, tensors))):
             raise Unshareable("each of its ops must be seen")
 
-    def _new_watcher(self) -> Watcher:
-        return Watcher(self._fakes, self._reads)
+    def _new_watcher(self) -> BlockWatcher:
+        return BlockWatcher(self._fakes, self._reads)
 
     def _miss(self, kind: _Kind, path: str, reason: Exception) -> None:
         kind.chances -= 1

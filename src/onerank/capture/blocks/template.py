@@ -14,7 +14,7 @@ from onerank._torch import symbols as symbolic
 from onerank._torch import tensors as torch_tensors
 from onerank._torch.tensors import local_of
 from onerank.capture.blocks.inputs import BlockCall, BlockInputs, Unshareable, layout_of
-from onerank.capture.blocks.watcher import Watcher
+from onerank.capture.blocks.watcher import BlockWatcher
 from onerank.capture.calls.backward import is_foreign_function
 from onerank.capture.python.fakes import Fakes
 from onerank.capture.recorder import Recorder, Recording
@@ -43,13 +43,13 @@ class Segment:
 
 
 @dataclasses.dataclass(frozen=True)
-class Gradients:
+class BackwardTemplate:
     given: Value
     segments: list[Segment]
     reads: frozenset[Hashable]
 
 
-class Run:
+class TracedCall:
     """A call that has been traced. Raises `Unshareable` unless a copy of its ops can stand for another call."""
 
     def __init__(self, fakes: Fakes, inputs: BlockInputs, ops: Sequence[Op], result: Any, first_node: int) -> None:
@@ -121,14 +121,14 @@ def check_ops(recorder: Recorder, ops: Sequence[Op], own: set[Value], shared: Ca
 
 
 class Template:
-    run: Run
+    run: TracedCall
 
     def __init__(self, fakes: Fakes, call: BlockCall, inputs: BlockInputs) -> None:
         self._recorder, self._call, self._given = fakes.recorder, call, inputs
         self.origin = self._recorder.origins.here()
         self.forward = Recording()
         self.written: list[int] = []  # the operands whose versions it changes
-        self._backward: dict[Hashable, Gradients] = {}
+        self._backward: dict[Hashable, BackwardTemplate] = {}
         self._twins: dict[int, Tensor] = {}  # by the id of the operand
 
     @contextlib.contextmanager
@@ -174,13 +174,13 @@ class Template:
         self._recorder.define_elsewhere(twin)
         return with_layout_of(tensor, twin)
 
-    def backward(self, gradient: Tensor, watcher: Watcher) -> Gradients:
+    def backward(self, gradient: Tensor, watcher: BlockWatcher) -> BackwardTemplate:
         key = layout_of(gradient), *ambient.ambient_state().values(), *flags.kernel_flags().values()
         if key not in self._backward:
             self._backward[key] = self._trace_backward(gradient, watcher)
         return self._backward[key]
 
-    def _trace_backward(self, gradient: Tensor, watcher: Watcher) -> Gradients:
+    def _trace_backward(self, gradient: Tensor, watcher: BlockWatcher) -> BackwardTemplate:
         recorder, run = self._recorder, self.run
         assert run.output is not None
         recording, segments = dataclasses.replace(self.forward, ops=[], draws=[]), list[Segment]()
@@ -207,7 +207,7 @@ class Template:
                 run.note_result(sent, made)
         known = {*run.made, *(each.base for each in run.values.values()), *self.shared, *recorder.constants}
         check_ops(recorder, recording.ops, made, known.__contains__)
-        return Gradients(value, segments, frozenset().union(*(op.reads for op in recording.ops)))
+        return BackwardTemplate(value, segments, frozenset().union(*(op.reads for op in recording.ops)))
 
     @functools.cached_property
     def shared(self) -> set[Value]:

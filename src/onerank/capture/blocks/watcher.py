@@ -28,7 +28,7 @@ _REVEALING = frozenset(
 )
 
 
-class Watcher:
+class BlockWatcher:
     def __init__(self, fakes: Fakes, reads: Reads) -> None:
         self._fakes, self._reads = fakes, reads
         self.problem = ""

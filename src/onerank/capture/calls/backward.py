@@ -67,6 +67,8 @@ class Backward:
         bases = [self._recorder.value(torch_tensors.local_of(each)).base for each in results_.values()]
         for path in (each for each in walk.arguments.leaves if self._recorder.inputs.get(each) in bases):
             raise Refusal(f"it returns a view of `{path}`, which its caller could not write to. Return a clone.")
+        if any(map(_changes_its_gradient, results_.values())):
+            raise Refusal("it puts a hook on a result, which would run after its caller's. Register the hook outside.")
         if is_part and len(set(bases)) < len(bases):
             raise Refusal("two of its results share memory, so its caller could not write to them. Return clones.")
         joined = networkx.utils.UnionFind(range(len(self._behind)))
@@ -161,6 +163,8 @@ class Backward:
 
     def derive(self, wanted: Derivative, order: int, inputs: dict[str, FakeInput]) -> dict[Any, Any]:
         """The gradients by path, or by their place among the outputs. Those of the outputs are added to `inputs`."""
+        if any(_changes_its_gradient(self._tensors[at]) for at in wanted.ancestors):
+            raise Refusal("it puts a hook on a result whose gradient its caller looks at. Register the hook outside.")
         given = [self._tangents[at] for at in wanted.outputs]
         for at, tangent in zip(wanted.outputs, given):
             self._recorder.add_input(given_path(order, at), torch_tensors.local_of(tangent))
@@ -274,6 +278,12 @@ def _names_read(code: types.CodeType) -> Iterator[str]:
 def is_foreign_function(node: Any) -> bool:
     function = autograd.function_of(node)
     return function is not None and not function.__module__.startswith(("onerank.", "torch.distributed."))
+
+
+def _changes_its_gradient(tensor: torch.Tensor) -> bool:
+    """Whether it has a hook that may. Those of `register_multi_grad_hook` only look."""
+    hooks = getattr(tensor, torch_tensors.HOOK_TABLES[0]) or {}
+    return any(getattr(each, "__module__", None) != torch.autograd.graph.__name__ for each in hooks.values())
 
 
 def _reached(roots: list[tuple[Any, int]], stops: set[tuple[Any, int]]) -> set[Any]:

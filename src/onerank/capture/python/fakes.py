@@ -14,7 +14,6 @@ import functools
 import gc
 import io
 import itertools
-import math
 import random
 import threading
 import types
@@ -46,6 +45,7 @@ from onerank.signature.values import (
     current_value,
     is_extended,
     is_number,
+    may_be_a_symbol,
     pickled_text,
 )
 
@@ -199,7 +199,7 @@ class Fakes:
         return getattr(owner, method.__name__)
 
     def _number(self, value: float, path: str) -> Any:
-        if path not in self.signature.varying or path not in self.signature.numbers or not math.isfinite(value):
+        if path not in self.signature.varying or path not in self.signature.numbers or not may_be_a_symbol(value):
             return value
         if is_extended(value):
             return value

@@ -74,6 +74,7 @@ class Inspector:
             id(getattr(builtins, name)): each for name, each in numbers.builtins_for(fakes.recorder.symbols).items()
         }
         self.passing_ids: set[int] = set()  # that the step has taken, of objects that no other call will have
+        self.identified: set[str] = set()  # the paths of the others
         self.on_names: Callable[[Iterable[str]], None] = lambda _: None  # of attributes that it is about to read
         self.on_id: Callable[[Any], None] | None = None
         self._stop: BaseException | None = None
@@ -197,7 +198,9 @@ class Inspector:
         if self.on_id:
             self.on_id(value)
         found = id(self._fakes.original(value))
-        if self._fakes.path_of(value) is None:
+        if path := self._fakes.path_of(value):
+            self.identified.add(path)
+        else:
             self.passing_ids.add(found)
         return found
 

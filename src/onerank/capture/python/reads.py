@@ -6,6 +6,7 @@ Each thing is walked, and so given its fakes, just before the code that reads it
 import contextlib
 import dataclasses
 import functools
+import gc
 import importlib
 import os
 import re
@@ -35,6 +36,7 @@ _CALLED_BY_TORCH = ("forward", "step", "setup_context", "backward", "vjp", "jvp"
 _UNREAD_NAMES = frozenset({"__builtins__", "__doc__", "__file__", "__loader__", "__path__", "__spec__", "__cached__"})
 READ_ALL_ATTRIBUTES = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__", "__copy__", "__deepcopy__")
 _SET_BY_NAME = frozenset({"globals", "vars", "setattr", "delattr", "exec", "__dict__", "cell_contents"})
+_LOWEST_ADDRESS = 2**20
 _NAMES_A_STAND_IN = re.compile("Sym(Int|Float|Bool)|WriteOnly")
 
 
@@ -99,9 +101,18 @@ class Reads:
 
     def finish(self) -> None:
         self.caches.finish()
+        self._read_identities()
         hashed = {nested for each in self._fakes.signature.hashed for nested in code.nested_code(each)}
         for module in dict.fromkeys(module for ran, module in self.users_code.items() if ran not in hashed):
             self.read(sources.SourceFile(module))  # no walk leads to this code, so its file must vouch for it
+
+    def _read_identities(self) -> None:
+        """Only where the call has ids of objects among its state, since no other process has the same."""
+        walk, paths = self._fakes.signature, self.inspector.identified
+        large = {each for each in (*walk.int_keys, *walk.numbers.values()) if each > _LOWEST_ADDRESS} if paths else ()
+        if large and any(id(each) in large for each in gc.get_objects()):
+            for path in sorted(paths):
+                self.read(sources.Identity(path))
 
     def read(self, what: Read) -> None:
         if what not in self.found:

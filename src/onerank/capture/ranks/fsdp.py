@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, block: "_Block", *sharded: Tensor) -> tuple[Tensor, ...]:
-        ctx.block = block
+        ctx.block = weakref.proxy(block)  # no cycle through a node is ever collected
         ctx.set_materialize_grads(False)
         gathered = block.gather()
         ctx.mark_non_differentiable(*(whole for whole, part in zip(gathered, sharded) if not part.requires_grad))
@@ -225,6 +226,7 @@ class ShardedModules:
         self._blocks: dict[int, _Block] = {}
         self._running: set[_Block] = set()
         self._last_use: _Use | None = None
+        self._hooks: list[Callable[[], None]] = []  # which autograd's nodes hold weakly
         self._backward: _Backward | None = None
         self._storages: dict[int, _Block] = {}  # of gathered parameters
         self._gathered: dict[int, tuple[Tensor, _Block]] = {}
@@ -434,7 +436,9 @@ class ShardedModules:
             outputs = [each for each in fsdp.tensors_in(output) if each.requires_grad]
             if outputs:
                 self._last_use = use
-                torch.autograd.graph.register_multi_grad_hook(outputs, lambda _: self._before_backward(use), mode="any")
+                self._hooks.append(lambda: self._before_backward(use))
+                hook = weakref.proxy(self._hooks[-1])
+                torch.autograd.graph.register_multi_grad_hook(outputs, lambda _: hook(), mode="any")
             if frees:
                 block.reshard(block.unit.keeps_a_part)
                 block.is_freed = self._backward is None  # a recomputation leaves them gathered

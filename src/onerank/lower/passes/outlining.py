@@ -5,8 +5,8 @@ import dataclasses
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 
-from onerank.graph.fingerprint import Fingerprint, Site
 from onerank.graph.ir import Block, Call, Formula, Function, Graph, Op, Origin, Role, Symbol, Value, as_output, needs
+from onerank.graph.pattern import Pattern, Site
 from onerank.graph.renamer import Renamer
 from onerank.lower.passes.regions import statements_of
 from onerank.ops.basic import CHECK, TAKE
@@ -16,7 +16,7 @@ _FEWEST_STATEMENTS = 3  # that are worth a call
 
 
 @dataclasses.dataclass
-class _Run:
+class _OpRun:
     block: Block | None  # None for ops that stay where they are
     ops: list[Op]
     statements: int = 1
@@ -26,8 +26,8 @@ class _Instance:
     """A run that may become a call."""
 
     def __init__(self, ops: list[Op], block: Block, shared: frozenset[Symbol], used_later: set[Hashable]) -> None:
-        self.ops, self.fingerprint = ops, Fingerprint(ops, shared)
-        self.outputs = {at: each for at, each in enumerate(self.fingerprint.made) if each in used_later}
+        self.ops, self.pattern = ops, Pattern(ops, shared)
+        self.outputs = {at: each for at, each in enumerate(self.pattern.made) if each in used_later}
         levels = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*(op.origin.ranges for op in ops)))
         ranges = tuple(names[0] for names in levels)  # those around all of its ops
         self.origin = Origin("", block.path, ops[-1].origin.phase, ranges, block)
@@ -40,21 +40,21 @@ class _Instance:
         return Origin(origin.line, module, origin.phase, origin.ranges[len(self.origin.ranges) :])
 
     def key(self) -> Hashable:
-        return tuple(self.fingerprint.tokens), tuple(self.outputs), tuple(self.origins)
+        return tuple(self.pattern.tokens), tuple(self.outputs), tuple(self.origins)
 
     def function(self, name: str, varying: Sequence[Site]) -> Function:
         """It takes the numbers at `varying` last."""
-        renamed = self.fingerprint.renamed
+        renamed = self.pattern.renamed
         formulas = {old: Formula.of(new) for old, new in renamed.items()}
         renamer = Renamer(symbols=formulas, new_symbol=renamed.__getitem__)
-        inputs = {f"a{at}": renamer.result(each) for at, each in enumerate(self.fingerprint.tensors)}
+        inputs = {f"a{at}": renamer.result(each) for at, each in enumerate(self.pattern.tensors)}
         ops = list(map(renamer.copy, self.ops))
-        symbols = [renamed[each] for each in self.fingerprint.symbols]
+        symbols = [renamed[each] for each in self.pattern.symbols]
         for op, origin in zip(ops, self.origins):
             op.origin = origin
         for number, site in enumerate(varying):
             op = ops[site.op]
-            symbols.append(Symbol(f"number{number}", float if op.region else type(self.fingerprint.numbers[site])))
+            symbols.append(Symbol(f"number{number}", float if op.region else type(self.pattern.numbers[site])))
             if isinstance(site.argument, str):
                 op.kwargs[site.argument] = Formula.of(symbols[-1])
             else:
@@ -64,7 +64,7 @@ class _Instance:
         return Function(Graph(inputs, symbols, groups, {}, ops, outputs, name), Role.BLOCK)
 
     def call(self, function: Function, varying: Sequence[Site]) -> Op:
-        found = self.fingerprint
+        found = self.pattern
         args = *found.tensors, *map(Formula.of, found.symbols), *(found.numbers[each] for each in varying)
         written = tuple(found.tensors[at] for at in function.definition.writes)
         return Op(Call(function), args, {}, list(self.outputs.values()), True, written, origin=self.origin)
@@ -81,7 +81,7 @@ def outline_blocks(graph: Graph) -> Graph:
         used_later.update(*(op.reads for op in run.ops))
     calls: dict[Op, Op] = {}  # by the first op of each run
     for number, instances in enumerate(each for each in reversed(alike.values()) if len(each) > 1):
-        numbers = [each.fingerprint.numbers for each in instances]
+        numbers = [each.pattern.numbers for each in instances]
         varying = [site for site in numbers[0] if len({repr(each[site]) for each in numbers}) > 1]
         function = instances[0].function(f"{'' if graph.name == MAIN else f'{graph.name}_'}block{number}", varying)
         calls.update({each.ops[0]: each.call(function, varying) for each in instances})
@@ -89,12 +89,12 @@ def outline_blocks(graph: Graph) -> Graph:
     return dataclasses.replace(graph, ops=ops)
 
 
-def _runs(statements: list[list[Op]]) -> Iterator[_Run]:
+def _runs(statements: list[list[Op]]) -> Iterator[_OpRun]:
     """A call waits for its operands before it starts, and for its own collectives before it ends.
 
     So a collective stays outside unless its run uses the result, and a new run starts where such a result is needed.
     """
-    run, under_way = _Run(None, []), set[Hashable]()
+    run, under_way = _OpRun(None, []), set[Hashable]()
     blocks = list(map(_block_of, statements))
     for at, (ops, block) in enumerate(zip(statements, blocks)):
         if block and ops[0].collective:
@@ -107,7 +107,7 @@ def _runs(statements: list[list[Op]]) -> Iterator[_Run]:
             run.statements += 1
         else:
             yield from [run] if run.ops else []
-            run = _Run(block, list(ops))
+            run = _OpRun(block, list(ops))
         under_way.difference_update(awaited)
         if ops[0].collective and not block:
             under_way |= ops[0].writes

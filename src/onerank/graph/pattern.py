@@ -20,7 +20,7 @@ class Site:
     argument: int | str
 
 
-class Fingerprint:
+class Pattern:
     """Runs with equal `tokens` differ only in `tensors`, `symbols` and `numbers`, which they take from outside.
 
     Symbols among `shared` count by their names, and others by the order in which they are met.

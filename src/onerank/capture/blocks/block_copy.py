@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -11,8 +12,8 @@ from onerank._torch import autograd
 from onerank._torch import symbols as symbolic
 from onerank._torch.tensors import local_of
 from onerank.capture.blocks.inputs import Unshareable
-from onerank.capture.blocks.template import Gradients, Link, Template, map_plain, with_layout_of
-from onerank.capture.blocks.watcher import Watcher
+from onerank.capture.blocks.template import BackwardTemplate, Link, Template, map_plain, with_layout_of
+from onerank.capture.blocks.watcher import BlockWatcher
 from onerank.capture.recorder import Recorder, untraced
 from onerank.graph.ir import Block, Op, Origin, Value
 from onerank.graph.renamer import Renamer
@@ -23,13 +24,13 @@ Tensor = torch.Tensor
 @dataclasses.dataclass(frozen=True)
 class Services:
     recorder: Recorder
-    new_watcher: Callable[[], Watcher]
+    new_watcher: Callable[[], BlockWatcher]
     is_callers_pass: Callable[[], bool]
     check_modes: Callable[[Sequence[Tensor]], None]  # raises `Unshareable` unless ops on these may be copied now
     give_up: Callable[[Unshareable], NoReturn]
 
 
-class Instance:
+class BlockCopy:
     """Autograd gets a chain of nodes, one for each of the template's that sends gradients to operands. So hooks run,
     and gradients add up, in eager's order."""
 
@@ -42,7 +43,7 @@ class Instance:
         self._ranges = self._origin.ranges
         self._bases: dict[Value, Tensor] = {}  # this call's tensor for one of the template's
         self._made: dict[int, Tensor] = {}
-        self._gradients: Gradients | None = None
+        self._gradients: BackwardTemplate | None = None
         self._end, self._is_freed = 0, False
 
     def forward(self) -> Any:
@@ -71,7 +72,9 @@ class Instance:
         for at, sender in reversed(list(enumerate(self._template.run.senders))):
             made = recorder.fake((), (), torch.float32, "cpu") if at else output
             sources = (operands[each] for each in sender.operands.values())
-            later = [Link.apply(functools.partial(self._backward, at), [made], *sources, *later)]
+            later = [
+                Link.apply(functools.partial(BlockCopy._backward, weakref.proxy(self), at), [made], *sources, *later)
+            ]
             recorder.origins.name_newest_node(self._moved(self._template.origin_of(sender)))
         return later[0]
 
