@@ -99,9 +99,7 @@ def test_nine_rows_on_eight_ranks():
         return rows.detach(), torch.autograd.grad(rows.full_tensor().square().sum(), x)
 
     # 2, 2, 2, 2, 1, 0, 0 and 0 rows
-    assert_matches_eager(
-        lambda compile: compile(step)(place(torch.randn(9, 3), line(), Replicate()).requires_grad_()), programs=3
-    )
+    assert_matches_eager(lambda compile: compile(step)(place(torch.randn(9, 3), line(), Replicate()).requires_grad_()))
 
 
 @pytest.mark.core

@@ -172,14 +172,29 @@ class _LocatedGuards(list[Any]):
         super().append(guard)
 
 
+class _ShapeEnv(ShapeEnv):
+    answer: Callable[[sympy.Basic, bool | None], sympy.Basic | None] | None = None  # to a test, without a guard
+
+    def evaluate_sym_node(self, sym_node: Any, size_oblivious: bool = False, fallback_value: bool | None = None) -> Any:
+        if (
+            self.answer
+            and sym_node.pytype is bool
+            and (found := self.answer(sym_node.expr, fallback_value)) is not None
+        ):
+            return found
+        return super().evaluate_sym_node(sym_node, size_oblivious, fallback_value)
+
+
 class SymbolicEnv:
     """One shape environment, and the fake mode over it. `note` says where each guard arose."""
 
     def __init__(self, note: Callable[[], str] = str) -> None:
-        self.shape_env = ShapeEnv(allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True, duck_shape=False)
+        self.shape_env = _ShapeEnv(allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True, duck_shape=False)
         self._guards = self.shape_env.guards = _LocatedGuards(note)
         self._ranges: dict[sympy.Symbol, ValueRanges[Any]] = {}
         self.fake_mode = fake_tensor.FakeTensorMode(shape_env=self.shape_env)
+        self._long: dict[sympy.Basic, sympy.Basic] = {}  # for each length that may be 0 or 1, one that is longer
+        self._is_as_if_long = False
         self.fake_mode._allow_unsafe_data_ptr_access = False  # so that a C++ extension cannot take a null pointer
 
     def new(self, name: str, value: float, low: int | None = None, high: int | None = None) -> Any:
@@ -193,6 +208,33 @@ class SymbolicEnv:
         bounds = ValueRanges(known.lower if low is None else low, known.upper if high is None else high)
         self.shape_env.var_to_range[symbol] = self._ranges[symbol] = bounds
         return self.shape_env.create_symintnode(symbol, hint=value)
+
+    def allow_as_if_long(self, length: Any) -> None:
+        """A test for which PyTorch has an answer that suits any size gets that, if a long one would get it too."""
+        longer = self.new(f"long{len(self._long)}", 2, low=2)
+        self._long[expression(length)] = expression(longer)
+        self.shape_env.answer = self._answer_as_if_long
+
+    @contextlib.contextmanager
+    def as_if_long(self) -> Iterator[None]:
+        """Every test is answered as for a long one, and leaves no guard."""
+        before, self._is_as_if_long = self._is_as_if_long, True
+        try:
+            yield
+        finally:
+            self._is_as_if_long = before
+
+    def _answer_as_if_long(self, test: sympy.Basic, suits_any_size: bool | None) -> sympy.Basic | None:
+        if (suits_any_size is None and not self._is_as_if_long) or self._long.keys().isdisjoint(test.free_symbols):
+            return None
+        shape_env, longer = self.shape_env, test.xreplace(self._long)
+        if not all(shape_env.var_to_range[each].lower >= 2 for each in longer.free_symbols):
+            return None
+        if shape_env._maybe_evaluate_static(test) is not None:
+            return None
+        answer = shape_env._maybe_evaluate_static(longer)
+        is_answer = answer in (sympy.true, sympy.false) and (self._is_as_if_long or answer == suits_any_size)
+        return answer if is_answer else None
 
     def new_from_data(self, kind: type, is_size: bool = False) -> Any:
         number: Any = (

@@ -18,6 +18,7 @@ from onerank._torch.ops import DispatchMode, Operator, Traits, is_active, is_inn
 from onerank._torch.tensors import inner_of, storage_id
 from onerank.capture.devices import real_kernels
 from onerank.capture.origins import Origins
+from onerank.capture.short_shards import run_shape_rule
 from onerank.capture.symbols import SymbolTable
 from onerank.errors import Refusal
 from onerank.graph.ir import Formula, Op, Origin, Size, Symbol, Value, leaves, map_leaves
@@ -377,7 +378,7 @@ class Recorder(DispatchMode):
             args[1].expand((1,) * (args[1].ndim - result.ndim) + result.shape)
         else:
             with symbolic.symbolic_shape_rules():
-                result = op(*args, **kwargs)
+                result = run_shape_rule(self.symbols, op, args, kwargs)
         self.symbols.env.forget_new_unbacked()
         is_in_place = traits.written and any(each is tensor for each in leaves(result) for tensor in tensors)
         if traits.returns_tensors and not traits.is_view and not is_in_place:

@@ -86,6 +86,7 @@ class Attempt:
     keeps_errors: bool = False  # whatever the step raises is its result
     unshared: frozenset[str] = frozenset()  # the kinds of block that are traced call by call
     shares_blocks: bool = True
+    shares_short_shards: bool = True  # otherwise the ranks with no row, or one, have programs of their own
     no_backward: str = ""  # why its caller's backward pass cannot be traced
 
 
@@ -126,7 +127,8 @@ class Session:
         self._request, self._attempt, self._overrides = request, attempt, Overrides()
         self._signature = signature = Signature()
         signature.varying.update(attempt.symbolic)
-        self._symbols = SymbolTable(RankPosition(signature.topology, request.rank), attempt.concrete)
+        position = RankPosition(signature.topology, request.rank)
+        self._symbols = SymbolTable(position, attempt.concrete, attempt.shares_short_shards and not request.answers)
         self._origins = Origins(signature.path_of)
         self._recorder = recorder = Recorder(self._symbols, self._origins)
         self._fakes = fakes = Fakes(signature, recorder, self._overrides)
@@ -175,14 +177,19 @@ class Session:
         return Guards(tuple(self.reads.found), {}, {}, self._symbols.sources, conditions), self._symbols.values
 
     def run(self) -> Trace:
-        """A trace that fails, or stops at a branch, counts only if it has run every block."""
+        """A trace that fails, or stops at a branch, counts only if it has run every block on this rank's own shards."""
         try:
             trace = self._run()
+            stops = self._symbols.short_lengths and trace.entries[0].branch
+            if stops or not self._symbols.serves_own_rank(trace.conditions):
+                self._try_again(shares_short_shards=False)
             if not self.blocks.failed:
                 return trace
         except (Exception, Unshared) as error:
-            if error is self.interruption or not self.blocks.are_shared:
+            if error is self.interruption or not (self.blocks.are_shared or self._symbols.short_lengths):
                 raise
+            if not self.blocks.are_shared:
+                self._try_again(shares_short_shards=False)
         if self.blocks.failed and len(self._attempt.unshared) < _MOST_UNSHARED:
             self._try_again(unshared=self._attempt.unshared | {self.blocks.failed})
         self._try_again(shares_blocks=False)
@@ -388,7 +395,7 @@ class Session:
             backward.narrow_sources(gradients, self._recorder.ops[start:])
         except Exception as error:
             may_be_a_symbols = not isinstance(error, Error) and self.symbolic_kinds() - self._attempt.concrete
-            if error is self.interruption or may_be_a_symbols or self.blocks.are_shared:
+            if error is self.interruption or may_be_a_symbols or self.blocks.are_shared or self._symbols.short_lengths:
                 raise
             raise TryAgain(dataclasses.replace(self._attempt, no_backward=str(error))) from None
         ran = [each for each in self.reads.users_code if each not in ran_before]

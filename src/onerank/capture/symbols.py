@@ -1,14 +1,16 @@
 """The symbols of one trace: where the rank stands, the lengths that follow from that, and the numbers that vary."""
 
 import collections
+import dataclasses
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 
 from onerank._torch import symbols as symbolic
+from onerank.capture.cases import Cases
 from onerank.errors import Refusal
 from onerank.graph.ir import Formula, Symbol
 from onerank.graph.printer import literal
@@ -16,18 +18,17 @@ from onerank.program import sources
 from onerank.program.program import Condition
 from onerank.signature.code import user_line
 from onerank.signature.fit import holds
-from onerank.signature.position import RankPosition, evaluate
+from onerank.signature.position import RankPosition, evaluate, evaluate_columns
 from onerank.spmd.shards import Shards, Size
 
 _LONGEST_FORMULA = 20_000  # characters
-_MOST_CASES = 1 << 16  # combinations of coordinates that are worth trying one by one
 
 
 class SymbolTable(Shards):
     """Numbers whose type or source is in `concrete` are plain values, each under a condition."""
 
-    def __init__(self, position: RankPosition, concrete: Collection[Any]) -> None:
-        self.position, self._concrete = position, concrete
+    def __init__(self, position: RankPosition, concrete: Collection[Any], shares_short_shards: bool) -> None:
+        self.position, self._concrete, self._shares_short_shards = position, concrete, shares_short_shards
         self.env = symbolic.SymbolicEnv(user_line)
         self.sources: dict[str, sources.Source] = {}
         self.values: dict[str, Any] = {}
@@ -37,8 +38,9 @@ class SymbolTable(Shards):
         self._counts: collections.Counter[str] = collections.Counter()
         self._made: dict[Any, Any] = {}
         self._formulas: dict[Any, Any] = {}
-        self._domains: dict[str, range] = {}  # of the symbols that have few possible values
-        self._derived: dict[str, Formula] = {}
+        self.cases = Cases()
+        self.short_lengths: set[str] = set()  # the lengths that are 0 or 1 on some rank that the program may serve
+        self._own: dict[str, int] = {}  # this rank's true value for each of those
         self._conditions: dict[str, str] = {}
 
     def symbol(self, stem: str, source: sources.RankSource, count: int) -> Size:
@@ -47,7 +49,7 @@ class SymbolTable(Shards):
             return 0
         if source not in self._made:
             self._made[source] = self._new(name := self._name(stem), source, self.position.value(source), 0, count - 1)
-            self._domains[name] = range(count)
+            self.cases.domains[name] = range(count)
         return self._made[source]
 
     def pin(self, stem: str, source: sources.RankSource) -> None:
@@ -118,7 +120,7 @@ class SymbolTable(Shards):
         """Whether it varies with the rank alone, over more than two values."""
         formula = self._formula(symbolic.expression(number))
         return formula is not None and all(
-            len(self._domains.get(name, ())) > 2 and name not in self._derived for name in formula.names
+            len(self.cases.domains.get(name, ())) > 2 and name not in self.cases.derived for name in formula.names
         )
 
     def is_named(self, number: Any) -> bool:
@@ -175,53 +177,64 @@ class SymbolTable(Shards):
         used = {name for formula in self._formulas.values() for name in formula.names}
         found, kept = dict(self._conditions), []  # type: ignore[var-annotated]
         for expr, line in self.env.guards():
-            if test := self._formula(expr):
-                cases = self._cases(test)
-                earlier = [each.text for each in kept if each.names <= test.names]
-                open_cases = (case for case in cases or () if case and all(holds(each, case) for each in earlier))
-                if cases is None or not all(holds(test.text, case) for case in open_cases):
-                    found.setdefault(test.text, line)
-                    kept.append(test)
+            if (test := self._formula(expr)) and self.cases.excludes_any(test, kept):
+                found.setdefault(test.text, line)
+                kept.append(test)
         used.update(name for test in found for name in compile(test, "", "eval").co_names)
-        for name in self._domains.keys() - self._derived.keys() - used:  # read only by PyTorch's logging, say
+        for name in self.cases.domains.keys() - self.cases.derived.keys() - used:  # read only by PyTorch's logging, say
             del self.sources[name], self.values[name]
         # PyTorch may read the rank early on one rank alone. A formula stays after the symbols that it uses.
-        plain = sorted(name for name in self.sources if name not in self._derived)
-        self.sources = {name: self.sources[name] for name in (*plain, *self._derived)}
+        plain = sorted(name for name in self.sources if name not in self.cases.derived)
+        self.sources = {name: self.sources[name] for name in (*plain, *self.cases.derived)}
         return tuple(itertools.starmap(Condition, found.items()))
 
+    def exclude(self, lengths: dict[str, int]) -> None:
+        """Leave the ranks that have all of these lengths to another program."""
+        test = " or ".join(f"{name} != {length}" for name, length in lengths.items())
+        self._conditions.setdefault(test, user_line())
+
+    def serves_own_rank(self, conditions: Iterable[Condition]) -> bool:
+        """Where its own shard is short, it has traced with a long one."""
+        return not self._own or all(holds(each.test, self.values | self._own) for each in conditions)
+
     def is_even(self, size: Size, parts: int) -> bool:
-        table = self._table(size)
-        return (
-            bool(size % parts == 0) if table is None else all(each % parts == 0 for each in table if each is not None)
-        )
+        lengths = self._lengths(size)
+        return bool(size % parts == 0) if lengths is None else all(each % parts == 0 for each in lengths.values)
 
     def settle(self, length: Size) -> Size:
         """One fresh symbol for each way that a length varies over the ranks, ranged over its true values.
 
-        As a formula of the coordinate it would draw a guard from every op. Lengths 0 and 1 change what ops do,
-        so ranks that have them get programs of their own.
+        As a formula of the coordinate it would draw a guard from every op.
         """
-        formula, table = self.formula(length), self._table(length)
-        if table is None:
-            return formula if isinstance(formula, int) else length
-        key = tuple(self._roots(formula)), table
-        if key not in self._made:
-            self._made[key] = self._length(formula, {each for each in table if each is not None})
-        return self._made[key]
+        if (lengths := self._lengths(length)) is None:
+            return formula if isinstance(formula := self.formula(length), int) else length
+        if lengths not in self._made:
+            self._made[lengths] = self._length(lengths.formula, lengths.values)
+        return self._made[lengths]
 
-    def _length(self, formula: Formula, lengths: set[int]) -> Size:
-        own = evaluate(formula.text, self.values)
-        alike = {each for each in lengths if each >= 2} if own >= 2 else {own}
+    def _length(self, formula: Formula, lengths: frozenset[int]) -> Size:
         if len(lengths) == 1:
-            return own
+            return min(lengths)
+        own = evaluate(formula.text, self.values | self._own)
         name, source = self._name("length"), sources.Derived(formula.text)
-        self._derived[name] = formula
+        self.cases.derived[name] = formula
+        if (
+            min(lengths) < 2
+            and self._shares_short_shards
+            and int not in self._concrete
+            and source not in self._concrete
+        ):
+            self.cases.domains[name], self._own[name] = lengths, own
+            self.short_lengths.add(name)
+            length = self._new(name, source, own if own >= 2 else max(lengths), min(lengths), max(lengths))
+            self.env.allow_as_if_long(length)
+            return length
+        alike = {each for each in lengths if each >= 2} if own >= 2 else {own}
         if len(alike) == 1:
             return self._fixed(name, source, own)
         if alike != lengths:
             self._conditions[f"{name} >= 2"] = user_line()
-        self._domains[name] = range(min(alike), max(alike) + 1)
+        self.cases.domains[name] = alike
         return self._new(name, source, own, min(alike), max(alike))
 
     def _declare(self, name: str, kind: type) -> Symbol:
@@ -256,37 +269,23 @@ class SymbolTable(Shards):
             self._formulas[expr, is_float] = Formula(symbolic.as_python(expr, self._names), used, is_float)
         return self._formulas[expr, is_float]
 
-    def _ancestry(self, formula: Formula) -> set[str]:
-        return set(formula.names).union(
-            *(self._ancestry(self._derived[n]) for n in formula.names if n in self._derived)
-        )
-
-    def _roots(self, formula: Formula) -> list[str]:
-        return sorted(self._ancestry(formula) - self._derived.keys())
-
-    def _cases(self, formula: Formula) -> Iterator[dict[str, int] | None] | None:
-        """Every combination of the formula's symbols; None for one that another program serves."""
-        ancestry, roots = self._ancestry(formula), self._roots(formula)
-        if not ancestry <= self._domains.keys() or math.prod(len(self._domains[n]) for n in roots) > _MOST_CASES:
-            return None
-
-        def complete(combination: tuple[int, ...]) -> dict[str, int] | None:
-            case = dict(zip(roots, combination))
-            for name, definition in self._derived.items():
-                if name in ancestry:
-                    case[name] = evaluate(definition.text, case)
-                    if case[name] not in self._domains[name]:
-                        return None
-            return case
-
-        return map(complete, itertools.product(*(self._domains[name] for name in roots)))
-
-    def _table(self, length: Size) -> tuple[int | None, ...] | None:
-        """The length in each case, if it is symbolic and the cases are few."""
+    def _lengths(self, length: Size) -> "_Lengths | None":
+        """What it is on each rank, if it is symbolic and follows from where the rank stands."""
         formula = self.formula(length)
         if not isinstance(formula, Formula):
             return None
         if formula not in self._made:
-            cases = self._cases(formula)
-            self._made[formula] = cases and tuple(case and evaluate(formula.text, case) for case in cases)
+            self._made[formula] = None
+            if columns := self.cases.columns(formula.names):
+                each = evaluate_columns(formula.text, columns)
+                roots = tuple(pair for pair in columns.items() if pair[0] not in self.cases.derived)
+                self._made[formula] = self._made.setdefault((roots, each), _Lengths(formula, frozenset(each)))
         return self._made[formula]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Lengths:
+    """Shared by the formulas that agree on every rank."""
+
+    formula: Formula
+    values: frozenset[int]

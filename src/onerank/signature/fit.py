@@ -1,17 +1,19 @@
 """Whether a program may run a call, and if not, why."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from onerank._torch import meshes
 from onerank.program.differences import Difference, differences
 from onerank.program.program import Guards, Program
-from onerank.program.sources import FlatMesh, Number, Read
+from onerank.program.sources import Derived, FlatMesh, Number, RankSource, Read
 from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature
 from onerank.signature.legacy import guards_of
-from onerank.signature.position import RankPosition, evaluate, own_position
+from onerank.signature.position import Columns, evaluate, evaluate_columns, own_position, value_on_each
 from onerank.signature.topology import Topology
 from onerank.signature.values import may_be_a_symbol
 
@@ -71,7 +73,7 @@ def failed_conditions(guards: Guards, values: Mapping[str, Any]) -> list[Differe
             return [Difference(field(name), "a finite number" if value else "a number other than -0.0", repr(value))]
     for condition in guards.conditions:
         if not holds(condition.test, values):  # a later test may rely on this one, so stop here
-            used = [name for name in compile(condition.test, "", "eval").co_names if name in values]
+            used = [name for name in _names_in(condition.test) if name in values]
             wanted = condition.test + (f" at {condition.line}" if condition.line else "")
             return [Difference(", ".join(map(field, used)), wanted, ", ".join(str(values[name]) for name in used))]
     return []
@@ -86,15 +88,28 @@ def holds(test: str, values: Mapping[str, Any]) -> bool:
 
 def served_ranks(guards: Guards, signature: Signature, like: Mapping[str, Any]) -> list[int]:
     """The ranks that pass the conditions, given this call's numbers. What cannot be known is taken from `like`."""
-    if not guards.conditions:
-        return signature.topology.peers()
-    groups: dict[str, Any] = {}
+    peers, columns = signature.topology.peers(), dict[str, Sequence[Any]]()
 
-    def is_served(rank: int) -> bool:
-        values = {**like, **RankPosition(signature.topology, rank, groups).values(guards.symbols, signature)}
-        return all(holds(each.test, values) for each in guards.conditions)
+    def columns_for(formulas: Iterable[str]) -> Columns:
+        names = [name for each in formulas for name in _names_in(each) if name in guards.symbols]
+        for name in (name for name in names if name not in columns):
+            source = guards.symbols[name]
+            if isinstance(source, Derived):
+                columns[name] = evaluate_columns(source.formula, columns_for([source.formula]))
+            elif isinstance(source, RankSource):
+                columns[name] = value_on_each(signature.topology, peers, source, like[name])
+            else:
+                columns[name] = [like[name]] * len(peers)
+        return {name: columns[name] for name in names}
 
-    return list(filter(is_served, signature.topology.peers()))
+    tests = [each.test for each in guards.conditions]
+    used = columns_for(tests)
+    is_served = functools.cache(lambda *row: all(holds(test, dict(zip(used, row))) for test in tests))
+    return list(itertools.compress(peers, map(is_served, *used.values()))) if used else peers
+
+
+def _names_in(formula: str) -> tuple[str, ...]:
+    return compile(formula, "", "eval").co_names
 
 
 def _flattened_otherwise(flattened: Iterable[FlatMesh], topology: Topology) -> list[Difference]:

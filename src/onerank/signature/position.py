@@ -3,8 +3,9 @@
 import builtins
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, assert_never
 
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from onerank.signature.call import Signature
 from onerank.signature.topology import Topology, own_rank
 
 FORMULA_NAMES = {"math": math, **{name: getattr(builtins, name) for name in ("abs", "float", "max", "min", "round")}}
+Columns = Mapping[str, Sequence[Any]]  # a row for each rank, or for each kind of rank
 
 
 class Unknown(Exception):
@@ -32,11 +34,36 @@ def evaluate(formula: str, values: Mapping[str, Any]) -> Any:
     return eval(_compiled(formula), {"__builtins__": {}, **FORMULA_NAMES}, values)
 
 
+def evaluate_columns(formula: str, columns: Columns) -> tuple[Any, ...]:
+    """For each row."""
+    code = _compiled(f"lambda {', '.join(columns)}: {formula}")
+    return tuple(map(eval(code, {"__builtins__": {}, **FORMULA_NAMES}), *columns.values()))
+
+
+class _Ranks:
+    """The members of a group or of a line of a mesh, in order. What is asked of them is worked out once for all."""
+
+    def __init__(self, ranks: list[int]) -> None:
+        self.ranks = ranks
+
+    @functools.cached_property
+    def places(self) -> dict[int, int]:
+        return dict(zip(self.ranks, itertools.count()))
+
+    @functools.cached_property
+    def sorted(self) -> "_Ranks":
+        return self if (ranks := sorted(self.ranks)) == self.ranks else _Ranks(ranks)
+
+    @functools.cached_property
+    def hash(self) -> int:
+        return int(digest(self.ranks)[:12], 16)
+
+
 @functools.lru_cache(64)
-def _positions(root: DeviceMesh, layout: torch_meshes.Layout) -> dict[int, tuple[list[int], int]]:
-    """Each rank's line along an axis, and its coordinate there."""
+def _lines(root: DeviceMesh, layout: torch_meshes.Layout) -> dict[int, _Ranks]:
+    """Each rank's line along an axis."""
     with torch_meshes.real_tensors():
-        return {rank: (row, index) for row in torch_meshes.rows_along(root, layout) for index, rank in enumerate(row)}
+        return {rank: line for line in map(_Ranks, torch_meshes.rows_along(root, layout)) for rank in line.ranks}
 
 
 def find_mesh(topology: Topology, mesh: sources.MeshRef) -> DeviceMesh:
@@ -59,9 +86,9 @@ def find_group(topology: Topology, group: sources.GroupRef) -> dist.ProcessGroup
 class RankPosition:
     """Where `rank` stands in the call's meshes and groups. It need not be this process's rank."""
 
-    def __init__(self, topology: Topology, rank: int, known: dict[str, Any] | None = None) -> None:
+    def __init__(self, topology: Topology, rank: int) -> None:
         self._topology, self.rank = topology, rank
-        self._groups = {} if known is None else known  # may be shared among the positions of many ranks
+        self._groups: dict[str, _Ranks] = {}
 
     def values(self, symbols: Mapping[str, sources.Source], signature: Signature) -> dict[str, Any]:
         """Symbols that this process cannot work out for the rank are left out."""
@@ -86,38 +113,38 @@ class RankPosition:
             case sources.Rank():
                 return self.rank
             case sources.Coordinate(axis):
-                return self._line(axis)[1]
+                return self._line(axis).places[self.rank]
             case sources.GroupRank(group):
-                return self.members(group).index(self.rank)
+                return self._members(group).places[self.rank]
             case sources.Member(group, index):
                 return self.members(group)[index]
             case sources.FirstMember(group, axis):
-                return self.members(group).index(self._line(axis)[0][0])
+                return self._members(group).places[self._line(axis).ranks[0]]
             case sources.MembersHash(group):
-                return int(digest(self.members(group))[:12], 16)
+                return self._members(group).hash
             case sources.MeshRanksHash(axes):
-                return int(digest([_ranks_digest(self._topology.meshes[axes[0].root]), self._corner(axes)])[:12], 16)
+                return _submesh_hash(self._topology.meshes[axes[0].root], self._corner(axes))
         assert_never(source)
 
     def members(self, group: sources.GroupRef) -> list[int]:
         """The ranks of this rank's counterpart of a group, in the order of their group ranks."""
+        return self._members(group).ranks
+
+    def _members(self, group: sources.GroupRef) -> _Ranks:
         if isinstance(group, sources.FlatMesh):
-            return sorted(self._line(group.axis)[0])
+            return self._line(group.axis).sorted
         if group.label not in self._groups:
             with torch_meshes.real_tensors():
-                ours = dist.get_process_group_ranks(self._topology.groups[group.label])
-            self._groups[group.label] = ours, set(ours), ours == sorted(ours)
-        ours, lookup, is_sorted = self._groups[group.label]
-        if self.rank in lookup:
+                self._groups[group.label] = _Ranks(dist.get_process_group_ranks(self._topology.groups[group.label]))
+        if self.rank in (ours := self._groups[group.label]).places:
             return ours
         if group.label not in self._topology.axes:
             raise Unknown
-        line = self._line(self._topology.axes[group.label])[0]
-        return sorted(line) if is_sorted else line
+        line = self._line(self._topology.axes[group.label])
+        return line.sorted if ours.sorted is ours else line
 
-    def _line(self, axis: sources.Axis) -> tuple[list[int], int]:
-        root = self._topology.meshes[axis.root]
-        if (found := _positions(root, (axis.sizes, axis.strides)).get(self.rank)) is None:
+    def _line(self, axis: sources.Axis) -> _Ranks:
+        if (found := _lines(self._topology.meshes[axis.root], (axis.sizes, axis.strides)).get(self.rank)) is None:
             raise Unknown
         return found
 
@@ -125,13 +152,29 @@ class RankPosition:
         """The first rank of the submesh that `axes` span, which with the root's ranks fixes all the others."""
         rank = self.rank
         for axis in axes:
-            rank = RankPosition(self._topology, rank)._line(axis)[0][0]
+            rank = RankPosition(self._topology, rank)._line(axis).ranks[0]
         return rank
 
 
 @functools.lru_cache(64)
 def _ranks_digest(root: DeviceMesh) -> str:
     return digest(torch_meshes.ranks_of(root))
+
+
+@functools.lru_cache(4096)
+def _submesh_hash(root: DeviceMesh, corner: int) -> int:
+    return int(digest([_ranks_digest(root), corner])[:12], 16)
+
+
+def value_on_each(topology: Topology, ranks: Sequence[int], source: sources.RankSource, default: int) -> list[int]:
+    """`default` stands for what this process cannot tell."""
+    position, found = RankPosition(topology, 0), []
+    for position.rank in ranks:
+        try:
+            found.append(position.value(source))
+        except Unknown:
+            found.append(default)
+    return found
 
 
 def own_position(topology: Topology) -> RankPosition:

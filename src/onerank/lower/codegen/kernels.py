@@ -181,7 +181,7 @@ def _compile(
     # PyTorch treats sizes of 0 and 1 apart, without always leaving a guard.
     tensors = [*graph.inputs.values(), *(value for op in graph.ops for value in op.values)]
     for size in dict.fromkeys(size for value in tensors for size in value.shape if isinstance(size, Formula)):
-        if not sizes(size) >= 2:
+        if not sizes(size) >= 2 and int(sizes(size)) != 1:
             raise ValueError(f"the size {size.text} is below 2")
     ops = list(map(_with_rounded_fill, graph.ops))
     with symbols.faking():
