@@ -115,6 +115,18 @@ _CHANGES = {
         "WEIGHTS[0] = odd.up.weight",
         _lines(top="WEIGHTS = [None]", block="h = h / 2 if self.up.weight is WEIGHTS[0] else h", never="sharded"),
     ),
+    "place in a set": (
+        "SKIPPED.add(odd.up)",
+        _lines(top="SKIPPED = set()", block="h = h / 2 if self.up in SKIPPED else h", never="blocks as modules"),
+    ),
+    "weak reference": (
+        "LAST[0] = weakref.ref(odd.up)",
+        _lines(
+            top="import weakref\nLAST = [weakref.ref(nn.Module)]",
+            block="h = h / 2 if self.up is LAST[0]() else h",
+            never="blocks as modules",
+        ),
+    ),
     "entry by id": (
         "BY_ID[id(odd.up)] = 0.5",
         _lines(top="BY_ID = {}", block="h = h * BY_ID.get(id(self.up), 1)", never="a restart, on ranks"),

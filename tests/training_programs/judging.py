@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 import importlib.util
 import io
 import os
@@ -19,6 +18,7 @@ import torch.distributed as dist
 from support import logged
 
 import onerank
+from onerank.runtime import resolver
 from training_programs.comparison import Record, difference
 
 
@@ -59,7 +59,7 @@ def judge(program, settings, folder):
     verdicts = []
     for is_restart in (False, True)[: 1 + ("a restart" in program.names)]:
         steps.clear()
-        gc.collect()  # or equal blocks would find the last run's programs in memory
+        resolver._shared.clear()  # or equal blocks would find the last run's programs in memory
         try:
             with logged() as lines:
                 got = _records(path, compile)

@@ -237,5 +237,14 @@ def function_of(node: Any) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+def name_of(node: Any) -> str:
+    """As a tensor's text shows it."""
+    return getattr(node, "shown_name", type(node).__name__)
+
+
+def show_as(node: Any, other: Any) -> None:
+    node.shown_name = name_of(other)
+
+
 def node_class_of(function: Any) -> type:
     return function._backward_cls

@@ -203,6 +203,11 @@ def around_module_calls(
     original = overrides.method(torch.nn.Module, "_call_impl", call)
 
 
+def hooks_a_node(module: torch.nn.Module) -> bool:
+    """Whether it has the older kind of backward hook, which is put on the node that made its result."""
+    return bool(module._get_backward_hooks()[1])
+
+
 def is_looking_up_an_entry(frame: types.FrameType) -> bool:
     """Whether it reads a module's `__dict__` only to find a parameter, a buffer or a child."""
     return frame.f_code is torch.nn.Module.__getattr__.__code__

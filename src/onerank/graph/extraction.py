@@ -37,9 +37,9 @@ class Extraction(Renamer):
     def operands(self) -> tuple[Any, ...]:
         return *self.tensors, *map(Formula.of, self.ints), *self.floats
 
-    def is_renamed(self, base: Value) -> bool:
+    def is_renamed(self, value: Value) -> bool:
         """A view of something that the ops only read is taken outside."""
-        return base.storage in self._inside
+        return value.storage in self._inside
 
     def other(self, value: Value) -> Value:
         self.tensors[value] = self.result(value)

@@ -84,7 +84,7 @@ class Pattern:
 
     def _is_taken_outside(self, view: Op) -> bool:
         """As a layer's row of a table is, or its random key."""
-        return view.target is torch.ops.aten.select.int and view.args[0].storage not in self._written
+        return view.target is torch.ops.aten.select.int and view.reads.isdisjoint(self._written)
 
     def _define(self, value: Value) -> None:
         self._places[value] = len(self._places)

@@ -47,13 +47,13 @@ class Renamer:
         if not isinstance(thing, Value):
             return thing
         if thing not in self.values:
-            if not (thing.view and self.is_renamed(thing.base)):
+            if not (thing.view and self.is_renamed(thing.view.args[0])):
                 return self.other(thing)
             self.copy(thing.view)
         return self.values[thing]
 
-    def is_renamed(self, base: Value) -> bool:
-        return base in self.values
+    def is_renamed(self, value: Value) -> bool:
+        return value in self.values or bool(value.view and self.is_renamed(value.view.args[0]))
 
     def other(self, value: Value) -> Value:
         return value

@@ -61,6 +61,7 @@ class BlockCopy:
         with recorder.paused():
             if (output := template.run.output) is not None:
                 self._made[id(output)] = self._linked(self._tensor(output), operands)
+                autograd.show_as(self._made[id(output)].grad_fn, output.grad_fn)
             result = map_plain(
                 lambda each: self._tensor(each) if isinstance(each, Tensor) else each, template.run.result
             )

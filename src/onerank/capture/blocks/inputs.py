@@ -7,6 +7,7 @@ import functools
 import re
 import types
 import typing
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from onerank._torch import symbols as symbolic
 from onerank._torch import tensors as torch_tensors
 from onerank._torch.overrides import stock_code
 from onerank.capture.python.fakes import Fakes
-from onerank.signature import own
+from onerank.signature import code, own
 from onerank.signature.holders import Fields, attributes_of, items_of
 from onerank.signature.topology import mesh_identity
 from onerank.signature.walk import CompiledCallable, is_native
@@ -31,8 +32,9 @@ _SCALARS = frozenset(
 )
 _CONTAINERS = (dict, list, set, frozenset, collections.OrderedDict)
 _STATELESS = (type, types.ModuleType, types.MethodDescriptorType, enum.Enum, ProcessGroup)
-_ITEM = re.compile(r"\[[^\[\]]*]$")
+_ITEM = re.compile(r"(\[[^\[\]]*]| members|\(\))$")  # of a sequence or a dict, of a set, or behind a weak reference
 _VARIABLE = re.compile(r"(?:::(\w+)|\.<(\w+)>)$")  # a global or a cell
+_NAME = re.compile(r"[\w-]+")
 _MOST_TOKENS = 50_000
 
 
@@ -92,6 +94,9 @@ class BlockInputs:
 
     def has_met(self, value: Any) -> bool:
         return id(value) in self._met
+
+    def has_operands_of(self, other: "BlockInputs") -> bool:
+        return list(map(id, self.operands)) == list(map(id, other.operands))
 
     def is_replaceable(self, value: Any) -> bool:
         return id(value) in self._replaceable
@@ -207,13 +212,20 @@ class BlockInputs:
 
     def _object(self, value: Any, kind: type) -> None:
         path = self._fakes.path_of(value)
+        for each in (value if issubclass(kind, type) else kind).__mro__:
+            if (
+                "<locals>" in each.__qualname__
+                and not code.is_library(each.__module__)
+                and not self._walk.path_of(each)
+            ):
+                raise Unshareable("it can reach a class that the step has made")
         if issubclass(kind, torch.Tensor):
             self._fixed(value)
         elif issubclass(kind, CompiledCallable):
             self._visit(value.fn)
         elif not self._is_own(path) or _is_stateless(value, kind):
             self._tokens.append(id(value))
-            self._shared_paths.update(self._paths_to(path) if issubclass(kind, Collection) else ())
+            self._shared_paths.update(self._paths_to(path) if issubclass(kind, Collection | weakref.ref) else ())
         elif issubclass(kind, torch.optim.Optimizer):
             self._tokens.append(id(value))  # a use of it is seen
         else:
@@ -226,7 +238,8 @@ class BlockInputs:
         if kind is types.FunctionType:
             cells = (Fields(cell, ()).get("cell_contents") for cell in value.__closure__ or ())
             defaults = value.__defaults__, *(value.__kwdefaults__ or {}).items()
-            return id(stock_code(value)), id(value.__globals__), defaults, *cells, *vars(value).items()
+            names = value.__name__, value.__qualname__, value.__module__, value.__doc__
+            return id(stock_code(value)), id(value.__globals__), names, defaults, *cells, *vars(value).items()
         if kind in (slice, range):
             return value.start, value.stop, value.step
         if kind is functools.partial:
@@ -258,6 +271,8 @@ class BlockInputs:
         if found := _VARIABLE.search(path):
             return (found[1] or found[2]) in self._names.mentioned
         owner, _, name = path.rpartition(".")
+        if not _NAME.fullmatch(name):
+            return True
         if not owner or owner in self._walk.arguments.structure:  # an argument of the step
             return False
         if isinstance(self._walk.objects.get(owner), torch.nn.Module | torch.optim.Optimizer):

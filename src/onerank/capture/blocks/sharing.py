@@ -8,6 +8,7 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
+import decimal
 import functools
 import re
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
@@ -34,6 +35,7 @@ from onerank.signature.holders import attributes_of
 _FEWEST_BLOCKS = 3  # of one class: with fewer, none would be a mere copy
 _CHANCES = 3  # calls in a row that may fail to be shared
 _NUMBER = re.compile(r"(?<=[.\[])\d+(?=[.\]]|$)")
+_SHOW_NODES = frozenset({"grad_fn", "get_gradient_edge", "output_nr"})  # of which a copy has other ones
 _PER_TENSOR = re.compile(r"\.state\[| hooks (before|after) accumulation$")
 
 
@@ -70,11 +72,13 @@ class Blocks:
         self._unshared, self._is_callers_pass = unshared, is_callers_pass
         self._kinds: dict[str, _Kind] = {}
         self._copies: list[BlockCopy] = []  # autograd holds them weakly, since no cycle through its nodes is collected
-        self._is_watching = False
+        self._is_watching = self._has_hooked_a_node = False
+        decimal.getcontext()  # which sets a context variable when it is first used, as within SymPy
         self._variables = dict(contextvars.copy_context())
         self._snapshots: list[Snapshot] = []  # of what a block can reach without a use of a module or an optimizer
         self._tables: dict[str, list[Snapshot]] = collections.defaultdict(list)  # the others, by their owner's path
-        self._snapshots_seen = 0
+        self._hidden: set[int] = set()  # the ids of those
+        self._snapshots_seen = self._objects_seen = 0
         self._cached_casts: list[tuple[Value, _Kind]] = []  # the leaves that blocks have used under autocast
         self._autocast_start = 0
         self.reasons: list[str] = []
@@ -83,24 +87,36 @@ class Blocks:
 
     def install(self, overrides: Overrides) -> None:
         def clear_cache() -> None:
-            self.finish()
+            self._check_casts()
             stock_clear()
 
         modules.around_module_calls(overrides, self._within)
         stock_clear = overrides.method(torch, "clear_autocast_cache", clear_cache)
 
     def finish(self) -> None:
-        """Autocast casts a weight once until its cache is cleared, and a copy knows nothing of that cache."""
+        self._check_casts()
+        names = (name for each in self._reads.users_code for name in each.co_names)
+        if self.are_shared and (self._has_hooked_a_node or not _SHOW_NODES.isdisjoint(names)):
+            self.reasons.append("each block is traced by itself: the step looks at autograd's nodes")
+            raise Unshared
+
+    def _check_casts(self) -> None:
+        """Autocast casts a weight once until its cache is cleared, and a copy knows nothing of that cache.
+
+        It raises nothing, since it runs while autocast's settings are being put back.
+        """
         ops = self._recorder.ops[self._autocast_start :] if self._cached_casts and not self._is_watching else ()
         casts = collections.Counter(op.args[0] for op in ops if op.traits and op.traits.family == "_to_copy")
-        for kind in (kind for value, kind in self._cached_casts if casts[value] > 1):
-            self._give_up(kind.label, Unshareable("autocast would cast a weight once for several uses"))
+        if kind := next((kind for value, kind in self._cached_casts if casts[value] > 1), None):
+            self._fail(kind.label, Unshareable("autocast would cast a weight once for several uses"))
         if not self._is_watching:
             self._cached_casts, self._autocast_start = [], len(self._recorder.ops)
 
     @contextlib.contextmanager
     def _within(self, module: torch.nn.Module) -> Iterator[None]:
         wrappers, path = self._fakes.interception.around_forward, self._fakes.path_of(module)
+        with self._recorder.paused():
+            self._has_hooked_a_node |= modules.hooks_a_node(module)
         if path and not self._is_watching and (kind := self._kind_of(module, path)) and kind.chances:
             wrappers[id(module)] = functools.partial(self._call, kind, module, path)
         try:
@@ -172,7 +188,7 @@ class Blocks:
                     result = twin.run()
                 template.run = self._checked(kind, twin, given, watcher, template.forward.ops, result, first_node)
             after = self._inputs(call, kind.names)  # the code may have asked for more names
-            if list(map(id, after.operands)) != list(map(id, inputs.operands)):
+            if not after.has_operands_of(inputs):
                 raise Unshareable("it can find one of its tensors elsewhere too")
         except Exception as reason:  # the step must not catch an error that eager would not raise
             self._give_up(kind.label, reason)
@@ -186,7 +202,7 @@ class Blocks:
     def _watching(self, watcher: BlockWatcher, call: BlockCall, inputs: BlockInputs) -> Iterator[None]:
         recorder = self._recorder
         before, lifted = (
-            (len(self._effects), len(self._reads.caches), len(recorder.may_share_storage)),
+            (len(self._effects), self._reads.caches.uses, len(recorder.may_share_storage)),
             len(recorder.lifted),
         )
         self._is_watching = True
@@ -195,7 +211,7 @@ class Blocks:
                 yield
         finally:
             self._is_watching = False
-        if before != (len(self._effects), len(self._reads.caches), len(recorder.may_share_storage)):
+        if before != (len(self._effects), self._reads.caches.uses, len(recorder.may_share_storage)):
             watcher.problem = "it has an effect"
         if not all(real.untyped_storage().resizable() for real, _, _ in recorder.lifted[lifted:]):
             watcher.problem = "it makes a tensor of an array"
@@ -216,7 +232,8 @@ class Blocks:
             raise Unshareable(watcher.problem)
         if kind.has_passed and kind.names.modules != names.modules:
             raise Unshareable("it uses a module that the others do not")
-        if self._inputs(call, names).key != inputs.key:
+        after = self._inputs(call, names)
+        if after.key != inputs.key or not after.has_operands_of(inputs):
             raise Unshareable("it changes what it was given")
         with recorder.paused():
             run = TracedCall(self._fakes, inputs, ops, result, first_node)
@@ -236,11 +253,16 @@ class Blocks:
                 raise Unshareable("the step has changed an object that cannot be looked into")
             reachable = self._reachable()
             used = [each for path in sorted(names.modules) for each in self._tables[path]]
-            changed = [(id(each), *changes) for each in (*reachable, *used) if (changes := each.changes())]
+            changed = [
+                (id(each), *changes)
+                for each in (*reachable, *used)
+                if (changes := (*each.changes(), *each.new_order()))
+            ]
             variables = (
                 pair for pair in contextvars.copy_context().items() if self._variables.get(pair[0]) is not pair[1]
             )
-            settings = *ambient.ambient_state().values(), *flags.kernel_flags().values(), ambient.caches_casts()
+            settings = *ambient.ambient_state().values(), *flags.kernel_flags().values()
+            settings += ambient.caches_casts(), torch.is_autocast_cache_enabled()
             counts = fakes.snapshots.untracked_writes, len(self._effects) if fakes.signature.unread else 0
             surroundings = *settings, *counts, *meshes.entered_meshes(), str(self._recorder.origins.here().phase)
             return BlockInputs(
@@ -256,9 +278,15 @@ class Blocks:
             is_table = not path and isinstance(walk.objects.get(owner), torch.nn.Module | torch.optim.Optimizer)
             if is_table:
                 self._tables[owner].append(each)
+                self._hidden.add(id(each))
             elif not (_PER_TENSOR.search(each.path) and each.path not in walk.revisited):
                 self._snapshots.append(each)
-        self._snapshots_seen = len(snapshots)
+        for value in (
+            list(walk.objects.values())[self._objects_seen :] if len(walk.objects) > self._objects_seen else ()
+        ):
+            if id(table := self._fakes.snapshot_of(value)) in self._hidden and table:  # as `vars(module)` is
+                self._snapshots.append(table)
+        self._snapshots_seen, self._objects_seen = len(snapshots), len(walk.objects)
         return self._snapshots
 
     def _check_modes(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -275,9 +303,12 @@ class Blocks:
         kind.chances -= 1
         self.reasons.append(f"`{path}` is traced by itself: {reason}")
 
-    def _give_up(self, label: str, reason: Exception) -> NoReturn:
+    def _fail(self, label: str, reason: Exception) -> None:
         self.reasons.append(f"each {label} is traced by itself: {reason}")
         self.failed = self.failed or label
+
+    def _give_up(self, label: str, reason: Exception) -> NoReturn:
+        self._fail(label, reason)
         raise Unshared
 
 

@@ -57,6 +57,7 @@ class TracedCall:
         self.values = {id(each): self._recorder.value(local_of(each)) for each in inputs.operands}  # by tensor
         self.made = {each for op in ops for each in op.values if not each.view}
         self._outputs: list[Tensor] = []
+        self._containers: set[int] = set()
         self._check_result(result, inputs)
         self.output = next((each for each in self._outputs if each.requires_grad), None)
         if any(each.requires_grad and (each is not self.output or each.is_leaf) for each in self._outputs):
@@ -66,6 +67,9 @@ class TracedCall:
     def _check_result(self, result: Any, inputs: BlockInputs) -> None:
         kind = type(result)
         if kind in (tuple, list, dict) and not inputs.has_met(result) and not self._fakes.is_lasting(result):
+            if kind is not tuple and id(result) in self._containers:
+                raise Unshareable("it returns one container twice")
+            self._containers.add(id(result))
             if kind is dict and any(type(key) is not str for key in result):
                 raise Unshareable("it returns a dict with keys that are no strings")
             for each in result.values() if kind is dict else result:

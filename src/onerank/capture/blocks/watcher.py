@@ -23,7 +23,7 @@ _REVEALING = frozenset(
         *("_backward_hooks", "_post_accumulate_grad_hooks", "_version", "_base", "_is_view", "is_set_to", "_cdata"),
         *("storage", "untyped_storage", "storage_offset", "data_ptr", "is_inference"),
         *("hash", "globals", "eval", "exec", "__getattribute__", "__setattr__", "__delattr__", "__hash__"),
-        *("_getframe", "currentframe", "extract_stack", "getrefcount", "get_referrers"),
+        *("_getframe", "currentframe", "extract_stack", "getrefcount", "get_referrers", "getattr_static"),
     }
 )
 

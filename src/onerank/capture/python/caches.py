@@ -39,10 +39,12 @@ class Caches:
     def __init__(self, fakes: Fakes, read: Callable[[sources.Read], None], unfollowed: Callable[[], Any]) -> None:
         self._fakes, self._recorder, self._read, self._unfollowed = fakes, fakes.recorder, read, unfollowed
         self._computed: dict[Any, _Cached] = {}
+        self._calls_with_objects = 0
 
-    def __len__(self) -> int:
-        """How many results the trace has computed."""
-        return len(self._computed)
+    @property
+    def uses(self) -> int:
+        """How many calls have computed a result, or have told their arguments apart by identity."""
+        return len(self._computed) + self._calls_with_objects
 
     def finish(self) -> None:
         for each in self._computed.values():
@@ -53,6 +55,7 @@ class Caches:
     def call(self, function: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What a cache already holds is state like any other."""
         arguments = args, kwargs
+        self._calls_with_objects += any(plain_text(each) is None for each in leaves(arguments))
         if not memoised.can_be_asked(function):
             result = self._compute(function, path, arguments, (path, repr(map_leaves(_key, arguments)))).result
             if any(plain_text(each) is None for each in (result if type(result) is tuple else [result])):

@@ -4,6 +4,7 @@ import builtins
 import collections
 import contextlib
 import dataclasses
+import enum
 import functools
 import gc
 import itertools
@@ -29,7 +30,7 @@ from onerank.signature import code
 _REDIRECTING = (__name__, PythonCall.__module__, NumberUses.__module__, numbers.__name__)
 _APPLY_FIRST = frozenset(map(id, (map, filter, functools.reduce, itertools.starmap, operator.call)))
 _APPLY_KEY = frozenset(map(id, (sorted, min, max, list.sort)))
-_UNTRACKED = (torch.Tensor, type, types.ModuleType, logging.Logger)
+_UNTRACKED = (torch.Tensor, type, types.ModuleType, logging.Logger, enum.Enum)
 _CHANGE_METADATA = frozenset(
     id(getattr(torch.Tensor, f"{name}_"))
     for name in (
@@ -155,7 +156,7 @@ class Inspector:
             use.replace(0, self._raise)
 
     def _before_setting(self, owner: Any, name: Any, *value: Any) -> None:
-        self._fakes.snapshots.untracked_writes += issubclass(type(owner), _UNTRACKED)
+        self._fakes.snapshots.untracked_writes += issubclass(type(owner), _UNTRACKED) or name == "__class__"
         if issubclass(type(owner), torch.Tensor) and type(name) is str:
             torch_tensors.note_attribute(owner, name)
         elif issubclass(type(owner), logging.Logger) and self._fakes.path_of(owner):

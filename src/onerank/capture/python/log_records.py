@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from onerank._torch import autograd
 from onerank.capture.python.fakes import Fakes
 from onerank.capture.python.text import snapshot
 from onerank.capture.python.write_only import WriteOnly
@@ -27,7 +28,7 @@ class RecordCopier:
             raise self._fakes.recorder.refuse("a logged value is nested too deeply, or contains itself. Log its text.")
         if issubclass(kind, torch.Tensor):
             twin = snapshot(value)
-            self.histories += [(twin, type(value.grad_fn).__name__)] if value.grad_fn else []
+            self.histories += [(twin, autograd.name_of(value.grad_fn))] if value.grad_fn else []
             return twin
         if issubclass(kind, tuple):
             return holders.with_items(value, [self.copy(each, depth + 1) for each in value])

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,6 +25,11 @@ class Snapshot:
 
     def changes(self) -> Items:
         return self._steps_own(holders.changes(list(self.given.items()), holders.items_of(self.holder)))
+
+    def new_order(self) -> list[Any]:
+        """A dict's keys, if they are not those that it was given in that order."""
+        keys = list(self.holder) if isinstance(self.holder, dict) and not self._is_shared else []
+        return [] if all(map(operator.is_, keys, self.given)) else keys
 
     @property
     def baseline(self) -> dict[Any, Any]:

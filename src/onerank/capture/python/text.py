@@ -15,6 +15,7 @@ from typing import Any, Literal, NoReturn
 import torch
 from torch.distributed.tensor import DTensor
 
+from onerank._torch import autograd
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides, caller
 from onerank.capture.python.callees import contents
@@ -112,7 +113,7 @@ class Texts:
                 raise TypeError("unsupported format string passed to Tensor.__format__")
             kind = (float if value.is_floating_point() else int) if is_tensor else symbolic.PLAIN_TYPES[type(value)]
             format(kind(), spec)
-        grad_fn = type(value.grad_fn).__name__ if isinstance(value, torch.Tensor) and value.grad_fn else ""
+        grad_fn = autograd.name_of(value.grad_fn) if isinstance(value, torch.Tensor) and value.grad_fn else ""
         self.tokens.append(Token(snapshot(value), conversion, spec, grad_fn, site))
         return f"{_OPEN}{len(self.tokens) - 1}{_CLOSE}"
 

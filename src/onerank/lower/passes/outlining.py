@@ -120,6 +120,11 @@ def _block_of(statement: list[Op]) -> Block | None:
             return None
         if op.collective and (op.batch or op.collective.is_point_to_point):
             return None
-        if any(isinstance(each, Value) and each.base.alias for each in op.operands):
+        if any(isinstance(each, Value) and (each.base.alias or _is_measured(each)) for each in op.operands):
             return None
     return statement[-1].origin.block
+
+
+def _is_measured(value: Value) -> bool:
+    """Whether it comes from a view that defines a symbol, and so cannot be taken again."""
+    return bool(value.view and (value.view.sizes or _is_measured(value.view.args[0])))

@@ -139,8 +139,8 @@ class _Recomputation(Renamer):
         is_snapshot = isinstance(thing, Value) and thing.base in self._snapshots
         return thing if is_snapshot and not self._depth else super().operand(thing)
 
-    def is_renamed(self, base: Value) -> bool:
-        return base in self._makers or base in self._snapshots
+    def is_renamed(self, value: Value) -> bool:
+        return value.base in self._makers or value.base in self._snapshots
 
     def other(self, value: Value) -> Value:
         if value not in self._makers:
