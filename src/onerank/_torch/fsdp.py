@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -120,8 +121,11 @@ class Unit:
 
     def holds(self, other: Unit) -> bool:
         """Whether `other` is this unit, or within it."""
-        inner = other.state._modules[0]
-        return any(each is inner for module in self.state._modules for each in module.modules())
+        return id(other.state._modules[0]) in self._module_ids
+
+    @functools.cached_property
+    def _module_ids(self) -> set[int]:
+        return {id(each) for module in self.state._modules for each in module.modules()}
 
     def switches(self) -> list[Any]:
         """The options that a user can change between calls."""

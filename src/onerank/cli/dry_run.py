@@ -17,6 +17,7 @@ from onerank.runtime.binding import Code, Progress
 from onerank.runtime.resolver import Resolution, Resolver
 from onerank.signature.arguments import Arguments
 from onerank.signature.position import FORMULA_NAMES, evaluate
+from onerank.signature.tensors import FirstState
 
 
 class Listener(Protocol):
@@ -54,6 +55,9 @@ class DryResolver(Resolver):
             self._note_call(progress, is_repeat=None)
             raise
         self._note_call(progress, is_repeat=None if found.binding.program.verdict else len(self.seen) == known)
+        for each in map(found.fit.signature.objects.get, found.binding.entry.inputs):
+            if isinstance(each, FirstState):
+                each.create(is_used=False)
         return found
 
     def _keep(self, arguments: Arguments, verdict: Program) -> Resolution:

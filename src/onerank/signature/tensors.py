@@ -176,9 +176,12 @@ class FirstState:
             local_memory=Strides(like.local_memory.order),
         )
 
-    def create(self) -> torch.Tensor:
+    def create(self, is_used: bool = True) -> torch.Tensor:
+        """State that no program will use is left unfilled, and so takes no memory."""
+
         def zeros(shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
-            return torch.empty_strided(shape, strides, dtype=self.parameter.dtype, device=self.parameter.device).zero_()
+            made = torch.empty_strided(shape, strides, dtype=self.parameter.dtype, device=self.parameter.device)
+            return made.zero_() if is_used else made
 
         state, mesh = self.optimizer.state[self.parameter], getattr(self.parameter, "device_mesh", None)
         for name in () if state else modules.first_state(self.optimizer, self.group):  # all, in the optimizer's order

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from onerank._torch import symbols as symbolic
 from onerank._torch.tensors import local_of, spec_of, storage_id
 from onerank.capture.recorder import Recorder
-from onerank.graph.ir import Op, Value, leaves
+from onerank.graph.ir import Block, Op, Value, leaves
 from onerank.graph.renamer import Renamer
 
 
@@ -43,6 +43,7 @@ class Updates:
                 [each[at : at + 1] for each in lists],
             )
             update(*alone, **options)
+            _mark(recorder.ops[start:])
             for whole, part in zip(lists, alone):
                 whole[at : at + 1] = part
             is_plain = kind and kind == _kind(row) and assumed == recorder.symbols.env.assumptions()
@@ -53,10 +54,19 @@ class Updates:
     def _repeat(self, first: _Update, row: list[torch.Tensor]) -> None:
         recorder = self._recorder
         values = dict(zip(first.row, (recorder.value(local_of(each)) for each in row)))
-        recorder.ops += map(Renamer(values, new_symbol=recorder.symbols.like).copy, first.ops)
+        recorder.ops += _mark(list(map(Renamer(values, new_symbol=recorder.symbols.like).copy, first.ops)))
         written = {value for op in first.ops for value in op.written}
         torch.autograd.graph.increment_version([each for each, value in zip(row, first.row) if value in written])
         recorder.symbols.env.forget_values()
+
+
+def _mark(ops: list[Op]) -> list[Op]:
+    """As one block, so that equal updates become calls of one function."""
+    block = Block()
+    moved = {origin: dataclasses.replace(origin, block=block) for origin in {op.origin for op in ops}}
+    for op in ops:
+        op.origin = moved[op.origin]
+    return ops
 
 
 def _kind(row: list[Any]) -> Hashable:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import operator
 import types
 from collections.abc import Callable, Iterator
@@ -24,6 +25,11 @@ class Snapshot:
     recorded: dict[Any, Any] | None = None  # what it holds once the effects so far are replayed, if not `given`
 
     def changes(self) -> Items:
+        if type(self.holder) in (dict, list) and len(self.holder) == len(self.given):  # the usual case, quickly
+            is_dict, same = type(self.holder) is dict, functools.partial(map, operator.is_)
+            values = self.holder.values() if is_dict else self.holder
+            if all(same(list(values), self.given.values())) and not self.new_order() and not self._is_shared:
+                return []
         return self._steps_own(holders.changes(list(self.given.items()), holders.items_of(self.holder)))
 
     def new_order(self) -> list[Any]:
