@@ -332,7 +332,8 @@ def test_a_cheap_result_is_computed_again_unless_its_input_changes(is_overwritte
 def test_a_scatter_writes_into_zeros_that_nothing_else_sees(obstacle):
     build = Builder()
     zeros = build.add(aten.zeros_like.default, build.x)
-    result = build.add(aten.scatter_add.default, build.x if obstacle == "an input" else zeros, 0, build.y, build.y)
+    build.y.dtype = torch.int64
+    result = build.add(aten.scatter_add.default, build.x if obstacle == "an input" else zeros, 0, build.y, build.x)
     others = {"returned": [zeros], "viewed": [build.view(zeros)]}.get(obstacle, [])
     verify(graph := scatter_in_place(build.graph(result, *others)))
     assert steps(graph) == f"zeros_like scatter_add{'' if obstacle else '_'}"
@@ -370,6 +371,40 @@ def test_the_verifier_rejects(said):
     verify(graph := place_waits(build.graph(result)))
     with pytest.raises(InvalidGraph, match=said):
         verify(dataclasses.replace(graph, ops=BREAKAGES[said](*graph.ops)), graph)
+
+
+@pytest.mark.parametrize("change", [{"dtype": torch.float64}, {"shape": (4, 5)}])
+@pytest.mark.parametrize("place", ["graph", "function", "argument"])
+def test_the_verifier_rejects_a_wrong_type(change, place):
+    inner, outer = Builder(), Builder()
+    graph = inner.graph(result := inner.add(aten.mm.default, inner.x, inner.y))
+    if place != "graph":
+        graph = outer.graph(outer.add(ir.Call(ir.Function(graph, ir.Role.BLOCK)), outer.x, outer.y))
+    verify(graph)
+    for value in {"graph": [result], "function": [result, *graph.outputs], "argument": [outer.y]}[place]:
+        vars(value).update(change)
+    with pytest.raises(InvalidGraph, match="argument 1" if place == "argument" else r"aten.mm.default.* as result 0"):
+        verify(graph)
+
+
+@pytest.mark.parametrize("order", [(1, 0, 2, 3), (0, 2, 1, 3), (0, 3, 2, 1)])
+def test_the_verifier_keeps_a_write_in_its_place(order):
+    build = Builder()
+    first = build.add(aten.sin.default, build.view(build.x))
+    build.write(build.x, build.y)
+    second = build.add(aten.cos.default, build.x)
+    build.write(build.x, build.y)
+    graph = build.graph(first, second)
+    with pytest.raises(InvalidGraph, match="has passed an op"):
+        verify(dataclasses.replace(graph, ops=[graph.ops[at] for at in order]), graph)
+
+
+def test_the_verifier_rejects_a_call_that_hides_a_write():
+    inner, outer = Builder(), Builder()
+    inner.write(inner.x, inner.y)
+    outer.ops.append(Op(ir.Call(ir.Function(inner.graph(), ir.Role.BLOCK)), (outer.x, outer.y)))
+    with pytest.raises(InvalidGraph, match="does not say so"):
+        verify(outer.graph())
 
 
 def test_the_verifier_looks_at_results_and_through_views():

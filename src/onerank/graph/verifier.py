@@ -1,9 +1,12 @@
 """What must hold of a graph after every pass. The tests check it each time that they lower a step."""
 
+import functools
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from onerank.graph import ir
-from onerank.graph.ir import Formula, Graph, Handle, Op, Value, leaves
+from onerank.graph.ir import Formula, Function, Graph, Handle, Op, Value, leaves
+from onerank.graph.op_types import type_error, type_of_op
 from onerank.ops import basic
 
 
@@ -14,8 +17,11 @@ class InvalidGraph(AssertionError):
 def verify(graph: Graph, before: Graph | None = None) -> None:
     """`before` is the graph that a pass was given."""
     _verify_variables(graph)
-    if before and (now := _collectives(graph)) != (then := _collectives(before)):
-        raise InvalidGraph(f"the collectives were {then}, and are now {now}")
+    _verify_types(graph, before.ops if before else [])
+    if before:
+        _verify_order_of_writes(graph, before)
+        if (now := _collectives(graph)) != (then := _collectives(before)):
+            raise InvalidGraph(f"the collectives were {then}, and are now {now}")
 
 
 def _verify_variables(graph: Graph) -> None:
@@ -52,6 +58,43 @@ def _verify_variables(graph: Graph) -> None:
         require(output, "the result")
     if under_way:
         raise InvalidGraph(f"nothing waits for {[op.target for op in under_way.values()]}")
+
+
+def _verify_types(graph: Graph, earlier: Sequence[Op]) -> None:
+    """Of the ops that are new. A copy of an earlier one is right too, since a trace may correct a shape rule."""
+    old, functions = set(earlier), dict[Function, None]()
+    known = functools.cache(lambda: {type_of_op(op) for op in earlier})
+    for position, op in enumerate(graph.ops):
+        if op not in old:
+            if (problem := type_error(op)) and type_of_op(op) not in known():
+                raise InvalidGraph(f"op {position} ({op.target}) of `{graph.name}` {problem}")
+            functions.update(dict.fromkeys(op.functions))
+    for function in functions.keys() - {each for op in earlier for each in op.functions}:
+        _verify_types(function.graph, earlier)
+
+
+def _verify_order_of_writes(graph: Graph, before: Graph) -> None:
+    """A write in place keeps its order with every other use of that storage."""
+    places: dict[Hashable, int] = {}
+    for at, op in reversed(list(enumerate(graph.ops))):
+        places.update(dict.fromkeys(_marks(op), at))
+    written = {value.storage for op in before.ops for value in op.written}
+    last_write, last_use = dict.fromkeys(written, -1), dict.fromkeys(written, -1)
+    for op in before.ops:
+        if (position := next((places[each] for each in _marks(op) if each in places), None)) is None:
+            continue
+        now = graph.ops[position]
+        for storage in written.intersection(op.reads, now.reads):
+            writes = storage in op.writes and storage in now.writes
+            if position < (last_use if writes else last_write)[storage]:
+                raise InvalidGraph(f"op {position} ({op.target}) has passed an op that uses or writes the same tensor")
+            last_use[storage] = max(last_use[storage], position)
+            last_write[storage] = position if writes else last_write[storage]
+
+
+def _marks(op: Op) -> list[Hashable]:
+    """What tells an op again after a pass, which may have copied it or put it into a function."""
+    return [id(op.args)] * bool(op.args) + [each for each in op.values if not each.view]
 
 
 def _collectives(graph: Graph) -> list[tuple[str, str]]:
