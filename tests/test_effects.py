@@ -17,6 +17,8 @@ from support import assert_matches_eager, mlp, replayed, train_step
 from torch import nn
 from torch.optim import lr_scheduler
 
+import onerank
+
 TOTAL = 0
 
 
@@ -229,3 +231,54 @@ def test_a_stored_tensor_that_each_call_replaces_stays_on_the_fast_path(monkeypa
         return seen, cache.rows
 
     assert_matches_eager(scenario, programs=None)
+
+
+class Watcher(logging.Handler):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight, self.seen = weight, []
+
+    def emit(self, record):
+        gradient = self.weight.grad
+        self.seen.append((None if gradient is None else gradient.tolist(), getattr(self.weight, "stage", None)))
+
+
+def watched(name):
+    weight, log = torch.nn.Parameter(torch.ones(2)), logging.Logger(name)
+    log.addHandler(watcher := Watcher(weight))
+    return weight, log, watcher
+
+
+def test_a_handler_finds_gradients_and_attributes_as_they_were_at_its_turn():
+    def scenario(compile):
+        weight, log, watcher = watched("turns")
+
+        @compile
+        def step(x):
+            log.warning("before")
+            (weight * x).sum().backward()
+            weight.stage = "differentiated"
+            log.warning("between")
+            weight.grad, weight.stage = None, "cleared"
+            log.warning("after")
+
+        for call in range(3):
+            step(torch.tensor([1.0, call]))
+        return watcher.seen
+
+    assert_matches_eager(scenario, programs=None)
+
+
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_a_handler_is_not_shown_a_gradient_that_is_written_later(has_gradient):
+    weight, log, _ = watched("later")
+    weight.grad = torch.ones(2) if has_gradient else None
+
+    def step(x):
+        if not has_gradient:
+            (weight * x).sum().backward()
+        log.warning("now")
+        (weight * x).sum().backward()
+
+    with pytest.raises(onerank.Error, match="writes to afterwards"):
+        replayed(step)(torch.ones(2))

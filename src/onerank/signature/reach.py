@@ -74,6 +74,10 @@ class Reach:
         owner = id(holder.owner if isinstance(holder, Fields) else holder)
         return owner in self._whole or (owner in self._by_name and self._is_named(key))
 
+    @property
+    def reads_gradients(self) -> bool:
+        return self._is_named("grad")
+
     def written_names(self) -> set[str]:
         """Of the variables and attributes that the code sets, and of the containers that it changes."""
         return {name for body in self.code for name in _written_names(body)}

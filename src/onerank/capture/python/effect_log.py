@@ -11,6 +11,7 @@ from onerank.capture.python.describer import ResultDescriber
 from onerank.capture.python.fakes import Fakes
 from onerank.program import results
 from onerank.signature.holders import ABSENT, Items
+from onerank.signature.reach import Reach
 
 Deferred = Callable[[ResultDescriber], results.Effect]
 
@@ -22,7 +23,7 @@ class EffectLog(list[Deferred]):
     fakes: Fakes
     # Adds the changes to Python state so far, for an effect that may look at them. Returns the holder and the key of
     # each change that it cannot add yet.
-    record_changes: Callable[[], list[tuple[Any, Any]]]
+    record_changes: Callable[[Reach], list[tuple[Any, Any]]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -17,6 +17,7 @@ from onerank.capture.python.write_only import Callbacks, WriteOnly, indexed_cont
 from onerank.errors import Refusal
 from onerank.program import results, sources
 from onerank.signature.holders import ABSENT, Fields, Items, Selected, are_identical, attributes_if_any, items_of, put
+from onerank.signature.reach import Reach
 from onerank.signature.values import is_number
 
 _FIX = "That cannot be replayed on other ranks. Make the change outside the step, or keep it in a tensor."
@@ -98,8 +99,9 @@ class Effects:
     def describe(self, describer: ResultDescriber, stepped: list[torch.optim.Optimizer]) -> list[results.Effect]:
         """The changes since the last call of this."""
         self._refuse_what_cannot_be_replayed()
-        effects = list(self._tensor_effects(describer))
-        effects += [results.MarkStepped(self._path(optimizer)) for optimizer in dict.fromkeys(stepped)]
+        effects: list[results.Effect] = [results.MarkStepped(self._path(each)) for each in dict.fromkeys(stepped)]
+        for path in list(self._fakes.tensors):
+            self._record_tensor(path)
         self._record_all()
         effects += [each(describer) for each in self._log]
         self._log.clear()
@@ -142,19 +144,19 @@ class Effects:
             return f"an attribute or hook of the tensor `{path}`"
         return None
 
-    def _tensor_effects(self, describer: ResultDescriber) -> Iterator[results.Effect]:
-        for path, fake in self._fakes.tensors.items():
-            tensor: Any = fake.tensor
-            if self._walk.has_gradients and tensor.is_leaf and tensor.grad is not fake.gradient:
-                fake.gradient = tensor.grad
-                yield results.SetGradient(path, describer.describe(tensor.grad, f"{path}.grad"))
-            if fake.spec is not None and torch_tensors.spec_of(tensor).placements != fake.spec.placements:
-                fake.spec = torch_tensors.spec_of(tensor)
-                yield results.SetLayout(path, describer.layout(tensor, path))
-            for name, value in fake.changed_extras():
-                method, args = ("__delattr__", (name,)) if value is ABSENT else ("__setattr__", (name, value))
-                yield Invocation(sources.Object(path), method, args, {})(describer)
-            fake.accept_extras()
+    def _record_tensor(self, path: str, with_gradient: bool = True) -> None:
+        fake = self._fakes.tensors[path]
+        tensor: Any = fake.tensor
+        if with_gradient and self._walk.has_gradients and tensor.is_leaf and tensor.grad is not fake.gradient:
+            fake.gradient = gradient = tensor.grad
+            self._log.append(lambda describer: results.SetGradient(path, describer.describe(gradient, f"{path}.grad")))
+        if fake.spec is not None and torch_tensors.spec_of(tensor).placements != fake.spec.placements:
+            fake.spec = torch_tensors.spec_of(tensor)
+            self._log.append(lambda describer: results.SetLayout(path, describer.layout(tensor, path)))
+        for name, value in fake.changed_extras():
+            method, args = ("__delattr__", (name,)) if value is ABSENT else ("__setattr__", (name, value))
+            self._log.append(Invocation(sources.Object(path), method, args, {}))
+        fake.accept_extras()
 
     # Containers.
 
@@ -177,12 +179,15 @@ class Effects:
             self._record(snapshot, place, writes if _has_keys(snapshot.holder) else items_of(snapshot.holder))
             snapshot.accept()
 
-    def _record_so_far(self) -> list[tuple[Any, Any]]:
+    def _record_so_far(self, reach: Reach) -> list[tuple[Any, Any]]:
         """For an effect that may look at them. Returns the holder and the key of each change that it leaves for later.
 
         A new container may still change, so the log gets a copy now, and the container itself at the end.
         """
         left: list[tuple[Any, Any]] = []
+        for path in dict.fromkeys(map(self._fakes.path_of, reach.tensors)):
+            if path in self._fakes.tensors and not self._tensor_problem(path):
+                self._record_tensor(path, reach.reads_gradients)
         for _, snapshot, place, writes in self._changed():
             holder, has_keys = snapshot.holder, _has_keys(snapshot.holder)
             pairs = [(key, copy_of_data(each, self._fakes)) for key, each in (writes if has_keys else items_of(holder))]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from onerank._torch import symbols as symbolic
+from onerank._torch.overrides import stock
 from onerank._torch.tensors import local_of
 from onerank.capture.python.effect_log import EffectLog
 from onerank.capture.python.fakes import Fakes
@@ -35,8 +36,12 @@ class Observation:
         self._fakes, self._recorder, self._who, self._line = fakes, fakes.recorder, who, user_line(quote=True)
         left_out = set(map(id, ignored))
         self._tensors = [each for each in reach.tensors if id(each) not in left_out]
+        if reach.reads_gradients:  # those that the step has not looked at yet are the real ones
+            holders = self._tensors if fakes.signature.has_gradients else map(fakes.original, self._tensors)
+            with stock():
+                self._tensors += [each.grad for each in list(holders) if each.is_leaf and each.grad is not None]
         self._reach, self._start = reach, len(self._recorder.ops)
-        if any(reach.includes(*each) for each in log.record_changes()):
+        if any(reach.includes(*each) for each in log.record_changes(reach)):
             raise self._recorder.refuse(
                 f"{who} may read an object that the step has just stored. Store numbers and tensors, or do this "
                 "outside the step."
