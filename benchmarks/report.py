@@ -47,9 +47,9 @@ def targets(results: Results) -> Iterator[tuple[str, float, float]]:
     if runs := dict(results.get("dispatch", {}).get("ways", {})):
         ours, compilers = runs.pop("onerank"), [each for way, each in runs.items() if way != "eager"]
         for what, start, figure, peers, most in (
-            ("first step, cold", "cold", "first_s", compilers, 1 / 3),
+            ("first step, cold", "cold", "first_s", compilers, 1 / 5),
             ("its processor time", "cold", "first_cpu_s", compilers, 1 / 5),
-            ("first step, warm", "warm", "first_s", compilers, 1 / 30),
+            ("first step, warm", "warm", "first_s", compilers, 1 / 40),
             ("a step", "warm", "step_s", runs.values(), 0.6),
         ):
             yield (
@@ -76,9 +76,12 @@ def targets(results: Results) -> Iterator[tuple[str, float, float]]:
                 1.05,
             )
     if found := results.get("scale"):
-        yield "first step, cold, 32 layers / 4", found["32 layers"]["first_s"] / found["4 layers"]["first_s"], 1.5
-        for figure in ("wall_s", "peak_mb"):
-            yield f"precompile's {figure}, 4,096 ranks / 8", found["4096 ranks"][figure] / found["8 ranks"][figure], 1.3
+        for what, figure, larger, smaller, most in (
+            ("a cold start", "start_s", "32 layers", "4 layers", 1.3),
+            ("precompile", "wall_s", "512 ranks, 80 layers", "512 ranks, 4 layers", 1.5),
+            ("precompile", "wall_s", "131072 ranks, 4 layers", "1024 ranks, 4 layers", 1.5),
+        ):
+            yield f"{what}, {larger} / {smaller}", found[larger][figure] / found[smaller][figure], most
     for name, found in results.get("memory", {}).items():
         yield f"resident memory, {name} / eager's", found["onerank"] / found["eager"], 1.1
     if found := results.get("features"):

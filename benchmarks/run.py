@@ -7,11 +7,12 @@ import json
 import os
 import platform
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from report import SHARDED_WAYS, WAYS, Results
 
 HERE = Path(__file__).parent
 STAND_IN = HERE.parent / "tests" / "cuda" / "run"
+ROUNDS = 3  # of a start, of which the median counts
 
 
 def environment(cache: str, **more: str) -> dict[str, str]:
@@ -54,12 +56,29 @@ def job(cache: str, *arguments: str, script: str = "job.py", ranks: int = 4, **m
 def cold_and_warm(way: str) -> Results:
     with tempfile.TemporaryDirectory() as cache:
         cold = job(cache, "training", f"--way={way}")
-        return {"cold": cold, "warm": cold if way == "eager" else job(cache, "training", f"--way={way}")}
+        warm = [cold] if way == "eager" else [job(cache, "training", f"--way={way}") for _ in range(ROUNDS)]
+        return {"cold": cold, "warm": medians(warm)}
 
 
-def precompile(world_size: int) -> Results:
-    print("running precompile for", world_size, file=sys.stderr, flush=True)
-    command = [sys.executable, "-m", "onerank", "precompile", f"--world-size={world_size}", HERE / "job.py", "training"]
+def medians(runs: Sequence[Results]) -> Results:
+    return {name: statistics.median(each[name] for each in runs) for name in runs[0]}
+
+
+def in_turns(runs: dict[str, Callable[[], Results]]) -> Results:
+    rounds = [{name: run() for name, run in runs.items()} for _ in range(ROUNDS)]
+    return {name: medians([each[name] for each in rounds]) for name in runs}
+
+
+def cold_start(layers: int) -> Results:
+    with tempfile.TemporaryDirectory() as cache:
+        found = job(cache, "training", f"--layers={layers}", "--steps=3")
+    return {"start_s": found["first_s"] - found["step_s"]}
+
+
+def precompile(world_size: int, layers: int) -> Results:
+    print(f"running precompile for {world_size} ranks and {layers} layers", file=sys.stderr, flush=True)
+    arguments = f"--world-size={world_size}", HERE / "large.py", f"--layers={layers}"
+    command = [sys.executable, "-m", "onerank", "precompile", *arguments]
     with tempfile.TemporaryDirectory() as cache:
         started = time.perf_counter()
         process = subprocess.Popen(
@@ -95,8 +114,11 @@ def arithmetic(cache: str) -> Results:
 
 
 def scale(cache: str) -> Results:
-    depths = {f"{layers} layers": job(cache, "training", f"--layers={layers}", "--steps=1") for layers in (4, 32)}
-    return depths | {f"{size} ranks": precompile(size) for size in (8, 4096)}
+    sizes = (512, 4), (512, 80), (1024, 4), (131072, 4)
+    return in_turns(
+        {f"{layers} layers": functools.partial(cold_start, layers) for layers in (4, 32)}
+        | {f"{ranks} ranks, {layers} layers": functools.partial(precompile, ranks, layers) for ranks, layers in sizes}
+    )
 
 
 def memory(cache: str) -> Results:
