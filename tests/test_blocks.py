@@ -14,6 +14,7 @@ from cluster import on_ranks
 from support import assert_matches_eager, assert_same, both_backends, gradients, line, replayed, train_step
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import onerank
@@ -60,7 +61,7 @@ def test_copies_have_the_ops_that_tracing_gives(dropout):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("layout", ["FSDP2", "tensor parallel"])
+@pytest.mark.parametrize("layout", ["FSDP2", "tensor parallel", "sequence parallel"])
 @on_ranks(2)
 def test_sharded_copies_have_the_ops_that_tracing_gives(layout):
     model = deep()
@@ -68,7 +69,9 @@ def test_sharded_copies_have_the_ops_that_tracing_gives(layout):
         if layout == "FSDP2":
             fully_shard(block, mesh=line())
         else:
-            parallelize_module(block, line(), {"up": ColwiseParallel(), "down": RowwiseParallel()})
+            whole = Shard(0) if layout == "sequence parallel" else Replicate()
+            plan = {"up": ColwiseParallel(input_layouts=whole), "down": RowwiseParallel(output_layouts=whole)}
+            parallelize_module(block, line(), plan)
     copies, shared, traced = copies_and_programs(fully_shard(model, mesh=line()) if layout == "FSDP2" else model)
     assert copies == 5 and shared == traced
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -235,6 +235,15 @@ class SymbolicEnv:
         answer = shape_env._maybe_evaluate_static(longer)
         is_answer = answer in (sympy.true, sympy.false) and (self._is_as_if_long or answer == suits_any_size)
         return answer if is_answer else None
+
+    def empty(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: Any) -> torch.Tensor:
+        """A new fake tensor. Going through its mode's dispatch takes several times as long."""
+        if not all(type(each) is int for each in (*shape, *strides)):
+            with self.fake_mode:
+                return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            return FakeTensor(self.fake_mode, meta, torch.device(device))
 
     def new_from_data(self, kind: type, is_size: bool = False) -> Any:
         number: Any = (

@@ -171,8 +171,8 @@ class Recorder(DispatchMode):
         return max((self._last_writes.get(each, -1) for each in bases), default=-1)
 
     def fake(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: Any) -> torch.Tensor:
-        with self.paused(), self.symbols.env.fake_mode:
-            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        with self.paused():
+            return self.symbols.env.empty(shape, strides, dtype, device)
 
     def add_input(self, path: str, tensor: torch.Tensor) -> None:
         if (device := symbolic.device_of(tensor)).type not in ("cpu", "meta"):

@@ -1,6 +1,7 @@
 """From a trace to an artifact."""
 
 import dataclasses
+import functools
 import json
 import operator
 from collections.abc import Callable
@@ -27,6 +28,7 @@ from onerank.lower.passes.overlap import prefetch_gathers
 from onerank.lower.passes.recompute import recompute
 from onerank.lower.passes.regions import cut_regions
 from onerank.lower.passes.waits import place_waits
+from onerank.program.program import Memory
 from onerank.signature.fit import DescribedCall
 
 
@@ -63,12 +65,21 @@ class Draft:
         regions = {op.functions[0]: op for op in first_calls.values()}
         functions = {each.name + UNFUSED: run_passes(each.graph, passes_between(place_waits)) for each in regions}
         functions |= inner | {graph.name: named(graph) for graph in graphs}
-        members, needs = {GRAPH: self.text().encode()}, dict(self.program.toolchain)
-        sources = [as_python(graph, name) for name, graph in functions.items()]
+
+        @functools.cache
+        def describe() -> tuple[dict[str, bytes], list[str], Memory]:
+            """All that needs no kernel."""
+            printed = [as_python(graph, name) for name, graph in functions.items()]
+            members = {GRAPH: self.text().encode(), ORIGINS: _origins(functions)}
+            return members, printed, estimate_memory(graphs, inner, self._values)
+
+        fused, needs = None, dict(self.program.toolchain)
         if regions:
             with explaining_moved_names():
                 from onerank.lower.codegen.kernels import fuse  # imports Inductor, which takes seconds
-            fused = fuse(regions, self._values, isa, stage)
+            fused = fuse(regions, self._values, isa, stage, describe)
+        members, sources, memory = describe()
+        if fused:
             sources[len(regions) : len(regions)] = fused.sources
             if fused.library:
                 members[KERNELS], needs["instruction set"] = fused.library, isa.name
@@ -76,12 +87,10 @@ class Draft:
                 members[GPU_KERNELS] = fused.gpu_binaries
         if any(graph.uses_gpu for graph in graphs):  # the trace chose its attention kernels, say, for this architecture
             needs["gpu"] = toolchain.gpu()
-        members[ORIGINS] = _origins(functions)
         members[CODE] = "\n\n".join(sources).encode()
         members[BYTECODE] = bytecode.compiled(members[CODE])
         if constants := graphs[0].constants:
             members[CONSTANTS] = b"".join(map(_bytes_of, constants.values()))
-        memory = estimate_memory(graphs, inner, self._values)
         return Artifact(dataclasses.replace(self.program, toolchain=needs, memory=memory), members)
 
 

@@ -117,6 +117,7 @@ class Compiler:
             resolver.stats.compiled += not artifact.program.main.branch
         return artifact, data
 
+    @process.without_collections()
     def _build(
         self, call: DescribedCall, survey: Survey, isa: toolchain.InstructionSet, progress: ProgressLog
     ) -> Artifact:
@@ -130,7 +131,7 @@ class Compiler:
         for warning in draft.warnings:
             log.warning("%s", warning)
         progress.stage("lowering")
-        with self._own_work(), ambient.without_modes(), process.without_collections():
+        with self._own_work(), ambient.without_modes():
             return draft.lower(isa, progress.stage)
 
     def _may_fall_back(self, error: Exception) -> bool:

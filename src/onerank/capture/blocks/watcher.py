@@ -67,7 +67,7 @@ class BlockWatcher:
         self.problem = self.problem or problem
 
     def _on_code(self, code: types.CodeType) -> None:
-        self.has_run_users_code = True
+        self.has_run_users_code |= code in self._reads.users_code  # and not what `namedtuple` has generated
         inherited = {"__getattribute__"} & {code.co_name}  # an override has been seen before it calls its base's
         self._on_names({*code.co_names, *code.co_freevars} - inherited, f"`{code.co_qualname}`")
 

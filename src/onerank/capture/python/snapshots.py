@@ -25,6 +25,8 @@ class Snapshot:
     recorded: dict[Any, Any] | None = None  # what it holds once the effects so far are replayed, if not `given`
 
     def changes(self) -> Items:
+        if isinstance(self.holder, holders.Fields) and not any(map(self.is_steps, self.given)):
+            return []
         if type(self.holder) in (dict, list) and len(self.holder) == len(self.given):  # the usual case, quickly
             is_dict, same = type(self.holder) is dict, functools.partial(map, operator.is_)
             values = self.holder.values() if is_dict else self.holder
@@ -123,7 +125,8 @@ class Snapshots:
 
     def _test_for(self, holder: Any, path: str) -> Callable[[Any], bool]:
         if isinstance(holder, holders.Fields) and isinstance(holder.owner, types.CellType):
-            return lambda _: self._is_stored(path.rpartition("<")[2].removesuffix(">"))
+            name = path.rpartition("<")[2].removesuffix(">")
+            return lambda _: self._is_stored(name)
         return self._is_stored if is_namespace(holder) else lambda _: True
 
     def _is_stored(self, name: str) -> bool:

@@ -1,7 +1,9 @@
 """Hands one region to Inductor, and prints the function that the program calls for it."""
 
+import concurrent.futures
 import dataclasses
 import functools
+import gc
 import math
 import traceback
 from collections.abc import Callable, Mapping
@@ -87,9 +89,13 @@ class Fused:
 
 
 def fuse(
-    regions: dict[Function, Op], values: Mapping[str, Any], isa: InstructionSet, stage: Callable[[str], None]
+    regions: dict[Function, Op],
+    values: Mapping[str, Any],
+    isa: InstructionSet,
+    stage: Callable[[str], None],
+    meanwhile: Callable[[], object],
 ) -> Fused:
-    """Each region comes with one of its calls.
+    """Each region comes with one of its calls. `meanwhile` is work to do while the C++ compiler runs, if it does.
 
     It runs unfused if Inductor rejects it, strays from the traced types, or writes invalid C++.
     """
@@ -102,7 +108,11 @@ def fuse(
             _warn_unfused(region, str(error).partition("\n")[0], traceback.format_exc())
     if kernels.cpp_kernels:
         stage(f"building {len(kernels.cpp_kernels)} C++ kernels")
-        library = native.build_library(list(kernels.cpp_kernels.values()), isa)
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            building = pool.submit(native.build_library, list(kernels.cpp_kernels.values()), isa)
+            meanwhile()
+            gc.collect()  # of the trace's many objects, which would otherwise hold up the first step
+        library = building.result()
     complaints = kernels.drop(library.rejected)
     for region, each in list(compiled.items()):
         if complaint := complaints.get(each.function):
