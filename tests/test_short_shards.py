@@ -3,10 +3,14 @@
 import pytest
 import torch
 from cluster import on_ranks
-from support import assert_matches_eager, both_backends, from_all_ranks, line, own_data, place, replayed
+from support import assert_matches_eager, assert_same, both_backends, from_all_ranks, line, own_data, place, replayed
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_common
 from torch.distributed.tensor import Shard
+
+from onerank._torch.fsdp import chunk_lazily
+from onerank._torch.overrides import Overrides
 
 ROWS = (2, 3, 5, 6, 7)  # over 4 ranks: 1 1 0 0, 1 1 1 0, 2 2 1 0, 2 2 2 0 and 2 2 2 1
 
@@ -75,3 +79,11 @@ def test_code_that_tells_short_shards_apart(use):
         return results, step(place(torch.randn(3, 3), line(), Shard(0)))
 
     assert_matches_eager(scenario, programs=None)
+
+
+def test_precompile_cuts_a_parameter_as_fsdp_does():
+    cases = [(torch.randn(rows, 3), parts, dim) for rows in range(8) for parts in (1, 2, 5) for dim in (0, 1)]
+    wanted = [_fsdp_common._chunk_with_empty(*each) for each in cases]
+    with Overrides() as overrides:
+        chunk_lazily(overrides)
+        assert_same([list(_fsdp_common._chunk_with_empty(*each)) for each in cases], wanted)

@@ -314,3 +314,28 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]
     children = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
     return [tensor for child in children for tensor in tensors_in(child)]
+
+
+def chunk_lazily(overrides: Overrides) -> None:
+    """`fully_shard` cuts a chunk of each parameter for every rank, and looks at two of them."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_common
+
+    def chunks(tensor: torch.Tensor, num_chunks: int, dim: int) -> Any:
+        return _Chunks(tensor, num_chunks, dim) if tensor.size(dim) else original(tensor, num_chunks, dim)
+
+    original = overrides.function(_fsdp_common, "_chunk_with_empty", chunks)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chunks:
+    tensor: torch.Tensor
+    count: int
+    dim: int
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        size = self.tensor.size(self.dim)
+        length = -(-size // self.count)
+        start = range(self.count)[index] * length
+        return (
+            self.tensor.narrow(self.dim, start, min(length, size - start)) if start < size else self.tensor.new_empty(0)
+        )

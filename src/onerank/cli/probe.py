@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from onerank._torch import meshes
+from onerank._torch import fsdp, meshes
 from onerank._torch.overrides import Overrides
 from onerank.cli.dry_run import DryResolver
 from onerank.cli.rank_tracking import RankTracker
@@ -158,6 +158,7 @@ class Probe:
         stock_new_group = overrides.function(dist, "new_group", new_group)
         stock_save = overrides.function(torch, "save", save)
         meshes.skip_gradient_reductions(overrides)
+        fsdp.chunk_lazily(overrides)
         self._track_position(overrides)
 
     def _track_position(self, overrides: Overrides) -> None:
