@@ -7,7 +7,7 @@ from support import assert_matches_eager, assert_same, both_backends, from_all_r
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp._fully_shard import _fsdp_common
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate, Shard
 
 from onerank._torch.fsdp import chunk_lazily
 from onerank._torch.overrides import Overrides
@@ -47,6 +47,14 @@ def test_a_rank_with_a_short_shard_traces_the_same_program():
     capture = replayed(clipped_step).capture(model, torch.optim.SGD(model.parameters(), lr=0.1), own_data(3, 4))
     assert [each.ranks for each in capture.programs] == [(0, 1, 2, 3)]
     assert len(set(from_all_ranks(str(capture.programs[0])))) == 1
+
+
+@on_ranks()
+def test_a_rank_with_no_row_can_cut_the_others_shards():
+    step = replayed(lambda x: x.redistribute(placements=[Shard(0)]).sin())
+    assert [each.ranks for each in step.capture(place(torch.ones(5, 3), line(), Replicate())).programs] == [
+        (0, 1, 2, 3)
+    ]
 
 
 def written_through_a_reshape(x):

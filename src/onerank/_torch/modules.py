@@ -205,7 +205,7 @@ def around_module_calls(
 
 def hooks_a_node(module: torch.nn.Module) -> bool:
     """Whether it has the older kind of backward hook, which is put on the node that made its result."""
-    return bool(module._get_backward_hooks()[1])
+    return bool(torch.nn.Module._get_backward_hooks(module)[1])  # a TorchScript module's own raises
 
 
 def is_looking_up_an_entry(frame: types.FrameType) -> bool:

@@ -42,7 +42,7 @@ from onerank.capture.ranks.randomness import Randomness
 from onerank.capture.ranks.rank_queries import RankQueries
 from onerank.capture.recorder import Recorder
 from onerank.capture.shape_rules import ShapeRules
-from onerank.capture.symbols import SymbolTable
+from onerank.capture.symbols import ShortShards, SymbolTable
 from onerank.errors import RANK_AS_INDEX, Error, Refusal
 from onerank.graph.ir import Formula, Graph, Op, Symbol, Value, variables_of
 from onerank.ops.basic import SUSPEND
@@ -86,7 +86,7 @@ class Attempt:
     keeps_errors: bool = False  # whatever the step raises is its result
     unshared: frozenset[str] = frozenset()  # the kinds of block that are traced call by call
     shares_blocks: bool = True
-    shares_short_shards: bool = True  # otherwise the ranks with no row, or one, have programs of their own
+    short_shards: ShortShards = ShortShards.SHARED
     no_backward: str = ""  # why its caller's backward pass cannot be traced
 
 
@@ -128,7 +128,10 @@ class Session:
         self._signature = signature = Signature()
         signature.varying.update(attempt.symbolic)
         position = RankPosition(signature.topology, request.rank)
-        self._symbols = SymbolTable(position, attempt.concrete, attempt.shares_short_shards and not request.answers)
+        short_shards = ShortShards.APART if request.answers else attempt.short_shards
+        self._symbols = SymbolTable(
+            position, attempt.concrete, short_shards, lambda way: self._try_again(short_shards=way)
+        )
         self._origins = Origins(signature.path_of)
         self._recorder = recorder = Recorder(self._symbols, self._origins)
         self._fakes = fakes = Fakes(signature, recorder, self._overrides)
@@ -180,16 +183,16 @@ class Session:
         """A trace that fails, or stops at a branch, counts only if it has run every block on this rank's own shards."""
         try:
             trace = self._run()
-            stops = self._symbols.short_lengths and trace.entries[0].branch
+            stops = self._symbols.shares_short_shards and trace.entries[0].branch
             if stops or not self._symbols.serves_own_rank(trace.conditions):
-                self._try_again(shares_short_shards=False)
+                self._try_again(short_shards=ShortShards.APART)
             if not self.blocks.failed:
                 return trace
         except (Exception, Unshared) as error:
-            if error is self.interruption or not (self.blocks.are_shared or self._symbols.short_lengths):
+            if error is self.interruption or not (self.blocks.are_shared or self._symbols.shares_short_shards):
                 raise
             if not self.blocks.are_shared:
-                self._try_again(shares_short_shards=False)
+                self._try_again(short_shards=ShortShards.APART)
         if self.blocks.failed and len(self._attempt.unshared) < _MOST_UNSHARED:
             self._try_again(unshared=self._attempt.unshared | {self.blocks.failed})
         self._try_again(shares_blocks=False)
@@ -395,7 +398,12 @@ class Session:
             backward.narrow_sources(gradients, self._recorder.ops[start:])
         except Exception as error:
             may_be_a_symbols = not isinstance(error, Error) and self.symbolic_kinds() - self._attempt.concrete
-            if error is self.interruption or may_be_a_symbols or self.blocks.are_shared or self._symbols.short_lengths:
+            if (
+                error is self.interruption
+                or may_be_a_symbols
+                or self.blocks.are_shared
+                or self._symbols.shares_short_shards
+            ):
                 raise
             raise TryAgain(dataclasses.replace(self._attempt, no_backward=str(error))) from None
         ran = [each for each in self.reads.users_code if each not in ran_before]

@@ -2,10 +2,11 @@
 
 import collections
 import dataclasses
+import enum
 import itertools
 import math
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NoReturn
 
 import torch
 
@@ -24,11 +25,25 @@ from onerank.spmd.shards import Shards, Size
 _LONGEST_FORMULA = 20_000  # characters
 
 
+class ShortShards(enum.Enum):
+    """What a trace does about the ranks whose shard has no row, or one."""
+
+    SHARED = "they share its program where they can"
+    AS_FIRST = "likewise, and since its own rank is one of them, it is traced as at the start of each mesh"
+    APART = "they have programs of their own"
+
+
 class SymbolTable(Shards):
     """Numbers whose type or source is in `concrete` are plain values, each under a condition."""
 
-    def __init__(self, position: RankPosition, concrete: Collection[Any], shares_short_shards: bool) -> None:
-        self.position, self._concrete, self._shares_short_shards = position, concrete, shares_short_shards
+    def __init__(
+        self,
+        position: RankPosition,
+        concrete: Collection[Any],
+        short_shards: ShortShards,
+        retry: Callable[[ShortShards], NoReturn],
+    ) -> None:
+        self.position, self._concrete, self._short_shards, self._retry = position, concrete, short_shards, retry
         self.env = symbolic.SymbolicEnv(user_line)
         self.sources: dict[str, sources.Source] = {}
         self.values: dict[str, Any] = {}
@@ -40,7 +55,7 @@ class SymbolTable(Shards):
         self._formulas: dict[Any, Any] = {}
         self.cases = Cases()
         self.short_lengths: set[str] = set()  # the lengths that are 0 or 1 on some rank that the program may serve
-        self._own: dict[str, int] = {}  # this rank's true value for each of those
+        self._own: dict[str, int] = {}  # this rank's true values, where the trace may have others
         self._conditions: dict[str, str] = {}
 
     def symbol(self, stem: str, source: sources.RankSource, count: int) -> Size:
@@ -48,7 +63,10 @@ class SymbolTable(Shards):
         if count == 1:
             return 0
         if source not in self._made:
-            self._made[source] = self._new(name := self._name(stem), source, self.position.value(source), 0, count - 1)
+            name, value = self._name(stem), self.position.value(source)
+            if self._short_shards is ShortShards.AS_FIRST and isinstance(source, sources.Coordinate):
+                self._own[name], value = value, 0
+            self._made[source] = self._new(name, source, value, 0, count - 1)
             self.cases.domains[name] = range(count)
         return self._made[source]
 
@@ -193,8 +211,11 @@ class SymbolTable(Shards):
         test = " or ".join(f"{name} != {length}" for name, length in lengths.items())
         self._conditions.setdefault(test, user_line())
 
+    @property
+    def shares_short_shards(self) -> bool:
+        return bool(self._own)
+
     def serves_own_rank(self, conditions: Iterable[Condition]) -> bool:
-        """Where its own shard is short, it has traced with a long one."""
         return not self._own or all(holds(each.test, self.values | self._own) for each in conditions)
 
     def is_even(self, size: Size, parts: int) -> bool:
@@ -218,15 +239,14 @@ class SymbolTable(Shards):
         own = evaluate(formula.text, self.values | self._own)
         name, source = self._name("length"), sources.Derived(formula.text)
         self.cases.derived[name] = formula
-        if (
-            min(lengths) < 2
-            and self._shares_short_shards
-            and int not in self._concrete
-            and source not in self._concrete
-        ):
+        may_share = self._short_shards is not ShortShards.APART and {int, source}.isdisjoint(self._concrete)
+        if min(lengths) < 2 and may_share:
+            if own < min(2, max(lengths)) and self._short_shards is ShortShards.SHARED:
+                self._retry(ShortShards.AS_FIRST)
             self.cases.domains[name], self._own[name] = lengths, own
             self.short_lengths.add(name)
-            length = self._new(name, source, own if own >= 2 else max(lengths), min(lengths), max(lengths))
+            traced = evaluate(formula.text, self.values)
+            length = self._new(name, source, traced if traced >= 2 else max(lengths), min(lengths), max(lengths))
             self.env.allow_as_if_long(length)
             return length
         alike = {each for each in lengths if each >= 2} if own >= 2 else {own}
