@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from onerank._torch import ambient, autograd, modules, ops, packed, sharding
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides, log_with_stock_functions
+from onerank.capture.attempts import Attempt, Request, TryAgain
 from onerank.capture.blocks.sharing import Blocks, Unshared
 from onerank.capture.calls.attention import Attention
 from onerank.capture.calls.backward import Backward, check_effects
@@ -48,7 +49,6 @@ from onerank.graph.ir import Formula, Graph, Op, Symbol, Value, variables_of
 from onerank.ops.basic import SUSPEND
 from onerank.program import results, sources
 from onerank.program.program import Condition, Derivative, Entry, Guards
-from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature
 from onerank.signature.code import called_by_user, was_raised_on_purpose
 from onerank.signature.position import RankPosition
@@ -57,42 +57,6 @@ from onerank.spmd.redistribute import Redistributor
 
 _MOST_WRONG_GUESSES = 3  # that a container is only written
 _MOST_UNSHARED = 2  # kinds of block, each of which costs a trace
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    fn: Callable[..., Any]
-    arguments: Arguments
-    symbolic: Collection[str]  # numbers to take as inputs, beyond those that always are
-    rank: int  # to trace as, which need not be this process's
-    answers: tuple[int, ...] = ()  # to its branches on data so far
-    unread: Collection[str] = ()  # containers that have changed between calls, and may not matter
-    derivatives: tuple[Derivative, ...] = ()  # to give in the place of its result
-    fullgraph: bool = True  # otherwise a refusal or an error is cheap, since the call can run in parts
-    is_part: bool = False  # of a call that does
-
-
-@dataclasses.dataclass(frozen=True)
-class Attempt:
-    symbolic: frozenset[str]
-    concrete: frozenset[Any] = frozenset()  # numbers that stay plain values: by type, source, or site of their text
-    unread: frozenset[str] = frozenset()  # containers that are taken to be only written
-    wrong_guesses: int = 0
-    may_guess_in_backward: bool = True
-    may_guess: bool = True  # at counters and such containers
-    branches_within_ops: bool = False
-    keeps_saved_tensor_hooks: bool = False
-    has_python_control_flow: bool = False  # for `torch.cond` and `while_loop`
-    keeps_errors: bool = False  # whatever the step raises is its result
-    unshared: frozenset[str] = frozenset()  # the kinds of block that are traced call by call
-    shares_blocks: bool = True
-    short_shards: ShortShards = ShortShards.SHARED
-    no_backward: str = ""  # why its caller's backward pass cannot be traced
-
-
-class TryAgain(BaseException):
-    def __init__(self, attempt: Attempt) -> None:
-        self.attempt = attempt
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,9 @@ from typing import Any
 
 from onerank._torch import explaining_moved_names
 from onerank._torch import symbols as symbolic
+from onerank.capture.attempts import Attempt, Request, TryAgain
 from onerank.capture.python.effects import StateChange
-from onerank.capture.session import Attempt, Request, Session, Trace, TryAgain
+from onerank.capture.session import Session, Trace
 from onerank.errors import Error, Refusal, error_like, kind_of
 from onerank.program.program import Guards
 from onerank.program.sources import SourceFile

@@ -41,7 +41,7 @@ class Compiler:
     def draft(self, call: DescribedCall, rank: int) -> Draft:
         """Trace the call as `rank`."""
         with explaining_moved_names(), ambient.without_modes():
-            from onerank.capture.session import Request
+            from onerank.capture.attempts import Request
             from onerank.capture.trace import Stopped, trace
             from onerank.lower.build import Draft
             from onerank.lower.manifest import StateMoved

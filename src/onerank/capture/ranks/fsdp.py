@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import Shard
 
-from onerank._torch import autograd, fsdp, modules
+from onerank._torch import autograd, fsdp
 from onerank._torch import tensors as torch_tensors
 from onerank._torch.ops import Operator, Traits
 from onerank._torch.overrides import Overrides
 from onerank.capture.python.fakes import Fakes
 from onerank.capture.python.output import Deferred, Invocation
 from onerank.capture.ranks.collectives import Collectives
+from onerank.capture.ranks.fsdp_blocks import Gather, ShardedBlock, cast_floats
 from onerank.capture.ranks.fsdp_gradients import Passes, Span, place_of
 from onerank.graph.ir import leaves
 from onerank.spmd.redistribute import Redistributor
@@ -27,169 +27,11 @@ Tensor = torch.Tensor
 _WHOLE_PASS = "Call `backward()` without `inputs`, and read their `.grad`."
 
 
-class _Gather(torch.autograd.Function):
-    """One node for a whole block, so that its gradients are reduced together, once the last is ready."""
-
-    @staticmethod
-    def forward(ctx: Any, block: "_Block", *sharded: Tensor) -> tuple[Tensor, ...]:
-        ctx.block = weakref.proxy(block)  # no cycle through a node is ever collected
-        ctx.set_materialize_grads(False)
-        gathered = block.gather()
-        ctx.mark_non_differentiable(*(whole for whole, part in zip(gathered, sharded) if not part.requires_grad))
-        return tuple(gathered)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
-        ctx.block.note_gradients(ctx, gradients)
-        return None, *ctx.block.reduce(gradients)
-
-
-class _Block:
-    def __init__(self, unit: fsdp.Unit, is_root: bool, owner: "ShardedModules") -> None:
-        self.unit, self.is_root, self._owner = unit, is_root, owner
-        self._rules, self._origins = owner.rules, owner.fakes.recorder.origins
-        self.parameters = unit.parameters()
-        self.sharded = [self._table(each.homes[0][0])[each.homes[0][1]] for each in self.parameters]
-        self.gathered: tuple[Tensor, ...] = ()
-        self.gathered_at = 0  # among the recorder's ops
-        self.is_kept = False  # gathered beyond one forward or backward pass
-        self.is_freed = False  # eager's gathered parameters would have no storage
-        self.keeps_a_part = False  # of those, and gathers from that and not from the shards
-        self.spans: list[Span] = []
-        self._accumulators: set[Any] = set()  # of the shards that have hooks
-        self.in_backward = False
-        self.modules_to_run = owner.fakes.copy_of(unit.modules_to_run)
-
-    def _table(self, module: torch.nn.Module) -> dict[str, Any]:
-        return self._owner.fakes.copy_of(modules.parameters_of(module))
-
-    def install(self, tensors: Any) -> None:
-        for parameter, tensor in zip(self.parameters, tensors):
-            for module, name in parameter.homes:
-                self._table(module)[name] = tensor
-
-    def unshard(self) -> None:
-        if not self.is_kept:
-            self.check_part()
-            with torch.enable_grad():  # a later forward pass may find them still gathered
-                self.gathered = _Gather.apply(self, *self.sharded) if self.sharded else ()
-            for tensor in self.gathered:
-                torch_tensors.mark_parameter(tensor)
-            self._owner.note_gathered(self)
-        self.install(self.gathered)
-        self.is_freed = False
-
-    def reshard(self, keeps_a_part: bool = False) -> None:
-        self.install(self.sharded)
-        self.in_backward = self.is_kept = False
-        self.is_freed, self.keeps_a_part = True, keeps_a_part
-
-    def was_written(self) -> bool:
-        """Whether the shards and the gathered parameters may have come to differ."""
-        return self._owner.last_write((*self.sharded, *self.gathered)) >= self.gathered_at
-
-    def check_part(self) -> None:
-        if self.keeps_a_part and self.was_written():
-            raise self._owner.fakes.recorder.refuse(
-                "the step writes to parameters that FSDP2 reshards to part of the mesh after the forward pass. Write "
-                "to them after the backward pass."
-            )
-
-    def note_gradients(self, node: Any, gradients: tuple[Tensor | None, ...]) -> None:
-        self._owner.note_gradients(self, node, [each for each, got in zip(self.sharded, gradients) if got is not None])
-        for shard, (accumulator, _) in zip(self.sharded, node.next_functions):
-            if (hooks := getattr(shard, torch_tensors.HOOK_TABLES[1])) and accumulator not in self._accumulators:
-                self._accumulators.add(accumulator)
-                _call_only_with_a_gradient(accumulator, hooks)
-
-    def end_backward(self) -> None:
-        if self.in_backward and not self.unit.frees_after_backward:
-            self.in_backward, self.is_kept = False, True
-        elif self.in_backward or not self.is_kept:
-            self.reshard()
-
-    def gather(self) -> list[Tensor]:
-        locals_ = [_cast(p.compute_dtype, torch_tensors.local_of(t)) for p, t in zip(self.parameters, self.sharded)]
-        with self._origins.batched(math.inf):
-            return list(map(self._gather, self.parameters, self.sharded, locals_))
-
-    def _gather(self, parameter: fsdp.ShardedParameter, sharded: Tensor, local: Tensor) -> Tensor:
-        spec, size = parameter.gathered_spec, sharded.size(parameter.dim)
-        if spec is not None:
-            where = spec.placements, spec.mesh.shape, spec.mesh.get_coordinate()
-            size = self._rules.shards.local_shape(sharded.shape, *where)[parameter.dim]
-        if parameter.shard_axis is not None and parameter.mesh.size(parameter.shard_axis) > 1:
-            local = self._rules.gather(local, Shard(parameter.dim), size, parameter.mesh, parameter.shard_axis)
-        else:
-            local = local.clone()  # a write to either must not reach the other
-        if spec is None or parameter.gradient_placements:
-            return local.detach()
-        return torch_tensors.wrap(
-            local, torch_tensors.make_spec(spec.mesh, spec.placements, spec.shape, spec.stride, local.dtype)
-        )
-
-    def reduce(self, gradients: tuple[Tensor | None, ...]) -> list[Tensor | None]:
-        """Each stage goes over all the parameters, so that its collectives can be joined."""
-        autograd.after_backward(self._owner.end_partial_runs)
-        found = dict(enumerate(map(self._accumulate, self.parameters, gradients)))
-        for stage in (self._as_local, self._scatter, self._replicate, self._as_sharded):
-            with self._origins.batched(math.inf):
-                found = {
-                    at: stage(self.parameters[at], self.sharded[at], each)
-                    for at, each in found.items()
-                    if each is not None
-                }
-        return list(map(found.get, range(len(gradients))))
-
-    @property
-    def has_unreduced(self) -> bool:
-        return any(getattr(each.unreduced, fsdp.UNREDUCED) is not None for each in self.parameters)
-
-    def _accumulate(self, parameter: fsdp.ShardedParameter, gradient: Tensor | None) -> Any:
-        """What there is to reduce. The caller's backward pass may come at any time, so it never keeps anything."""
-        earlier, is_callers_pass = getattr(parameter.unreduced, fsdp.UNREDUCED), self._owner.is_callers_pass()
-        total = None if gradient is None else _cast(parameter.reduce_dtype, gradient)
-        if earlier is not None:
-            total = earlier.clone() if total is None else earlier + total
-            if is_callers_pass:  # in case another forward pass has taken it too
-                earlier.zero_()
-        if is_callers_pass or self.unit.syncs:
-            setattr(parameter.unreduced, fsdp.UNREDUCED, None)
-            return total
-        setattr(parameter.unreduced, fsdp.UNREDUCED, total if total is None or total is not gradient else total.clone())
-        return None
-
-    def _as_local(self, parameter: fsdp.ShardedParameter, _: Tensor, gradient: Any) -> Tensor:
-        if spec := parameter.gathered_spec:
-            if placements := parameter.gradient_placements:
-                layout = torch_tensors.make_spec(spec.mesh, placements, spec.shape, spec.stride, gradient.dtype)
-                gradient = torch_tensors.wrap(gradient, layout)
-            pairs = enumerate(zip(gradient.placements, spec.placements))
-            wanted = [given if axis in parameter.unreduced_axes else own for axis, (given, own) in pairs]
-            gradient = gradient.redistribute(placements=wanted).to_local()
-        return gradient / _divisor(parameter) if gradient.dtype == torch.float16 else gradient  # its sum could overflow
-
-    def _scatter(self, parameter: fsdp.ShardedParameter, sharded: Tensor, local: Tensor) -> Tensor:
-        if parameter.shard_axis is None or parameter.mesh.size(parameter.shard_axis) == 1:
-            return local
-        length = torch_tensors.local_of(sharded).size(parameter.dim)
-        return self._rules.reduce_scatter(local, parameter.dim, "sum", parameter.mesh, parameter.shard_axis, length)
-
-    def _replicate(self, parameter: fsdp.ShardedParameter, _: Tensor, local: Tensor) -> Tensor:
-        if parameter.replicate_axis is None or parameter.mesh.size(parameter.replicate_axis) == 1:
-            return local
-        return self._owner.collective("all_reduce", local, parameter.mesh.get_group(parameter.replicate_axis), "sum")
-
-    def _as_sharded(self, parameter: fsdp.ShardedParameter, sharded: Tensor, local: Tensor) -> Tensor:
-        divisor = 1 if local.dtype == torch.float16 else _divisor(parameter)
-        return torch_tensors.wrap((local.to(sharded.dtype) / divisor).contiguous(), torch_tensors.spec_of(sharded))
-
-
 @dataclasses.dataclass
 class _Use:
     """One forward pass through a block."""
 
-    block: _Block
+    block: ShardedBlock
     gathered: tuple[Tensor, ...]
     gathered_at: int
     span: Span
@@ -204,11 +46,13 @@ class _Backward:
 
     graph: Passes = dataclasses.field(default_factory=Passes)
     accumulates: bool = True
-    gathers: dict[Any, _Block] = dataclasses.field(default_factory=dict)  # the nodes that got gradients
+    gathers: dict[Any, ShardedBlock] = dataclasses.field(default_factory=dict)  # the nodes that got gradients
     hooked: set[tuple[int, int]] = dataclasses.field(default_factory=set)  # such a node and a shard with hooks, by id
     roots: list[fsdp.Unit] = dataclasses.field(default_factory=list)  # of the models whose results it has passed
     ended: list[fsdp.Unit] = dataclasses.field(default_factory=list)  # those that it has finished with
-    run_again: dict[_Block, int] = dataclasses.field(default_factory=dict)  # after their reduction, from which node
+    run_again: dict[ShardedBlock, int] = dataclasses.field(
+        default_factory=dict
+    )  # after their reduction, from which node
 
     def is_in(self, unit: fsdp.Unit) -> bool:
         return any(root.holds(unit) for root in self.roots)
@@ -223,13 +67,13 @@ class ShardedModules:
     ) -> None:
         """`is_callers_pass` says whether the backward pass is that of the step's caller."""
         self.fakes, self.rules, self.collective, self.is_callers_pass = fakes, rules, collective, is_callers_pass
-        self._blocks: dict[int, _Block] = {}
-        self._running: set[_Block] = set()
+        self._blocks: dict[int, ShardedBlock] = {}
+        self._running: set[ShardedBlock] = set()
         self._last_use: _Use | None = None
         self._hooks: list[Callable[[], None]] = []  # which autograd's nodes hold weakly
         self._backward: _Backward | None = None
-        self._storages: dict[int, _Block] = {}  # of gathered parameters
-        self._gathered: dict[int, tuple[Tensor, _Block]] = {}
+        self._storages: dict[int, ShardedBlock] = {}  # of gathered parameters
+        self._gathered: dict[int, tuple[Tensor, ShardedBlock]] = {}
 
     def install(self, overrides: Overrides, before_switch: Callable[[], None], log: list[Deferred]) -> None:
         fsdp.bypass_hooks(overrides, self._before_forward, self._after_forward)
@@ -252,7 +96,7 @@ class ShardedModules:
             block.in_backward = True
             block.end_backward()
 
-    def _partly_run(self) -> list[_Block]:
+    def _partly_run(self) -> list[ShardedBlock]:
         return [each for each in self._blocks.values() if each in self._running and each.modules_to_run]
 
     def finish(self) -> None:
@@ -279,7 +123,7 @@ class ShardedModules:
                 "`register_post_accumulate_grad_hook` or after the backward pass."
             )
 
-    def note_gathered(self, block: _Block) -> None:
+    def note_gathered(self, block: ShardedBlock) -> None:
         block.gathered_at, block.keeps_a_part = len(self.fakes.recorder.ops), False
         for each in block.gathered:
             self._gathered[id(each)] = each, block
@@ -326,7 +170,7 @@ class ShardedModules:
             self._check_reductions(backward)
             self._check_hooks_on_shards(backward)
 
-    def note_gradients(self, block: _Block, node: Any, shards: list[Tensor]) -> None:
+    def note_gradients(self, block: ShardedBlock, node: Any, shards: list[Tensor]) -> None:
         if not (backward := self._backward) or not shards:
             return
         if not backward.accumulates:
@@ -361,7 +205,7 @@ class ShardedModules:
         for unit in self.fakes.signature.units.values() if not self.is_callers_pass() else ():
             for real in (each.sharded for each in unit.parameters() if fsdp.has_hooks(each.sharded)):
                 senders = backward.graph.senders[id(self.fakes.of(real))]
-                is_direct = [not isinstance(each, autograd.node_class_of(_Gather)) for each in senders]
+                is_direct = [not isinstance(each, autograd.node_class_of(Gather)) for each in senders]
                 if any(is_direct) and (getattr(real, torch_tensors.HOOK_TABLES[0]) or not all(is_direct)):
                     raise self.fakes.recorder.refuse(
                         "the loss uses a sharded parameter that has a hook, outside FSDP2's forward pass. Use the "
@@ -378,7 +222,7 @@ class ShardedModules:
             if block.is_kept and block.unit.frees_after_backward:
                 block.reshard()
 
-    def _reduce_unreduced(self, block: _Block) -> None:
+    def _reduce_unreduced(self, block: ShardedBlock) -> None:
         if self.is_callers_pass():
             raise self.fakes.recorder.refuse(
                 "a block of FSDP2 that this pass does not use has gradients to reduce. Call `backward()` inside."
@@ -390,9 +234,9 @@ class ShardedModules:
                 for hook in list((getattr(shard, torch_tensors.HOOK_TABLES[1]) or {}).values()):
                     hook(shard)
 
-    def _block(self, unit: fsdp.Unit) -> _Block:
+    def _block(self, unit: fsdp.Unit) -> ShardedBlock:
         if id(unit.state) not in self._blocks:
-            self._blocks[id(unit.state)] = _Block(unit, not self._running and unit.may_be_root, self)
+            self._blocks[id(unit.state)] = ShardedBlock(unit, not self._running and unit.may_be_root, self)
         return self._blocks[id(unit.state)]
 
     def _unshard(self, unit: fsdp.Unit) -> None:
@@ -420,7 +264,7 @@ class ShardedModules:
                 args, kwargs = fsdp.map_tensors(lambda each: each.to(block.unit.device), (args, kwargs))
         policy = block.unit.policy
         if policy.cast_forward_inputs and policy.param_dtype:
-            return fsdp.map_tensors(functools.partial(_cast, policy.param_dtype), (args, kwargs))
+            return fsdp.map_tensors(functools.partial(cast_floats, policy.param_dtype), (args, kwargs))
         return args, kwargs
 
     def _after_forward(self, state: Any, output: Any) -> Any:
@@ -445,7 +289,7 @@ class ShardedModules:
             else:
                 block.is_kept = True
         dtype = block.unit.policy.output_dtype
-        return fsdp.map_tensors(functools.partial(_cast, dtype), output) if dtype else output
+        return fsdp.map_tensors(functools.partial(cast_floats, dtype), output) if dtype else output
 
     def _before_backward(self, use: _Use) -> None:
         block = use.block
@@ -481,28 +325,3 @@ class ShardedModules:
             if may_differ:
                 recorder.value(torch_tensors.local_of(new)).base.twin = None
         block.gathered_at, block.keeps_a_part = len(recorder.ops), False
-
-
-def _call_only_with_a_gradient(accumulator: Any, hooks: dict[int, Any]) -> None:
-    """FSDP calls a shard's hooks when it has reduced a gradient. Autograd also calls them when it is given none."""
-    suspended: dict[int, Any] = {}
-
-    def before(gradients: tuple[Tensor | None, ...]) -> None:
-        if gradients[0] is None:
-            suspended.update(hooks)
-            hooks.clear()
-
-    def after(*_: Any) -> None:
-        hooks.update(suspended)
-        suspended.clear()
-
-    accumulator.register_prehook(before)
-    accumulator.register_hook(after)
-
-
-def _divisor(parameter: fsdp.ShardedParameter) -> float:
-    return parameter.divide_factor or parameter.mesh.size()
-
-
-def _cast(dtype: torch.dtype | None, tensor: Tensor) -> Tensor:
-    return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
