@@ -229,3 +229,42 @@ def test_changes_to_a_lasting_tensor_are_seen(fingerprinted, monkeypatch):
 def test_library_callables_are_told_apart(pair):
     step, x = replayed(lambda function, x: function(x)), torch.randn(3)
     assert_same([step(function, x) for function in pair], [function(x) for function in pair])
+
+
+def times(x, by):
+    return x * (by[0] if isinstance(by, list) else by)
+
+
+def method_times(self, x, by):
+    return times(x, by)
+
+
+WRAPPERS = {
+    "a partial's keyword": lambda by: staticmethod(functools.partial(times, by=by)),
+    "a list in a partial's keyword": lambda by: staticmethod(functools.partial(times, by=[by])),
+    "a class method": lambda by: classmethod(functools.partial(method_times, by=by)),
+    "a partial method's keyword": lambda by: functools.partialmethod(method_times, by=by),
+    "a list in a partial method's arguments": lambda by: functools.partialmethod(lambda _, by, x: times(x, by), [by]),
+    "a property": lambda by: property(functools.partial(lambda _, by: lambda x: times(x, by), by=by)),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_what_a_wrapper_holds_may_change_on_every_call(wrapper):
+    class Owner:
+        scale = None
+
+    owner = Owner()
+    step = replayed(lambda x: owner.scale(x))
+    for by in (2.0, 3.0, 4.0, 5.0, 2.0):
+        Owner.scale = WRAPPERS[wrapper](by)
+        assert step(torch.ones(1)).item() == by
+
+
+def test_a_partials_keyword_that_changes_becomes_an_input():
+    model = nn.Module()
+    step = replayed(lambda x: model.scale(x))
+    for by in (2.0, 3.0, 4.0, 5.0, 2.0):
+        model.scale = functools.partial(times, by=by)
+        assert step(torch.ones(1)).item() == by
+    assert step.stats.compiled == 2

@@ -141,7 +141,8 @@ BLOCKS = Table(
         ),
         "attention with a key's bias": Feature(
             block_init="self.key = nn.Linear(4, 4)",
-            block="h = h + (h @ self.key(h).mT / 2).softmax(-1) @ h",
+            # A mean, since the bias's gradient is mere rounding, which Adam magnifies if each block doubles `h`.
+            block="h = (h + (h @ self.key(h).mT / 2).softmax(-1) @ h) / 2",
             never="tp",
         ),
         "causal attention": Feature(block="h = h + F.scaled_dot_product_attention(h, h, h, is_causal=True)"),

@@ -29,6 +29,7 @@ from onerank._torch.overrides import Overrides
 from onerank.capture.python.concurrency import Interception
 from onerank.capture.python.fake_tensors import FakeInput, fake_input
 from onerank.capture.python.snapshots import Snapshot, Snapshots, is_namespace
+from onerank.capture.python.wrappers import WRAPPERS, rewrapped
 from onerank.capture.python.write_only import WasRead, WriteOnly
 from onerank.capture.recorder import Recorder
 from onerank.errors import Refusal
@@ -209,18 +210,8 @@ class Fakes:
 
     def _rebuilt(self, value: Any, path: str) -> Any:
         """For an object that cannot be given other contents."""
-        if isinstance(value, functools.partial):
-            function, args = self.of(value.func), self.of(value.args, f"{path}.partial[1]")
-            keywords = dict(self._items_of(value.keywords))
-            is_same = (
-                function is value.func
-                and args is value.args
-                and not holders.changes([*keywords.items()], [*value.keywords.items()])
-            )
-            if is_same:
-                return value
-            vars(rebuilt := type(value)(function, *args, **keywords)).update(vars(value))
-            return rebuilt
+        if isinstance(value, WRAPPERS):
+            return rewrapped(value, path, self.of)
         if isinstance(value, np.ndarray) and value.dtype == object:
             twin = value.copy()
             for index in np.ndindex(value.shape):
