@@ -62,7 +62,22 @@ def written_through_a_reshape(x):
     return copy
 
 
+def viewed_if_possible(x):
+    try:
+        return x.t().view(-1)
+    except Exception:
+        return x.sum()
+
+
+def variances_gradient(x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(x.var(0, correction=0).sum() + x.var(0).sum(), x)[0].nan_to_num(7.0)
+
+
 USES = {
+    "a test of the layout": lambda x: x.t().sum() + (1 if x.t().is_contiguous() else 2) + 10 * x.t().dim_order()[0],
+    "an error that only a long shard causes": viewed_if_possible,
+    "a variance's gradient": variances_gradient,
     "a test for emptiness": lambda x: x.sum() + (1 if x.numel() else 2),
     "a test for one row": lambda x: x.sum() + (1 if len(x) == 1 else 2),
     "a slice's length": lambda x: x.sum() + x[:1].size(0) + 10 * x[1:].size(0) + 100 * x[:2].size(0),

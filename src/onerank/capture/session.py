@@ -43,6 +43,7 @@ from onerank.capture.ranks.randomness import Randomness
 from onerank.capture.ranks.rank_queries import RankQueries
 from onerank.capture.recorder import Recorder
 from onerank.capture.shape_rules import ShapeRules
+from onerank.capture.short_shards import watch_layout_queries
 from onerank.capture.symbols import ShortShards, SymbolTable
 from onerank.errors import RANK_AS_INDEX, Error, Refusal
 from onerank.graph.ir import Formula, Graph, Op, Symbol, Value, variables_of
@@ -192,6 +193,7 @@ class Session:
         overrides.method(torch, "set_anomaly_enabled", self._note_anomaly_mode)
         log_with_stock_functions(overrides)
         numbers.install(overrides, recorder)
+        watch_layout_queries(overrides, self._symbols)
         symbolic.allow_symbolic_products(overrides)
         autograd.watch_gradients(overrides, self._before_grad, self._before_backward)
         packed.override_packed_sequences(overrides, self._refuse_packed)

@@ -12,8 +12,10 @@ import torch
 from onerank._torch import symbols as symbolic
 from onerank._torch.meshes import real_tensors
 from onerank._torch.ops import Operator
+from onerank._torch.overrides import Overrides
 from onerank.capture.symbols import SymbolTable
 from onerank.graph.ir import Formula, leaves, map_leaves
+from onerank.signature.code import called_by_user
 from onerank.signature.position import evaluate
 
 _LONG = 2
@@ -27,14 +29,40 @@ def run_shape_rule(symbols: SymbolTable, op: Operator, args: Any, kwargs: Any) -
     names = {name for each in leaves(operands) if isinstance(each, _Operand) for name in each.names}
     if not (short := sorted(names & symbols.short_lengths)):
         return op(*args, **kwargs)
-    with symbols.env.as_if_long():
-        result = op(*args, **kwargs)
+    try:
+        with symbols.env.as_if_long():
+            result = op(*args, **kwargs)
+    except Exception:  # which the step may catch, and a short shard may not cause
+        _exclude_short(symbols, short)
+        raise
     traced = [_Operand.of(each, symbols) for each in leaves(result)]
     for case in symbols.cases.distinct(short) or ():
         lengths = {name: case[name] for name in short if case[name] < _LONG}
         if lengths and not _agrees(op, operands, traced, symbols.values | case, lengths):
             symbols.exclude(lengths)
     return result
+
+
+def watch_layout_queries(overrides: Overrides, symbols: SymbolTable) -> None:
+    """A short shard has strides of its own, and is contiguous where a long one is not."""
+
+    def watch(name: str) -> None:
+        def query(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            answer = original(tensor, *args, **kwargs)
+            if symbols.short_lengths and (answer is not True or args or kwargs) and called_by_user():
+                _exclude_short(symbols, sorted(_Operand.of(tensor, symbols).names & symbols.short_lengths))
+            return answer
+
+        original = overrides.method(symbolic.FakeTensor, name, query)
+
+    for name in ("is_contiguous", "stride", "dim_order"):
+        watch(name)
+
+
+def _exclude_short(symbols: SymbolTable, names: list[str]) -> None:
+    for name in names:
+        for length in (each for each in range(_LONG) if each in symbols.cases.domains[name]):
+            symbols.exclude({name: length})
 
 
 def _agrees(op: Operator, operands: Any, traced: list[Any], values: dict[str, Any], lengths: dict[str, int]) -> bool:

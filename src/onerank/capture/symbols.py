@@ -192,6 +192,7 @@ class SymbolTable(Shards):
 
     def finish(self) -> tuple[Condition, ...]:
         """What a rank must satisfy to run the program. Tests that exclude no further rank are left out."""
+        self._exclude_divisions_by_zero()
         used = {name for formula in self._formulas.values() for name in formula.names}
         found, kept = dict(self._conditions), []  # type: ignore[var-annotated]
         for expr, line in self.env.guards():
@@ -210,6 +211,16 @@ class SymbolTable(Shards):
         """Leave the ranks that have all of these lengths to another program."""
         test = " or ".join(f"{name} != {length}" for name, length in lengths.items())
         self._conditions.setdefault(test, user_line())
+
+    def _exclude_divisions_by_zero(self) -> None:
+        """A formula raises where PyTorch's own arithmetic gives infinity, as in the gradient of one row's variance."""
+        for formula in self._formulas.values() if self.short_lengths else ():
+            short = sorted(formula.names & self.short_lengths)
+            for case in (self.cases.distinct(short) or ()) if short else ():
+                try:
+                    evaluate(formula.text, dict.fromkeys(formula.names, 1) | self.values | case)
+                except ZeroDivisionError:
+                    self.exclude({name: case[name] for name in short})
 
     @property
     def shares_short_shards(self) -> bool:
