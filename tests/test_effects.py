@@ -282,3 +282,133 @@ def test_a_handler_is_not_shown_a_gradient_that_is_written_later(has_gradient):
 
     with pytest.raises(onerank.Error, match="writes to afterwards"):
         replayed(step)(torch.ones(2))
+
+
+class Looking(logging.Handler):
+    def __init__(self, look):
+        super().__init__()
+        self.look, self.seen = look, []
+
+    def emit(self, record):
+        self.seen.append(self.look())
+
+
+def looking(look):
+    (log := logging.Logger("looking")).addHandler(handler := Looking(look))
+    return log, handler.seen
+
+
+class Tower(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(2, 1)
+
+    def forward(self, x):
+        return self.layer(x)
+
+
+@pytest.mark.parametrize("make", [Tower, lambda: nn.Sequential(Tower())])
+@pytest.mark.parametrize("through_a_helper", [False, True])
+def test_a_handler_finds_gradients_through_pytorchs_functions(make, through_a_helper):
+    def scenario(compile):
+        model = make()
+        norm, listed = (
+            lambda: nn.utils.clip_grad_norm_(model.parameters(), 1e9).item(),
+            lambda: [each.grad.tolist() for each in model.parameters()],
+        )
+        log, seen = looking(norm if through_a_helper else listed)
+
+        @compile
+        def step(x):
+            model(x).sum().backward()
+            log.warning("now")
+            model.zero_grad()
+
+        step(torch.ones(2))
+        return seen
+
+    assert_matches_eager(scenario)
+
+
+def test_a_scheduler_finds_gradients_through_a_modules_parameters():
+    def scenario(compile):
+        model = Tower()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        scheduler = lr_scheduler.LambdaLR(
+            optimizer, lambda _: 1 / (1 + sum(float(p.grad.norm()) for p in model.parameters() if p.grad is not None))
+        )
+
+        @compile
+        def step(x):
+            model(x).sum().backward()
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+
+        return [(step(torch.ones(2) * call), scheduler.get_last_lr()) for call in range(3)]
+
+    assert_matches_eager(scenario, programs=None)
+
+
+def test_a_handler_that_is_added_later_finds_the_gradients_and_attributes():
+    def scenario(compile):
+        weight, (log, _) = nn.Parameter(torch.ones(2)), looking(int)
+
+        @compile
+        def step(x):
+            weight.grad, weight.marks = None, [1]
+            (weight * x).sum().backward()
+            log.warning("now")
+            weight.marks.append(2)
+
+        for _ in range(3):
+            step(torch.ones(2))
+        log.addHandler(handler := Looking(lambda: (weight.grad.tolist(), list(weight.marks))))
+        step(torch.full([2], 5.0))
+        return handler.seen, weight.marks
+
+    assert_matches_eager(scenario, programs=None)
+
+
+def test_a_gradient_that_no_effect_reads_does_not_outlast_the_program():
+    weight, (log, _) = nn.Parameter(torch.ones(2)), looking(int)
+
+    def step(x):
+        (weight * x).sum().backward()
+        log.warning("now")
+        weight.grad = None
+
+    (program,) = replayed(step).capture(torch.ones(2)).programs
+    assert "mul" not in str(program)
+
+
+OUT_OF_TURN = {
+    "a parameter": (lambda m: next(m.parameters()).tolist(), lambda m, log: (log(), m.layer.weight.data.mul_(2))),
+    "a tensor on a tensor": (lambda m: m.layer.bias.total.tolist(), lambda m, log: (log(), m.layer.bias.total.add_(1))),
+    "new data": (
+        lambda m: m.layer.bias.grad.tolist(),
+        lambda m, log: (log(), setattr(m.layer.bias.grad, "data", m.layer.bias.grad * 2)),
+    ),
+    "a parameter frozen meanwhile": (
+        lambda m: m.layer.bias.requires_grad,
+        lambda m, log: (m.requires_grad_(False), log(), m.requires_grad_(True)),
+    ),
+    "a gradient that it clears": (
+        lambda m: setattr(m.layer.bias, "grad", None),
+        lambda m, log: (log(), m.layer.bias.grad is None),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", OUT_OF_TURN)
+def test_a_handler_that_would_meet_a_tensor_out_of_turn_is_refused(case):
+    model, (look, go_on) = Tower(), OUT_OF_TURN[case]
+    model.layer.bias.total = torch.zeros(1)
+    log, _ = looking(lambda: look(model))
+
+    def step(x):
+        model(x).sum().backward()
+        go_on(model, lambda: log.warning("now"))
+
+    with pytest.raises(onerank.Error, match="a log's handler"):
+        replayed(step)(torch.ones(2))

@@ -19,6 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from onerank._torch import modules
 from onerank._torch.overrides import unswitched
+from onerank._torch.tensors import user_attributes
 from onerank.program.program import digest
 from onerank.signature import code
 from onerank.signature.holders import Fields, attributes_if_any, attributes_of
@@ -26,6 +27,7 @@ from onerank.signature.holders import Fields, attributes_if_any, attributes_of
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 _WRAPPERS = (types.CellType, types.MethodType, types.BuiltinMethodType, property, staticmethod, classmethod)
 _ANY_NAME = frozenset({"vars", "__dict__", "globals", "asdict"})
+_LISTS_A_MODULE = re.compile(r"parameter|buffer|module|children|state_dict|apply|zero_grad")
 # What a scheduler may use, if it is to give the same result twice and leave nothing else behind.
 _PLAIN_LIBRARIES = frozenset(
     {"argparse", "bisect", "builtins", "collections", "enum", "math", "numpy", "operator", "torch", "types", "warnings"}
@@ -60,6 +62,7 @@ class Reach:
         self._by_name: set[int] = set()
         self._unvisited: list[Any] = list(roots)
         self._unnamed: list[dict[str, Any]] = []  # attributes that no code has mentioned so far
+        self._registries: list[dict[str, Any]] = []  # of the user's modules, which PyTorch's methods may go through
         for root in roots:
             self._add_whole(attributes_if_any(current(root)) or {})
             self._unvisited += [each for base in _users_classes(type(root)) for each in _methods(base)]
@@ -68,6 +71,9 @@ class Reach:
                 self._visit(self._unvisited.pop())
             for table in self._unnamed:
                 self._unvisited += [table.pop(name) for name in list(table) if self._is_named(name)]
+            if self._registries and any(map(_LISTS_A_MODULE.search, self.names)):
+                while self._registries:
+                    self._add_whole(self._registries.pop())
 
     def includes(self, holder: Any, key: Any) -> bool:
         """Whether the code may read this entry of a container."""
@@ -76,7 +82,8 @@ class Reach:
 
     @property
     def reads_gradients(self) -> bool:
-        return self._is_named("grad")
+        """By itself, or through a function such as `clip_grad_norm_`."""
+        return self._is_named("grad") or any("grad" in name.split("_") for name in self.names)
 
     def written_names(self) -> set[str]:
         """Of the variables and attributes that the code sets, and of the containers that it changes."""
@@ -106,6 +113,7 @@ class Reach:
             self.names.add(value)
         elif issubclass(kind, torch.Tensor):
             self.tensors.append(value)
+            self._add_by_name(value, {name: getattr(value, name) for name in user_attributes(value)})
         elif issubclass(kind, _CONTAINERS):
             self._add_whole(value)
         elif kind is types.FunctionType:
@@ -129,6 +137,7 @@ class Reach:
         self._unvisited += function.__closure__ or ()
         if code.is_library(module):
             self.libraries.add(module)
+            self.names.add(function.__name__)
         elif self._is_followed(function.__code__):
             self._unvisited += [function.__defaults__, function.__kwdefaults__]
             self._add_by_name(function.__globals__, function.__globals__)
@@ -152,7 +161,11 @@ class Reach:
             self._add_by_name(table, table)
             self._unvisited.append(table.get("__wrapped__"))
             for name in modules.REGISTRIES if issubclass(kind, torch.nn.Module) else ():
-                self._add_by_name(table[name], table[name])
+                if _users_classes(kind):
+                    self._add_by_name(table[name], table[name])
+                    self._registries.append(table[name])
+                else:  # the code may call it, or iterate over it
+                    self._add_whole(table[name])
 
 
 def _users_classes(kind: type) -> list[type]:

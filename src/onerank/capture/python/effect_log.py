@@ -13,7 +13,7 @@ from onerank.program import results
 from onerank.signature.holders import ABSENT, Items
 from onerank.signature.reach import Reach
 
-Deferred = Callable[[ResultDescriber], results.Effect]
+Deferred = Callable[[ResultDescriber], results.Effect | None]
 
 _UNCHANGING = (bool, int, float, str, type(None), type(ABSENT), torch.Size, torch.dtype, *symbolic.SYMBOLIC)
 _DEEPEST = 8

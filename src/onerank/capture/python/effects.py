@@ -1,5 +1,6 @@
 """What a step changed outside its tensors' data. Each change is either replayed on every rank or refused."""
 
+import dataclasses
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -28,6 +29,21 @@ class _Place(NamedTuple):
     table: results.Table
 
 
+@dataclasses.dataclass
+class _NewGradient:
+    """One that the step replaces again is left out unless it is read, since it would have to outlast the program."""
+
+    path: str
+    owner: torch.Tensor
+    gradient: torch.Tensor | None
+    is_read: bool = False
+
+    def __call__(self, describer: ResultDescriber) -> results.Effect | None:
+        if not self.is_read and self.owner.grad is not self.gradient:
+            return None
+        return results.SetGradient(self.path, describer.describe(self.gradient, f"{self.path}.grad"))
+
+
 class StateChange(Refusal):
     """A change that cannot be replayed. `has_happened(effects)` lets a second trace find the line that makes it."""
 
@@ -42,6 +58,7 @@ class Effects:
         self._device, self._ambient = devices.current_device(), ambient.ambient_state()
         self.was_read: str | None = None  # the path of a container that was taken to be only written
         self._states = OptimizerStates(fakes, read)
+        self._gradients: dict[str, _NewGradient] = {}  # the last in the log for each tensor
         fakes.write_only, fakes.on_optimizer = self._write_only, self._states.note
         log.fakes, log.record_changes = fakes, self._record_so_far
 
@@ -102,8 +119,9 @@ class Effects:
         effects: list[results.Effect] = [results.MarkStepped(self._path(each)) for each in dict.fromkeys(stepped)]
         for path in list(self._fakes.tensors):
             self._record_tensor(path)
+            self._record_attributes(path, lambda value: value)
         self._record_all()
-        effects += [each(describer) for each in self._log]
+        effects += [effect for each in self._log if (effect := each(describer)) is not None]
         self._log.clear()
         stepped.clear()
         return effects
@@ -144,19 +162,42 @@ class Effects:
             return f"an attribute or hook of the tensor `{path}`"
         return None
 
-    def _record_tensor(self, path: str, with_gradient: bool = True) -> None:
+    def _record_tensor(self, path: str) -> None:
         fake = self._fakes.tensors[path]
         tensor: Any = fake.tensor
-        if with_gradient and self._walk.has_gradients and tensor.is_leaf and tensor.grad is not fake.gradient:
-            fake.gradient = gradient = tensor.grad
-            self._log.append(lambda describer: results.SetGradient(path, describer.describe(gradient, f"{path}.grad")))
+        if self._walk.has_gradients and tensor.is_leaf and tensor.grad is not fake.gradient:
+            fake.gradient = tensor.grad
+            self._gradients[path] = _NewGradient(path, tensor, fake.gradient)
+            self._log.append(self._gradients[path])
         if fake.spec is not None and torch_tensors.spec_of(tensor).placements != fake.spec.placements:
             fake.spec = torch_tensors.spec_of(tensor)
             self._log.append(lambda describer: results.SetLayout(path, describer.layout(tensor, path)))
+
+    def _record_attributes(self, path: str, copy: Callable[[Any], Any]) -> list[tuple[Any, Any]]:
+        """Returns the tensor and the name of each that it leaves for later."""
+        fake, left = self._fakes.tensors[path], []
         for name, value in fake.changed_extras():
+            if (value := copy(value)) is NotImplemented:
+                left.append((fake.tensor, name))
+                continue
             method, args = ("__delattr__", (name,)) if value is ABSENT else ("__setattr__", (name, value))
             self._log.append(Invocation(sources.Object(path), method, args, {}))
-        fake.accept_extras()
+            fake.accept_extra(name, value)
+        return left
+
+    def _record_tensors_so_far(self, reach: Reach) -> list[tuple[Any, Any]]:
+        """Also those out of reach, since the effect may be replayed with other handlers."""
+        left: list[tuple[Any, Any]] = []
+        reached = set(map(self._fakes.path_of, reach.tensors))
+        for path, fake in list(self._fakes.tensors.items()):
+            self._record_tensor(path)
+            if path in reached and path in self._gradients:
+                self._gradients[path].is_read |= reach.reads_gradients
+            if (path in reached or fake.changed_extras()) and self._tensor_problem(path):
+                left += [(fake.tensor, name) for name in ("requires_grad", "data", *dict(fake.changed_extras()))]
+            else:
+                left += self._record_attributes(path, lambda value: copy_of_data(value, self._fakes))
+        return left
 
     # Containers.
 
@@ -184,10 +225,7 @@ class Effects:
 
         A new container may still change, so the log gets a copy now, and the container itself at the end.
         """
-        left: list[tuple[Any, Any]] = []
-        for path in dict.fromkeys(map(self._fakes.path_of, reach.tensors)):
-            if path in self._fakes.tensors and not self._tensor_problem(path):
-                self._record_tensor(path, reach.reads_gradients)
+        left = self._record_tensors_so_far(reach)
         for _, snapshot, place, writes in self._changed():
             holder, has_keys = snapshot.holder, _has_keys(snapshot.holder)
             pairs = [(key, copy_of_data(each, self._fakes)) for key, each in (writes if has_keys else items_of(holder))]

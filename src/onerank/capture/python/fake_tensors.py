@@ -82,8 +82,8 @@ class FakeInput:
         """An attribute goes by its name, and a hook by its number."""
         return holders.changes(self.extras, _extras(self.tensor))
 
-    def accept_extras(self) -> None:
-        self.extras = _extras(self.tensor)
+    def accept_extra(self, name: str, value: Any) -> None:
+        self.extras = [pair for pair in (dict(self.extras) | {name: value}).items() if pair[1] is not holders.ABSENT]
 
 
 def fake_input(recorder: Recorder, signature: Signature, path: str) -> FakeInput:

@@ -7,7 +7,7 @@ import torch
 
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import stock
-from onerank._torch.tensors import local_of
+from onerank._torch.tensors import local_of, user_attributes
 from onerank.capture.python.effect_log import EffectLog
 from onerank.capture.python.fakes import Fakes
 from onerank.capture.python.write_only import WriteOnly
@@ -41,6 +41,7 @@ class Observation:
             with stock():
                 self._tensors += [each.grad for each in list(holders) if each.is_leaf and each.grad is not None]
         self._reach, self._start = reach, len(self._recorder.ops)
+        self._values = [(each, self._recorder.value(local_of(each))) for each in self._fakes_so_far()]
         if any(reach.includes(*each) for each in log.record_changes(reach)):
             raise self._recorder.refuse(
                 f"{who} may read an object that the step has just stored. Store numbers and tensors, or do this "
@@ -49,13 +50,17 @@ class Observation:
 
     def tensors(self) -> list[torch.Tensor]:
         """The local ones that the trace knows by now."""
-        found = (local_of(self._fakes.copy_of(each)) for each in self._tensors)
-        return list(filter(symbolic.is_fake, found))
+        return list(map(local_of, self._fakes_so_far()))
+
+    def _fakes_so_far(self) -> list[torch.Tensor]:
+        return [each for each in map(self._fakes.copy_of, self._tensors) if symbolic.is_fake(local_of(each))]
 
     def check(self) -> None:
         """When the trace has ended."""
         bases = {self._recorder.value(each).base for each in self.tensors()}
-        if bases and any(each.base in bases for op in self._recorder.ops[self._start :] for each in op.written):
+        written = (each.base for op in self._recorder.ops[self._start :] for each in op.written)
+        has_new_data = any(self._recorder.value(local_of(each)) is not value for each, value in self._values)
+        if has_new_data or (bases and not bases.isdisjoint(written)):
             raise Refusal(
                 f"{self._who} may read a tensor that the step writes to afterwards. Write to it first, or do this "
                 "outside the step."
@@ -63,13 +68,20 @@ class Observation:
 
     def check_writes(self) -> None:
         """The trace has not seen what the code changes, so it must not have used that."""
-        names = self._reach.written_names() & self._fakes.signature.strings
+        written, signature = self._reach.written_names(), self._fakes.signature
+        if "grad" in written and signature.has_gradients and self.tensors():
+            raise self._changes("grad")
+        names = written & signature.strings
+        for name in (name for each in self._fakes_so_far() for name in user_attributes(each) if name in names):
+            raise self._changes(name)
         for snapshot in self._fakes.snapshots.by_holder.values() if names else ():
             cell = snapshot.path.rpartition("<")[2].removesuffix(">")
             for key, value in snapshot.given.items():
                 name = cell if type(key) is str and key == "cell_contents" else key
                 is_used = type(name) is str and name in names and not issubclass(type(value), WriteOnly)
                 if is_used and self._reach.includes(snapshot.holder, key):
-                    raise Refusal(
-                        f"{self._who} changes `{name}`, which the step uses too. Use that outside the step."
-                    ).at(self._line)
+                    raise self._changes(name)
+
+    def _changes(self, name: str) -> Refusal:
+        problem = f"{self._who} changes `{name}`, which the step uses too. Use that outside the step."
+        return Refusal(problem).at(self._line)

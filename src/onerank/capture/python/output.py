@@ -116,7 +116,7 @@ class PrintedOutput:
             )
         observation = Observation(self.log, reach, who)
 
-        def describe(describer: ResultDescriber) -> results.Effect:
+        def describe(describer: ResultDescriber) -> results.Effect | None:
             observation.check()
             observation.check_writes()
             return effect(describer)
