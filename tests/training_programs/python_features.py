@@ -115,6 +115,10 @@ _LOGS = _crossed(
             "built": _LOGGER + "    handler.emit = lambda record: run.seen.append([record.msg, record.args])",
             "after": "",
         },
+        "handler that counts gradients": {
+            "built": _LOGGER + "    handler.emit = lambda _: print(sum(p.grad is None for p in net.parameters()))",
+            "after": "",
+        },
         "level that changes": {"built": _LOGGER, "between": "logger.setLevel(30 if call == 3 else 20)", "after": ""},
     },
     {
