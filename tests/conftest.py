@@ -1,8 +1,19 @@
 import logging
+import os
+import shutil
 
 import cluster  # which also has every pass verified
+import precompiled_header
 import pytest
 import torch
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_compiler():
+    with pytest.MonkeyPatch.context() as patch:
+        if compiler := shutil.which("g++"):
+            patch.setenv("PATH", str(precompiled_header.folder_for(compiler)), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture(autouse=True)

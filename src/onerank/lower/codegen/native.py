@@ -86,6 +86,10 @@ def find_compiler() -> list[str]:
     )
 
 
+def compile_flags(level: str, isa: InstructionSet) -> list[str]:
+    return [level, *_FLAGS, *isa.flags, *_MACROS.get(isa.name, ())]
+
+
 @dataclasses.dataclass(frozen=True)
 class Library:
     image: bytes
@@ -137,7 +141,7 @@ class _Build:
 
     def _compile(self, name: str, sources: list[str], level: str) -> str:
         (self._folder / f"{name}.cpp").write_text("\n".join([_PRELUDE, *sources]))
-        return self._run(level, *_FLAGS, *self._isa.flags, *_MACROS.get(self._isa.name, ()), "-c", f"{name}.cpp")
+        return self._run(*compile_flags(level, self._isa), "-c", f"{name}.cpp")
 
     def _run(self, *arguments: str) -> str:
         """The compiler's complaint, which is empty if it succeeds."""
