@@ -27,6 +27,7 @@ from onerank.signature.holders import Fields, attributes_if_any, attributes_of
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 _WRAPPERS = (types.CellType, types.MethodType, types.BuiltinMethodType, property, staticmethod, classmethod)
 _ANY_NAME = frozenset({"vars", "__dict__", "globals", "asdict"})
+_FINDS_GLOBALS = _ANY_NAME | {"__globals__", "f_globals", "modules", "eval", "exec", "import_module", "__import__"}
 _LISTS_A_MODULE = re.compile(r"parameter|buffer|module|children|state_dict|apply|zero_grad")
 # What a scheduler may use, if it is to give the same result twice and leave nothing else behind.
 _PLAIN_LIBRARIES = frozenset(
@@ -60,6 +61,8 @@ class Reach:
         self._met = {id(each): each for each in skipped}
         self._whole: set[int] = set()  # the ids of holders, or for fields those of their owners
         self._by_name: set[int] = set()
+        self._globals: set[tuple[int, str]] = set()  # that the code loads or sets, each with the id of its namespace
+        self._helpers: set[str] = set()  # the names of the library functions that it meets
         self._unvisited: list[Any] = list(roots)
         self._unnamed: list[dict[str, Any]] = []  # attributes that no code has mentioned so far
         self._registries: list[dict[str, Any]] = []  # of the user's modules, which PyTorch's methods may go through
@@ -71,19 +74,20 @@ class Reach:
                 self._visit(self._unvisited.pop())
             for table in self._unnamed:
                 self._unvisited += [table.pop(name) for name in list(table) if self._is_named(name)]
-            if self._registries and any(map(_LISTS_A_MODULE.search, self.names)):
+            if self._registries and any(map(_LISTS_A_MODULE.search, self.names | self._helpers)):
                 while self._registries:
                     self._add_whole(self._registries.pop())
 
     def includes(self, holder: Any, key: Any) -> bool:
         """Whether the code may read this entry of a container."""
         owner = id(holder.owner if isinstance(holder, Fields) else holder)
-        return owner in self._whole or (owner in self._by_name and self._is_named(key))
+        is_global = type(key) is str and (owner, key) in self._globals
+        return is_global or owner in self._whole or (owner in self._by_name and self._is_named(key))
 
     @property
     def reads_gradients(self) -> bool:
         """By itself, or through a function such as `clip_grad_norm_`."""
-        return self._is_named("grad") or any("grad" in name.split("_") for name in self.names)
+        return self._is_named("grad") or any("grad" in name.split("_") for name in self.names | self._helpers)
 
     def written_names(self) -> set[str]:
         """Of the variables and attributes that the code sets, and of the containers that it changes."""
@@ -137,13 +141,22 @@ class Reach:
         self._unvisited += function.__closure__ or ()
         if code.is_library(module):
             self.libraries.add(module)
-            self.names.add(function.__name__)
+            self._helpers.add(function.__name__)
         elif self._is_followed(function.__code__):
             self._unvisited += [function.__defaults__, function.__kwdefaults__]
-            self._add_by_name(function.__globals__, function.__globals__)
             for body in code.nested_code(function.__code__):
                 self.code[body] = None
                 self.names.update(body.co_names, (each for each in body.co_consts if isinstance(each, str)))
+                self._add_globals(body, function.__globals__)
+
+    def _add_globals(self, body: types.CodeType, namespace: dict[str, Any]) -> None:
+        """`super().step()` does not lead to a global function named `step`."""
+        imports = dis.opmap["IMPORT_NAME"] in body.co_code[::2]  # perhaps its own module
+        if imports or not _FINDS_GLOBALS.isdisjoint(body.co_names):
+            self._add_by_name(namespace, namespace)
+        for name in code.global_names(body):
+            self._globals.add((id(namespace), name))
+            self._unvisited.append(namespace.get(name))
 
     def _instance(self, value: Any) -> None:
         kind = type(value)
