@@ -324,6 +324,14 @@ def test_a_stock_random_op_is_seeded_on_its_tensors_device():
     assert seeds[0] == seeds[1] == seeds[4] != seeds[2] == seeds[3]
 
 
+def test_a_process_may_move_to_another_gpu(tmp_path, monkeypatch):
+    for index in (1, 2):
+        monkeypatch.setenv("ONERANK_CACHE_DIR", str(tmp_path / str(index)))
+        with torch.cuda.device(index):
+            step = onerank.compile(lambda x: torch.cat([x, torch.ones(3, device="cuda")]).sin() * 2, fullgraph=True)
+            assert step(ones(5)).device.index == index
+
+
 def test_fsdp_moves_a_batch_that_is_still_on_the_host():
     model = fully_shard(nn.Linear(8, 8), mesh=init_device_mesh("cuda", (4,)))
     replayed(lambda model, x: model(x).sum().backward())(model, torch.ones(4, 8))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from onerank._torch import releases
+from onerank._torch import devices, releases
 from onerank._torch.overrides import Overrides, stock
 
 FakeTensor = fake_tensor.FakeTensor
@@ -175,20 +176,23 @@ class _LocatedGuards(list[Any]):
 class _ShapeEnv(ShapeEnv):
     answer: Callable[[sympy.Basic, bool | None], sympy.Basic | None] | None = None  # to a test, without a guard
 
-    def evaluate_sym_node(self, sym_node: Any, size_oblivious: bool = False, fallback_value: bool | None = None) -> Any:
-        if (
-            self.answer
-            and sym_node.pytype is bool
-            and (found := self.answer(sym_node.expr, fallback_value)) is not None
-        ):
-            return found
-        return super().evaluate_sym_node(sym_node, size_oblivious, fallback_value)
+    def evaluate_sym_node(self, sym_node: Any, *args: Any, **options: Any) -> Any:
+        is_test = sym_node.pytype is bool
+        found = self.answer(sym_node.expr, options.get("fallback_value")) if self.answer and is_test else None
+        return super().evaluate_sym_node(sym_node, *args, **options) if found is None else found
+
+
+@functools.lru_cache(1)
+def _forget_results_unless_on(device: torch.device | None) -> None:
+    """Fake modes share their results, and one for "cuda" names the GPU that was current when it was made."""
+    fake_tensor.FakeTensorMode.cache_clear()
 
 
 class SymbolicEnv:
     """One shape environment, and the fake mode over it. `note` says where each guard arose."""
 
     def __init__(self, note: Callable[[], str] = str) -> None:
+        _forget_results_unless_on(devices.current_device())
         self.shape_env = _ShapeEnv(allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True, duck_shape=False)
         self._guards = self.shape_env.guards = _LocatedGuards(note)
         self._ranges: dict[sympy.Symbol, ValueRanges[Any]] = {}
