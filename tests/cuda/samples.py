@@ -111,6 +111,7 @@ SAMPLES = {
     "one_hot": op(lambda at: F.one_hot(at, 32), LABELS),
     "repeat_interleave": op(lambda x: x.repeat_interleave(2, 1), ROWS),
     "split and cat": op(lambda x: torch.cat(x.chunk(2, 1)[::-1], 1), ROWS),
+    "addcmul": op(lambda x, y: torch.addcmul(x.sin(), y, y, value=0.5), ROWS, ROWS),
     "roll": op(lambda x: x.roll(1, 1), ROWS),
     "rotary": op(lambda x: torch.view_as_real(torch.view_as_complex(x.float().view(16, 16, 2)) * 1j), ROWS),
     "a literal": op(lambda x: x * torch.tensor([2.0] * 32, device=x.device, dtype=x.dtype), ROWS),

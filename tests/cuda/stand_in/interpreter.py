@@ -16,6 +16,8 @@ from stand_in import runtime, sources, streams
 
 _NUMBERS = {"i1": np.bool_, "i32": np.int32, "i64": np.int64, "u32": np.uint32, "fp32": np.float32, "fp64": np.float64}
 _MATH = "exp exp2 expm1 log log2 log1p rsqrt sqrt tanh erf sin cos floor ceil trunc pow isnan isinf signbit fmod"
+_FUNCTIONS = {name: getattr(torch, name) for name in _MATH.split()}
+_FUNCTIONS |= {"mul_rn": torch.mul, "rcp_rn": torch.reciprocal, "nearbyint": torch.round}
 _IMPORTS = """
 import triton, triton.language as tl
 from torch._inductor.runtime import triton_helpers
@@ -36,8 +38,8 @@ def _interpret(handle, grid, passed):
     scopes = [interpreter._patch_lang(mock.Mock(__globals__={"tl": each})) for each in (tl, tl.core)]
     scopes[-1].set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
     scopes[-1].set_attr(triton.JITFunction, "__call__", lambda self, *args, **rest: _rewritten(self.fn)(*args, **rest))
-    for name in _MATH.split():
-        scopes[-1].set_attr(libdevice, name, _elementwise(getattr(torch, name)))
+    for name in filter(vars(libdevice).__contains__, _FUNCTIONS):
+        scopes[-1].set_attr(libdevice, name, _elementwise(_FUNCTIONS[name]))
     try:
         interpreter.interpreter_builder.set_grid_dim(*grid)
         with np.errstate(all="ignore"):

@@ -63,7 +63,7 @@ def _run(op, real, args, kwargs):
     if "cudnn_attention" in name:  # there is no cuDNN
         real = functools.partial(_by_shape_rule, op, args, kwargs)
     result, state = _draw(op, real, args, kwargs) if is_random else (_dry(real), None)
-    if name.startswith(("bitwise", "__")):  # their overloads for tensors take no number
+    if name.startswith(("bitwise", "__", "remainder", "fmod")):  # their overloads for tensors take no number
         args = operators.with_tensors(op, args)
     by_value = bool(streams.capturing) and name != "copy_"  # as a launch takes a host's scalar
     operands = tree_map(lambda each: _on_host(each, by_value), (args, kwargs, result))
