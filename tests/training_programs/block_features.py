@@ -139,7 +139,11 @@ _CHANGES = {
     ),
     "effect": (
         "odd.notes = True",
-        _lines(block_init="self.notes = False", block="if self.notes:\n    self.noted = h.detach().mean()"),
+        _lines(
+            block_init="self.notes = False",
+            block="if self.notes:\n    self.noted = h.detach().mean()",
+            parts="recomputed",  # since the backward pass then has the effect too
+        ),
     ),
 }
 
