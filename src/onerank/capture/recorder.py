@@ -1,8 +1,6 @@
 """The dispatch mode that writes down each op on a local tensor, after autograd and DTensor have done their part."""
 
 import contextlib
-import dataclasses
-import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from sys import settrace  # the stock one, since capture overrides it
@@ -18,10 +16,12 @@ from onerank._torch.ops import DispatchMode, Operator, Traits, is_active, is_inn
 from onerank._torch.tensors import inner_of, storage_id
 from onerank.capture.devices import real_kernels
 from onerank.capture.origins import Origins
+from onerank.capture.ranks.scalars import HiddenScalars
+from onerank.capture.recording import KeyDraw, Recording
 from onerank.capture.short_shards import run_shape_rule
 from onerank.capture.symbols import SymbolTable
 from onerank.errors import Refusal
-from onerank.graph.ir import Formula, Op, Origin, Size, Symbol, Value, leaves, map_leaves
+from onerank.graph.ir import Formula, Op, Size, Symbol, Value, leaves, map_leaves
 from onerank.graph.renamer import Renamer
 from onerank.ops.basic import CHECK, SET_KERNEL_FLAGS
 from onerank.signature.code import user_line
@@ -30,26 +30,6 @@ aten = torch.ops.aten
 
 # Given an operator, its traits and its arguments; returns NotImplemented to leave the op to the next rule.
 Rule = Callable[[Operator, Traits, tuple[Any, ...], dict[str, Any]], Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class KeyDraw:
-    """A random op's key, of which each copy of a recording needs its own."""
-
-    at: int  # among the ops
-    make: Callable[[], Sequence[torch.Tensor]]
-    keys: list[Value]
-    origin: Origin
-
-
-@dataclasses.dataclass
-class Recording:
-    """Ops that are kept to be copied. The tensors that they make are known only while it is being recorded."""
-
-    ops: list[Op] = dataclasses.field(default_factory=list)
-    draws: list[KeyDraw] = dataclasses.field(default_factory=list)
-    sizes: dict[Value, tuple[Any, Any]] = dataclasses.field(default_factory=dict)  # the shape and strides of each base
-    known: dict[int, dict[Any, Value]] = dataclasses.field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -91,8 +71,7 @@ class Recorder(DispatchMode):
         self._last_writes: dict[Value, int] = {}  # among the first `_ops_seen` ops
         self._ops_seen = 0
         self._passed_on: Operator | None = None
-        self._disguised_op: Operator | None = None
-        self._disguises: dict[float, Any] = {}
+        self._scalars = HiddenScalars()
 
     def refuse(self, message: str) -> Refusal:
         self.refusal = self.refusal or Refusal(message).at(user_line(quote=True))
@@ -301,9 +280,11 @@ class Recorder(DispatchMode):
             for operand in leaves((args, kwargs)):
                 if isinstance(operand, DTensor):
                     self._refuse_outsider(inner_of(operand))
-            return self._distribute(op, args, kwargs) if _takes_scalars(traits) else self._pass_on(op, args, kwargs)
-        if op is self._disguised_op:
-            args, kwargs = map_leaves(self._undisguise, (args, kwargs))
+            if _takes_scalars(traits):
+                return self._scalars.dispatch(self._pass_on, op, args, kwargs)
+            return self._pass_on(op, args, kwargs)
+        if op is self._scalars.op:
+            args, kwargs = map_leaves(self._scalars.restored, (args, kwargs))
         return self.run(op, args, kwargs)
 
     def _pass_on(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -315,30 +296,6 @@ class Recorder(DispatchMode):
     def _refuse_outsider(self, tensor: torch.Tensor) -> None:
         if not symbolic.is_fake(tensor) and storage_id(tensor) not in self._literals:
             self.value(tensor)  # refuses
-
-    def _distribute(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        """DTensor's dispatch would fix a symbolic scalar to its value, so one passes through as a plain token."""
-        operands = list(leaves((args, kwargs)))
-        if not any(isinstance(each, torch.SymInt | torch.SymFloat) for each in operands):
-            return self._pass_on(op, args, kwargs)
-        taken = {each for each in operands if isinstance(each, int | float)}
-        tokens = (token for token in itertools.count(2) if taken.isdisjoint((token, token + 0.5)))
-
-        def disguise(operand: Any) -> Any:
-            if not isinstance(operand, torch.SymInt | torch.SymFloat):
-                return operand
-            token = next(tokens) + (0.5 if isinstance(operand, torch.SymFloat) else 0)
-            self._disguises[token] = operand
-            return token
-
-        self._disguised_op = op
-        try:
-            return self._pass_on(op, *map_leaves(disguise, (args, kwargs)))
-        finally:
-            self._disguised_op, self._disguises = None, {}
-
-    def _undisguise(self, operand: Any) -> Any:
-        return self._disguises.get(operand, operand) if type(operand) in (int, float) else operand
 
     def run(self, op: Operator, args: Any, kwargs: dict[str, Any], seed: torch.Tensor | None = None) -> Any:
         """Run an op on fake tensors, and record it."""

@@ -17,7 +17,8 @@ from onerank.capture.blocks.inputs import BlockCall, BlockInputs, Unshareable, l
 from onerank.capture.blocks.watcher import BlockWatcher
 from onerank.capture.calls.backward import is_foreign_function
 from onerank.capture.python.fakes import Fakes
-from onerank.capture.recorder import Recorder, Recording
+from onerank.capture.recorder import Recorder
+from onerank.capture.recording import Recording
 from onerank.graph.ir import Op, Origin, Symbol, Value
 from onerank.ops.seeds import GENERATOR_STATE
 
