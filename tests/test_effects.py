@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import io
 import logging
+import logging.handlers
 import sys
 import types
 import warnings
@@ -328,6 +329,36 @@ def test_a_handler_finds_gradients_through_pytorchs_functions(make, through_a_he
         return seen
 
     assert_matches_eager(scenario)
+
+
+@pytest.mark.parametrize("keeper", ["arguments", "extra", "buffer"])
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda x: [1], lambda items: items.append(2)),
+        (lambda x: x.sum(), lambda total: total.add_(1)),
+        (lambda x: types.SimpleNamespace(count=1), lambda run: setattr(run, "count", 2)),
+    ],
+)
+def test_a_handler_is_not_left_with_a_copy_of_what_changes(keeper, make, change):
+    log, kept, buffer = looking(int)[0], [], logging.handlers.BufferingHandler(10)
+    emit = {
+        "arguments": lambda record: kept.append(record.args[0]),
+        "extra": lambda record: kept.append(record.value),
+        "buffer": buffer.emit,
+    }
+    log.handlers = [buffer if keeper == "buffer" else logging.Handler()]
+    log.handlers[0].emit = emit[keeper]
+
+    def step(x, changes):
+        log.warning("%s", value := make(x), extra={"value": value})
+        if changes:
+            change(value)
+
+    onerank.compile(step, backend="eager", fullgraph=True)(torch.ones(2), False)
+    assert str(buffer.buffer[0].value if keeper == "buffer" else kept[0]) == str(make(torch.ones(2)))
+    with pytest.raises(onerank.Error, match="may keep a value that the step changes afterwards"):
+        onerank.compile(step, backend="eager", fullgraph=True)(torch.ones(2), True)
 
 
 def test_a_scheduler_finds_gradients_through_a_modules_parameters():

@@ -3,14 +3,17 @@
 import collections
 import copy
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from onerank._torch import autograd
+from onerank._torch.tensors import local_of
 from onerank.capture.python.fakes import Fakes
 from onerank.capture.python.text import snapshot
 from onerank.capture.python.write_only import WriteOnly
+from onerank.graph.ir import Value
 from onerank.signature import code, holders
 
 _DEEPEST = 32
@@ -21,6 +24,15 @@ class RecordCopier:
         self._fakes = fakes
         self.histories: list[tuple[torch.Tensor, str]] = []  # a copy has no `grad_fn`, whose name its text shows
         self.lasting: list[Any] = []  # the objects that it holds themselves, since their changes are replayed in order
+        self._start = len(fakes.recorder.ops)
+        self._bases: list[Value] = []  # of the tensors that it has copied
+        self._containers: list[tuple[Any, list[Any]]] = []  # each with its items then
+
+    def has_changed(self) -> bool:
+        """Whether the step has gone on to change something that was copied."""
+        pairs = ((before, holders.items_of(holder)) for holder, before in self._containers)
+        is_written = self._fakes.recorder.last_write(self._bases) >= self._start
+        return is_written or any(_identities(before) != _identities(now) for before, now in pairs)
 
     def copy(self, value: Any, depth: int = 0) -> Any:
         kind = type(value)
@@ -28,11 +40,13 @@ class RecordCopier:
             raise self._fakes.recorder.refuse("a logged value is nested too deeply, or contains itself. Log its text.")
         if issubclass(kind, torch.Tensor):
             twin = snapshot(value)
+            self._bases.append(self._fakes.recorder.value(local_of(value)).base)
             self.histories += [(twin, autograd.name_of(value.grad_fn))] if value.grad_fn else []
             return twin
         if issubclass(kind, tuple):
             return holders.with_items(value, [self.copy(each, depth + 1) for each in value])
         if issubclass(kind, dict | list | set | collections.deque):
+            self._containers.append((value, list(holders.items_of(value))))
             items = [(key, self.copy(each, depth + 1)) for key, each in holders.items_of(value)]
             holders.refill(twin := copy.copy(value), items)
             return twin
@@ -46,7 +60,12 @@ class RecordCopier:
         if kind is types.SimpleNamespace or not (code.is_library(kind.__module__) or isinstance(value, type)):
             twin = copy.copy(value)
             table = holders.attributes_if_any(twin) if twin is not value else None
+            self._containers += [(holders.attributes_if_any(value), list(table.items()))] if table else []
             for name, each in list((table or {}).items()):
                 holders.put(table, name, self.copy(each, depth + 1))
             return twin
         return value
+
+
+def _identities(items: Iterable[tuple[Any, Any]]) -> list[int]:
+    return [id(each) for _, each in items]

@@ -12,6 +12,7 @@ import traceback
 import types
 import warnings
 from collections.abc import Callable
+from logging.handlers import BufferingHandler
 from typing import Any
 
 from onerank._torch.overrides import Overrides, caller
@@ -20,6 +21,7 @@ from onerank.capture.python.effect_log import Deferred, EffectLog, Invocation
 from onerank.capture.python.log_records import RecordCopier
 from onerank.capture.python.observers import Observation, current_in
 from onerank.capture.python.text import Texts
+from onerank.errors import Refusal
 from onerank.program import results, sources
 from onerank.signature import code
 from onerank.signature.memoised import is_memoised
@@ -107,7 +109,7 @@ class PrintedOutput:
     def stand_in(self, value: Any, path: str) -> Any:
         return TracedFile(self, value, sources.Object(path)) if isinstance(value, io.IOBase) else value
 
-    def add(self, effect: Deferred, observers: list[Any], who: str) -> None:
+    def add(self, effect: Deferred, observers: list[Any], who: str) -> Reach:
         """The code of the `observers` runs when the effect is replayed."""
         reach = Reach(observers, current_in(self.log.fakes), is_followed=_is_scripts)
         if reach.code and self.log.fakes.variables_set_now():
@@ -122,6 +124,7 @@ class PrintedOutput:
             return effect(describer)
 
         self.log.append(describe)
+        return reach
 
     def _refuse_calls(self, owner: Any, name: str) -> None:
         def method(*args: Any, **kwargs: Any) -> Any:
@@ -197,12 +200,17 @@ class PrintedOutput:
             )
         copier, where, level = RecordCopier(self.log.fakes), _caller(stacklevel), int(level)
         arguments = *copier.copy((msg, args, extra)), copier.histories
+        observers, fields, line = _observers(logger), ("msg", "args", *(extra or ())), code.user_line(quote=True)
 
         def describe(describer: ResultDescriber) -> results.Effect:
+            may_keep = any(map(reach.is_named, fields)) or any(isinstance(each, BufferingHandler) for each in observers)
+            if may_keep and copier.has_changed():
+                problem = "a log's handler may keep a value that the step changes afterwards. Log a copy of it."
+                raise Refusal(problem).at(line)
             found, values = describer.describe(logger, "A logger"), describer.describe(arguments, "A logged value")
             return results.Log(found, level, values, where)
 
-        self.add(describe, [*_observers(logger), *copier.lasting], "a log's handler")
+        reach = self.add(describe, [*observers, *copier.lasting], "a log's handler")
 
     def _read_level(self, logger: logging.Logger) -> None:
         self.read(sources.LogLevel(self.path_of(logger) or "", logger.name if logger.parent else ""))
