@@ -27,6 +27,7 @@ from onerank.ops.basic import CHECK, SET_KERNEL_FLAGS
 from onerank.signature.code import user_line
 
 aten = torch.ops.aten
+_strides_of = torch.Tensor.stride  # a fake's own method is watched, and looks at the stack
 
 # Given an operator, its traits and its arguments; returns NotImplemented to leave the op to the next rule.
 Rule = Callable[[Operator, Traits, tuple[Any, ...], dict[str, Any]], Any]
@@ -408,7 +409,7 @@ class Recorder(DispatchMode):
 
     def _define(self, tensor: torch.Tensor, view: Op | None = None) -> Value:
         shape: tuple[int | Formula, ...] = tuple(map(self.symbols.formula, tensor.shape))
-        strides = tuple(map(self.symbols.formula, tensor.stride()))
+        strides = tuple(map(self.symbols.formula, _strides_of(tensor)))
         if (device := symbolic.device_of(tensor)).type not in ("cpu", "meta"):
             self.device = self.device or devices.current_device() or device
             if device != self.device:
@@ -471,5 +472,5 @@ def _takes_scalars(traits: Traits) -> bool:
 
 
 def _geometry(tensor: torch.Tensor) -> Any:
-    sizes = map(symbolic.identity, (*tensor.shape, *tensor.stride(), tensor.storage_offset()))
+    sizes = map(symbolic.identity, (*tensor.shape, *_strides_of(tensor), tensor.storage_offset()))
     return *sizes, tensor.dtype, tensor.is_conj(), tensor.is_neg()
