@@ -73,7 +73,7 @@ class Reach:
             while self._unvisited:
                 self._visit(self._unvisited.pop())
             for table in self._unnamed:
-                self._unvisited += [table.pop(name) for name in list(table) if self.is_named(name)]
+                self._unvisited += [table.pop(name) for name in list(table) if self._is_named(name)]
             if self._registries and any(map(_LISTS_A_MODULE.search, self.names | self._helpers)):
                 while self._registries:
                     self._add_whole(self._registries.pop())
@@ -82,12 +82,12 @@ class Reach:
         """Whether the code may read this entry of a container."""
         owner = id(holder.owner if isinstance(holder, Fields) else holder)
         is_global = type(key) is str and (owner, key) in self._globals
-        return is_global or owner in self._whole or (owner in self._by_name and self.is_named(key))
+        return is_global or owner in self._whole or (owner in self._by_name and self._is_named(key))
 
     @property
     def reads_gradients(self) -> bool:
         """By itself, or through a function such as `clip_grad_norm_`."""
-        return self.is_named("grad") or any("grad" in name.split("_") for name in self.names | self._helpers)
+        return self._is_named("grad") or any("grad" in name.split("_") for name in self.names | self._helpers)
 
     def written_names(self) -> set[str]:
         """Of the variables and attributes that the code sets, and of the containers that it changes."""
@@ -96,7 +96,7 @@ class Reach:
     def code_hash(self) -> str:
         return digest(sorted(map(code.code_hash, self.code)))
 
-    def is_named(self, name: Any) -> bool:
+    def _is_named(self, name: Any) -> bool:
         return name in self.names or not self.names.isdisjoint(_ANY_NAME)
 
     def _add_whole(self, holder: Any) -> None:

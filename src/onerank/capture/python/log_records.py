@@ -2,8 +2,9 @@
 
 import collections
 import copy
+import dis
 import types
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from onerank.graph.ir import Value
 from onerank.signature import code, holders
 
 _DEEPEST = 32
+_CONVERSIONS = ("bool", "dict", "float", "int", "len", "list", "repr", "str", "tuple")
 
 
 class RecordCopier:
@@ -65,6 +67,17 @@ class RecordCopier:
                 holders.put(table, name, self.copy(each, depth + 1))
             return twin
         return value
+
+
+def may_keep(body: types.CodeType, fields: Collection[str]) -> bool:
+    """Whether the code takes one of a record's fields, other than to convert or format it at once."""
+    steps = [each for each in dis.get_instructions(body) if each.opname not in ("EXTENDED_ARG", "PRECALL")]
+    for at, step in enumerate(steps):
+        if step.opname in ("LOAD_ATTR", "LOAD_CONST") and type(step.argval) is str and step.argval in fields:
+            is_converted = steps[at - 2].argval in _CONVERSIONS and steps[at + 1].opname == "CALL"
+            if not (is_converted or steps[at + 1].opname.startswith("FORMAT_")):
+                return True
+    return False
 
 
 def _identities(items: Iterable[tuple[Any, Any]]) -> list[int]:

@@ -18,7 +18,7 @@ from typing import Any
 from onerank._torch.overrides import Overrides, caller
 from onerank.capture.python.describer import ResultDescriber
 from onerank.capture.python.effect_log import Deferred, EffectLog, Invocation
-from onerank.capture.python.log_records import RecordCopier
+from onerank.capture.python.log_records import RecordCopier, may_keep
 from onerank.capture.python.observers import Observation, current_in
 from onerank.capture.python.text import Texts
 from onerank.errors import Refusal
@@ -203,8 +203,8 @@ class PrintedOutput:
         observers, fields, line = _observers(logger), ("msg", "args", *(extra or ())), code.user_line(quote=True)
 
         def describe(describer: ResultDescriber) -> results.Effect:
-            may_keep = any(map(reach.is_named, fields)) or any(isinstance(each, BufferingHandler) for each in observers)
-            if may_keep and copier.has_changed():
+            is_buffered = any(isinstance(each, BufferingHandler) for each in observers)
+            if (is_buffered or any(may_keep(body, fields) for body in reach.code)) and copier.has_changed():
                 problem = "a log's handler may keep a value that the step changes afterwards. Log a copy of it."
                 raise Refusal(problem).at(line)
             found, values = describer.describe(logger, "A logger"), describer.describe(arguments, "A logged value")
