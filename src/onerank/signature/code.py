@@ -133,6 +133,11 @@ def process_start() -> float:
     return time.time() - age - 1
 
 
+def instructions_of(code: types.CodeType) -> list[dis.Instruction]:
+    """Without the prefixes of large arguments, so that neighbours are the same in a long function."""
+    return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+
+
 def global_names(code: types.CodeType) -> list[str]:
     kinds = "LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME"
     return list(dict.fromkeys(each.argval for each in dis.get_instructions(code) if each.opname in kinds))
@@ -156,7 +161,7 @@ def names_a_device(code: types.CodeType) -> bool:
     """Whether the code spells out a GPU's index, as in `"cuda:1"`, `.cuda(1)`, `device("cuda", 1)` or `device=1`."""
     if any(isinstance(each, str) and re.fullmatch(r"cuda:\d+", each) for each in code.co_consts):
         return True
-    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    steps = instructions_of(code)
     for at, each in enumerate(steps[:-1]):
         if each.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(each.argval) is int:
             after = steps[at + 1]
@@ -170,7 +175,7 @@ def names_a_device(code: types.CodeType) -> bool:
 
 def imported_modules(code: types.CodeType, package: str | None) -> list[str]:
     """The modules that the code imports as it runs."""
-    found, instructions = [], [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    found, instructions = [], instructions_of(code)
     for position, each in enumerate(instructions):
         if each.opname == "IMPORT_NAME":
             level = instructions[position - 2].argval

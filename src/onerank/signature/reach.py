@@ -195,7 +195,7 @@ def _methods(kind: type) -> list[Any]:
 
 def _written_names(body: types.CodeType) -> Iterator[str]:
     """But for the attributes of its arguments, such as a log record."""
-    steps = [each for each in dis.get_instructions(body) if each.opname != "EXTENDED_ARG"]
+    steps = code.instructions_of(body)
     arguments = set(body.co_varnames[: body.co_argcount]) - {"self"}
     for at, each in enumerate(steps):
         before = [other.argval for other in steps[max(at - 2, 0) : at] if isinstance(other.argval, str)]
@@ -248,7 +248,7 @@ def only_sets_rates(reach: Reach, scheduler: Any) -> bool:
 
 def _has_stores(body: types.CodeType, is_method: bool) -> bool:
     """Beyond local variables and, in a scheduler's method, its own attributes and the settings of groups."""
-    steps = [each for each in dis.get_instructions(body) if each.opname != "EXTENDED_ARG"]
+    steps = code.instructions_of(body)
     for each in steps:
         action, _, target = each.opname.partition("_")
         if action not in ("STORE", "DELETE") or target.startswith("FAST"):

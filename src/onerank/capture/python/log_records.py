@@ -2,9 +2,8 @@
 
 import collections
 import copy
-import dis
 import types
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -32,9 +31,9 @@ class RecordCopier:
 
     def has_changed(self) -> bool:
         """Whether the step has gone on to change something that was copied."""
-        pairs = ((before, holders.items_of(holder)) for holder, before in self._containers)
-        is_written = self._fakes.recorder.last_write(self._bases) >= self._start
-        return is_written or any(_identities(before) != _identities(now) for before, now in pairs)
+        if self._fakes.recorder.last_write(self._bases) >= self._start:
+            return True
+        return not all(holders.are_identical(before, holders.items_of(holder)) for holder, before in self._containers)
 
     def copy(self, value: Any, depth: int = 0) -> Any:
         kind = type(value)
@@ -48,8 +47,8 @@ class RecordCopier:
         if issubclass(kind, tuple):
             return holders.with_items(value, [self.copy(each, depth + 1) for each in value])
         if issubclass(kind, dict | list | set | collections.deque):
-            self._containers.append((value, list(holders.items_of(value))))
-            items = [(key, self.copy(each, depth + 1)) for key, each in holders.items_of(value)]
+            self._containers.append((value, before := holders.items_of(value)))
+            items = [(key, self.copy(each, depth + 1)) for key, each in before]
             holders.refill(twin := copy.copy(value), items)
             return twin
         if issubclass(kind, WriteOnly):
@@ -71,14 +70,10 @@ class RecordCopier:
 
 def may_keep(body: types.CodeType, fields: Collection[str]) -> bool:
     """Whether the code takes one of a record's fields, other than to convert or format it at once."""
-    steps = [each for each in dis.get_instructions(body) if each.opname not in ("EXTENDED_ARG", "PRECALL")]
+    steps = [each for each in code.instructions_of(body) if each.opname != "PRECALL"]
     for at, step in enumerate(steps):
         if step.opname in ("LOAD_ATTR", "LOAD_CONST") and type(step.argval) is str and step.argval in fields:
             is_converted = steps[at - 2].argval in _CONVERSIONS and steps[at + 1].opname == "CALL"
             if not (is_converted or steps[at + 1].opname.startswith("FORMAT_")):
                 return True
     return False
-
-
-def _identities(items: Iterable[tuple[Any, Any]]) -> list[int]:
-    return [id(each) for _, each in items]
