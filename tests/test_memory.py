@@ -22,8 +22,9 @@ def batch():
 LOSSES = {
     "mean": (True, lambda logits, labels: F.cross_entropy(logits, labels)),
     "scaled sum": (True, lambda logits, labels: F.cross_entropy(logits.float(), labels, reduction="sum") / 999),
-    "logits used again": (False, lambda logits, labels: F.cross_entropy(logits, labels) + logits.square().mean()),
-    "smoothed": (False, lambda logits, labels: F.cross_entropy(logits, labels, label_smoothing=0.1)),
+    "logits used again": (True, lambda logits, labels: F.cross_entropy(logits, labels) + logits.square().mean()),
+    "rows compared": (False, lambda logits, labels: F.cross_entropy(logits - logits.mean(0), labels)),
+    "smoothed": (True, lambda logits, labels: F.cross_entropy(logits, labels, label_smoothing=0.1)),
 }
 
 

@@ -30,6 +30,7 @@ class Symbol:
 
     name: str
     kind: type = int  # or bool, float or object
+    typical: int | None = dataclasses.field(default=None, compare=False, repr=False)  # where no call gives it a value
 
 
 @dataclasses.dataclass(frozen=True)

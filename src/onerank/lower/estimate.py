@@ -9,6 +9,7 @@ from typing import Any
 
 from onerank.graph.ir import Formula, Graph, Op, Role, Value
 from onerank.ops.basic import FREE, PACK, WAIT
+from onerank.ops.chunks import IN_CHUNKS
 from onerank.program.program import Memory
 from onerank.signature.position import FORMULA_NAMES, evaluate
 
@@ -74,4 +75,8 @@ class _Sizes:
     def _temporary(self, op: Op) -> int:
         if op.callee and op.callee.role is Role.REGION:  # it gives new values for what it writes
             return self.total(set(op.written))
-        return op.definition.workspace(*op.args) if op.definition.workspace else 0
+        if op.target is IN_CHUNKS:
+            body = self._functions[op.args[0].name]
+            rows = {body.symbols[1].name: self._size(op.args[2])}
+            return _Sizes(collections.ChainMap(rows, self._symbols), self._functions).peak(body)  # type: ignore[arg-type]
+        return 0

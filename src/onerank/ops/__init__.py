@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from onerank.ops import basic, conditionals, cross_entropy, cuda, flex, grouped_mm, keys, rates, seeds  # noqa: F401
+from onerank.ops import basic, chunks, conditionals, cross_entropy, cuda, flex, grouped_mm, keys, rates, seeds  # noqa: F401
 from onerank.ops.definition import FUNCTIONS
 
 

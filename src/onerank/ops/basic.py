@@ -20,7 +20,7 @@ def restrided(tensor: torch.Tensor, strides: Sequence[int], dtype: torch.dtype |
     return tensor.new_empty_strided(tensor.shape, strides, dtype=dtype).copy_(tensor)
 
 
-def _conform(tensor: Any, strides: tuple[int, ...], dtype: torch.dtype) -> Any:
+def conform(tensor: Any, strides: tuple[int, ...], dtype: torch.dtype) -> Any:
     """A real kernel may lay its result out otherwise than its shape rule said, and later code relies on the rule."""
     if tensor is None or (tensor.stride() == strides and tensor.dtype == dtype):
         return tensor
@@ -53,9 +53,11 @@ MEASURE = Definition("measure", keeps_order=False)  # takes a tensor and an acce
 SUSPEND = Definition("suspend", keeps_order=False)
 
 CHECK = define("check", _check, keeps_order=False)
-CONFORM = define("conform", _conform, keeps_order=False)
+CONFORM = define("conform", conform, keeps_order=False)
 TAKE = define("take", _take)
-CLEAR_UNLESS = define("clear_unless", lambda tensor, is_kept: is_kept or tensor.zero_(), writes=(0,))
+CLEAR_UNLESS = define(
+    "clear_unless", lambda tensor, is_kept: is_kept or tensor.zero_(), writes=(0,), is_pure=True, keeps_order=False
+)
 LARGE_MM = define("large_mm", large_mm, shape_rule=torch.mm, is_pure=True)
 SET_KERNEL_FLAGS = define("set_kernel_flags", flags.set_kernel_flags)
 define_operator("require_no_offset(Tensor tensor) -> ()", _require_no_offset, lambda _: None, is_pure=False)

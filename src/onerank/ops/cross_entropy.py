@@ -1,10 +1,9 @@
-"""A model's head and its cross entropy, some rows at a time, so that the logits never exist whole.
+"""A head and its cross entropy in chunks, as programs of format version 2 call them. Newer ones use `in_chunks`.
 
 The logits are `x @ weight + bias`. Gradients are for `x`, `weight.T` and `bias`, and empty unless in `wants`.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -18,12 +17,6 @@ _FEWEST_ROWS = 512  # with fewer, adding to the weight's gradient would take lon
 
 def _rows_at_once(rows: int, width: int) -> int:
     return min(rows, max(_FEWEST_ROWS, width // 4))
-
-
-def _workspace(x: Any, weight: Any, *_: Any) -> int:
-    (rows, width), classes, dtype = x.shape, weight.shape[1], weight.dtype
-    chunk = _rows_at_once(rows, width) * classes
-    return chunk * dtype.itemsize + (0 if dtype.itemsize >= 4 else 4 * chunk + 6 * width * classes)
 
 
 def _wide(x: Tensor) -> torch.dtype:
@@ -137,16 +130,11 @@ define_operator(
         *(x.new_empty((), dtype=_wide(x)) for _ in range(2)),
         *_Gradients(x, weight, rest[-1]).totals(),
     ),
-    workspace=_workspace,
 )
-define_operator(
-    f"logit_totals({_HEAD}) -> (Tensor, Tensor)", logit_totals, lambda x, *_: _columns(2, x), workspace=_workspace
-)
+define_operator(f"logit_totals({_HEAD}) -> (Tensor, Tensor)", logit_totals, lambda x, *_: _columns(2, x))
 define_operator(f"chosen_scores({_HEAD}, {_SCORES}) -> Tensor", chosen_scores, lambda x, *_: _columns(1, x)[0])
 define_operator(
     f"head_gradients({_HEAD}, {_SCORES}, Tensor updates, Tensor scale, bool[] wants) -> (Tensor, Tensor, Tensor)",
     head_gradients,
     lambda x, weight, *rest: _Gradients(x, weight, rest[-1]).totals(),
-    workspace=_workspace,
-    is_continuous=True,
 )

@@ -21,7 +21,6 @@ class Definition:
     keeps_order: bool = True  # it may use state that is not among its operands, such as a generator
     draws: bool = False
     writes: tuple[int, ...] = ()  # the positions of the arguments that it may write to, unless its schema tells
-    workspace: Callable[..., int] | None = None  # the bytes that it holds while it runs, given its operands' types
     is_fusible: bool = False  # into one of Inductor's kernels
     is_continuous: bool = False  # a small change in a float operand makes a small change in the result
     is_cheap: bool = False  # to compute again in the backward pass

@@ -179,7 +179,7 @@ def _compile(
     graph, symbols = region.graph, symbolic.SymbolicEnv()
     given = zip(graph.symbols, call.args[len(graph.inputs) :])
     ints = {
-        own.name: symbols.new(own.name, values.get(outer.text, _TYPICAL_COUNT))
+        own.name: symbols.new(own.name, values.get(outer.text) if outer.text in values else _typical(outer))
         for own, outer in given
         if own.kind is not float
     }
@@ -214,6 +214,10 @@ def _compile(
     if addresses := [f"{name}.data_ptr()" for name, value in graph.inputs.items() if value.is_aligned]:
         guards.append(f"not ({' | '.join(addresses)}) & 15")
     return _Compiled(kernels.add(source), guards, misplaced)
+
+
+def _typical(formula: Formula) -> int:
+    return max(each.typical or _TYPICAL_COUNT for each in formula.symbols)
 
 
 def _evaluate(formula: Formula, numbers: Mapping[str, Any]) -> Any:

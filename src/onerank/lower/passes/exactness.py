@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator
 
 from onerank.graph.ir import Graph, Op, Phase, Value
 from onerank.ops.basic import SUSPEND
+from onerank.ops.chunks import IN_CHUNKS
 
 
 def is_continuous(op: Op) -> bool:
@@ -23,7 +24,8 @@ def needed_exactly(graph: Graph) -> set[Hashable]:
     """
     gradients: set[Hashable] = set()
     for op in graph.ops:
-        if _starts_a_gradient(op) or (op.origin.phase == Phase.BACKWARD and not gradients.isdisjoint(op.reads)):
+        passes_one_on = op.origin.phase == Phase.BACKWARD or op.target is IN_CHUNKS
+        if _starts_a_gradient(op) or (passes_one_on and not gradients.isdisjoint(op.reads)):
             gradients |= op.writes
     exact: set[Hashable] = set()
     for op in reversed(graph.ops):

@@ -8,13 +8,12 @@ from onerank.lower.passes.dead_code import prune
 from onerank.lower.passes.frees import place_frees
 from onerank.lower.passes.in_place import scatter_in_place
 from onerank.lower.passes.layouts import conform_layouts
-from onerank.lower.passes.losses import chunk_losses
+from onerank.lower.passes.losses.chunking import chunk_losses
 from onerank.lower.passes.outlining import outline_blocks
 from onerank.lower.passes.overlap import prefetch_gathers, put_off_reduced_gradients
 from onerank.lower.passes.products import mark_large_products
 from onerank.lower.passes.recompute import recompute
 from onerank.lower.passes.regions import cut_regions, group_regions
-from onerank.lower.passes.sharded_losses import chunk_sharded_losses
 from onerank.lower.passes.waits import place_waits
 
 Pass = Callable[[Graph], Graph]
@@ -24,7 +23,6 @@ Pass = Callable[[Graph], Graph]
 PASSES: tuple[Pass, ...] = (
     prune,
     chunk_losses,
-    chunk_sharded_losses,
     scatter_in_place,
     recompute,
     bucket_collectives,
@@ -38,7 +36,7 @@ PASSES: tuple[Pass, ...] = (
     conform_layouts,
     place_frees,
 )
-_ONLY_WITH_INDUCTOR = (chunk_losses, chunk_sharded_losses, recompute, group_regions, cut_regions, mark_large_products)
+_ONLY_WITH_INDUCTOR = (chunk_losses, recompute, group_regions, cut_regions, mark_large_products)
 
 
 def run_passes(graph: Graph, passes: Iterable[Pass]) -> Graph:

@@ -1,0 +1,1 @@
+"""Computes a head, its loss and their gradients some rows at a time."""

@@ -1,0 +1,118 @@
+"""Softmaxes and lookups of a class, in terms that fuse into one kernel and need the logits in as few loops as may be."""
+
+from collections.abc import Callable
+
+import torch
+
+from onerank.graph.ir import Op, Value
+from onerank.lower.passes.losses.terms import ROWS, Size, Terms, dense, has_rows, require, view_of, width_of
+
+aten = torch.ops.aten
+_NO_CLASS = -(2**62)
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def is_elementwise(op: Op) -> bool:
+    if not op.traits or not op.traits.is_stock or op.definition.draws or op.returns_many:
+        return False
+    return op.traits.is_pointwise or op.definition.name in ("_to_copy", "masked_fill")
+
+
+class Formulas(Terms):
+    def __init__(self, device: str) -> None:
+        super().__init__(device)
+        self.sums: dict[Value, Value] = {}  # of rows that have one number
+        self.checks: dict[Value, Value] = {}  # for a mask of classes, a lookup that raises if one is out of range
+
+    def log_softmax(self, logits: Value, dtype: torch.dtype) -> Value:
+        logits = self.cast(logits, wide_dtype(dtype))
+        shifted = self.each(aten.sub.Tensor, logits, self.reduced(aten.amax.default, logits))
+        return self.cast(self.each(aten.sub.Tensor, shifted, self._log_total(shifted)), dtype)
+
+    def logsumexp(self, logits: Value) -> Value:
+        wide = self.cast(logits, wide_dtype(logits.dtype))
+        peak = self.reduced(aten.amax.default, wide)
+        peak = self.each(aten.masked_fill.Scalar, peak, self._test(aten.isinf.default, peak), 0, dtype=peak.dtype)
+        total = self._log_total(self.each(aten.sub.Tensor, wide, peak))
+        return self.cast(self.each(aten.add.Tensor, total, peak), logits.dtype)
+
+    def _log_total(self, shifted: Value) -> Value:
+        return self.each(aten.log.default, self.reduced(aten.sum.dim_IntList, self.each(aten.exp.default, shifted)))
+
+    def log_softmax_gradient(self, gradient: Value, scores: Value, dtype: torch.dtype) -> Value:
+        wide, total = wide_dtype(scores.dtype), self.sums.get(gradient)
+        gradient, shares = self.cast(gradient, wide), self.each(aten.exp.default, self.cast(scores, wide))
+        total = self.cast(total, wide) if total else self.reduced(aten.sum.dim_IntList, gradient)
+        return self.cast(self.each(aten.sub.Tensor, gradient, self.each(aten.mul.Tensor, shares, total)), dtype)
+
+    def row_sums(self, term: Value) -> Value:
+        """`sum(exp(logits - peak))` need not wait for a peak that other ranks have a say in."""
+        exponent = self._arguments(term, aten.exp.default)
+        logits, peak = (self._arguments(exponent[0], aten.sub.Tensor) if exponent else None) or (None, None)
+        if not isinstance(peak, Value) or not logits or width_of(peak) != 1 or logits.dtype != wide_dtype(term.dtype):
+            return self.reduced(aten.sum.dim_IntList, term)
+        if not has_rows(logits) or peak.dtype != logits.dtype or self.level(peak) <= self.level(logits):
+            return self.reduced(aten.sum.dim_IntList, term)
+        limits = torch.finfo(term.dtype)  # all of a rank's classes may be masked out
+        own = self.each(aten.clamp.default, self.reduced(aten.amax.default, logits), limits.min, limits.max)
+        total = self.reduced(aten.sum.dim_IntList, self.each(aten.exp.default, self.each(aten.sub.Tensor, logits, own)))
+        return self.each(aten.mul.Tensor, total, self.each(aten.exp.default, self.each(aten.sub.Tensor, own, peak)))
+
+    def _arguments(self, term: Value, target: object) -> tuple[Value, ...] | None:
+        op = self.makers.get(term)
+        return op.args if op and op.target is target and not op.kwargs else None
+
+    def gathered(self, term: Value, index: Value) -> Value:
+        def gather(matrix: Value) -> Value:
+            return self.add(aten.gather.default, matrix, 1, index, like=self.matrix(index.shape[1], matrix.dtype))[0]
+
+        return self._before_elementwise_ops(term, gather) if width_of(index) == 1 else gather(term)
+
+    def chosen(self, term: Value, labels: Value, ignored: int = _NO_CLASS) -> Value:
+        """As `gathered`, but a label that is out of range is an IndexError. An ignored row's result means nothing."""
+
+        def look_up(matrix: Value) -> Value:
+            require(matrix.dtype.is_floating_point)
+            flat = view_of(labels, (ROWS,), labels.strides[:1], aten.select.int, 1, 0)
+            like = [dense(shape, matrix.dtype, self.device) for shape in ((ROWS,), ())]
+            losses = self.add(aten.nll_loss_forward.default, matrix, flat, None, 0, ignored, like=like)[0]
+            found = self.each(aten.neg.default, view_of(losses, (ROWS, 1), (1, 1), aten.unsqueeze.default, 1))
+            self.reductions.append(found)
+            return found
+
+        return self._before_elementwise_ops(term, look_up)
+
+    def _before_elementwise_ops(self, term: Value, look_up: Callable[[Value], Value]) -> Value:
+        """A lookup runs as PyTorch's own kernel, so it reads the logits, which exist anyway."""
+        op = self.makers.get(term)
+        wide = [each for each in op.operands if isinstance(each, Value) and width_of(each) != 1] if op else []
+        if not op or not is_elementwise(op) or len(wide) != 1 or not has_rows(wide[0]) or wide[0] not in op.args:
+            return look_up(term)
+        if wide[0].dtype.is_floating_point != term.dtype.is_floating_point:
+            return look_up(term)
+        args = (self._before_elementwise_ops(each, look_up) if each is wide[0] else each for each in op.args)
+        return self.add(op.target, *args, like=self.matrix(1, term.dtype), **op.kwargs)[0]
+
+    def is_class(self, labels: Value, classes: Size) -> Value:
+        options = {"dtype": torch.int64, "device": torch.device(self.device)}
+        numbers = self.add(aten.arange.default, classes, like=dense([classes], torch.int64, self.device), **options)[0]
+        return self._test(aten.eq.Tensor, labels, numbers)
+
+    def in_range(self, labels: Value, classes: Size) -> Value:
+        """A lookup that raises otherwise."""
+        zeros = self.expanded(self.full((ROWS, 1), 0, torch.bool), classes)
+        return self.add(aten.gather.default, zeros, 1, labels, like=self.matrix(1, torch.bool))[0]
+
+    def counts(self, labels: Value, ignored: int) -> Value:
+        return self._test(aten.ne.Scalar, labels, ignored)
+
+    def wrapped(self, index: Value, classes: Size) -> Value:
+        """An index below zero counts from the end."""
+        is_negative = self._test(aten.lt.Scalar, index, 0)
+        return self.each(aten.where.self, is_negative, self.each(aten.add.Tensor, index, classes), index)
+
+    def _test(self, target: object, *args: object) -> Value:
+        return self.each(target, *args, dtype=torch.bool)

@@ -1,0 +1,67 @@
+"""The step's ops from a head to the last use of its logits, and the loop that each must follow."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Hashable
+
+from onerank.graph.ir import Graph, Op, Value
+from onerank.ops.basic import SUSPEND
+
+
+class Index:
+    """Where a graph makes, writes and uses each tensor."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.history: dict[Value, list[int]] = collections.defaultdict(list)  # the op that makes it, then the writes
+        self.last_use: dict[Value, float] = {}
+        self.suspended_at = next((at for at, op in enumerate(graph.ops) if op.target is SUSPEND), math.inf)
+        for at, op in enumerate(graph.ops):
+            self.last_use.update((each.base, at) for each in op.operands if isinstance(each, Value))
+            for each in (*op.values, *op.written):
+                if not each.view or each in op.written:
+                    self.history[each.base].append(at)
+        suspensions = (op for op in graph.ops if op.target is SUSPEND)
+        self.handed_over = {each.base for op in suspensions for each in op.operands if isinstance(each, Value)}
+        self.returned = {each.base for each in graph.outputs if isinstance(each, Value)}
+
+    def maker(self, value: Value) -> Op | None:
+        """None for an input, and for a tensor that is written again."""
+        ops = [self.graph.ops[at] for at in self.history.get(value, ())]
+        return ops[0] if len(ops) == 1 and value in ops[0].values else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Write:
+    position: int
+    level: int
+
+
+class Window:
+    """An op of level `n` runs after loop `n - 1` and before loop `n`. Those of one level keep their order."""
+
+    def __init__(self) -> None:
+        self.ops: list[tuple[int, Op]] = []
+        self.position = 0
+        self.floor = 0  # the level of the caller's backward pass, once that has begun
+        self.made: dict[Hashable, int] = {}  # from which level on each storage and symbol has its latest value
+        self.writes: dict[Hashable, list[Write]] = collections.defaultdict(list)
+        self._read: dict[Hashable, int] = {}
+        self._ordered = 0  # of the last collective or opaque op
+
+    def add(self, op: Op) -> None:
+        keeps_order = op.is_opaque or op.communicates
+        after = [*(self.made.get(each, 0) for each in op.reads), *(self._read.get(each, 0) for each in op.writes)]
+        level = max(self.floor, self._ordered * keeps_order, *after)
+        if op.target is SUSPEND:
+            self.floor = level = max([level, self._ordered, *self.made.values(), *self._read.values()])
+        self.ops.append((level, op))
+        self.made.update(dict.fromkeys(op.writes, level))
+        self._read.update((each, max(level, self._read.get(each, 0))) for each in op.reads)
+        self._ordered = level if keeps_order else self._ordered
+        for each in op.written:
+            self.writes[each.storage].append(Write(self.position, level))
+
+    def level_of(self, value: Value) -> int:
+        return max(self.made.get(each, 0) for each in value.needs | value.symbols)
