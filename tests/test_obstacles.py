@@ -12,6 +12,7 @@ from unittest import mock
 
 import pytest
 import torch
+from onerank.lower.passes.sharded_losses import chunk_sharded_losses
 from support import replayed
 
 from onerank.graph import ir
@@ -20,7 +21,6 @@ from onerank.lower.passes.fusible import is_fusible
 from onerank.lower.passes.losses import chunk_losses
 from onerank.lower.passes.recompute import recompute
 from onerank.lower.passes.regions import cut_regions, group_regions
-from onerank.lower.passes.sharded_losses import chunk_sharded_losses
 from onerank.ops.basic import SUSPEND
 
 aten = torch.ops.aten

@@ -1,15 +1,15 @@
 """Each pass, and the verifier, on small graphs that are written by hand."""
 
 import dataclasses
-import math
 
 import pytest
 import torch
+from graphs import ALL_REDUCE, BACKWARD, BATCH, DRAW, Builder, aten, steps
 from support import mlp, replayed, train_step
 
 from onerank.graph import ir
 from onerank.graph.extraction import Body, Extraction, identity
-from onerank.graph.ir import Formula, Graph, Op, Symbol, Value
+from onerank.graph.ir import Formula, Op, Symbol, Value
 from onerank.graph.printer import as_python
 from onerank.graph.verifier import InvalidGraph, verify
 from onerank.lower.passes.buckets import bucket_collectives
@@ -17,67 +17,12 @@ from onerank.lower.passes.dead_code import prune
 from onerank.lower.passes.frees import place_frees
 from onerank.lower.passes.in_place import scatter_in_place
 from onerank.lower.passes.layouts import conform_layouts
-from onerank.lower.passes.overlap import prefetch_gathers, put_off_reduced_gradients
 from onerank.lower.passes.products import mark_large_products
 from onerank.lower.passes.recompute import recompute
 from onerank.lower.passes.regions import cut_regions, group_regions
 from onerank.lower.passes.waits import place_waits
-from onerank.ops.basic import CHECK, FREE, TAKE
+from onerank.ops.basic import CHECK, FREE
 from onerank.ops.seeds import GENERATOR_STATE
-
-aten = torch.ops.aten
-ALL_REDUCE = ir.Collective("all_reduce", "world")
-GATHER = ir.Collective("all_gather_into_tensor", "world")
-BATCH, BLOCK = ir.Batch(2**20), ir.Batch(math.inf)
-BACKWARD = ir.Origin(phase=ir.Phase.BACKWARD)
-_library = torch.library.Library("passes", "DEF")
-_library.define("draw(Tensor x) -> Tensor")
-DRAW = torch.ops.passes.draw.default
-
-
-class Builder:
-    def __init__(self, size=4):
-        self.ops, self._size = [], size
-        self.x, self.y = self.tensor(), self.tensor()
-
-    def tensor(self):
-        return Value((self._size, self._size), (self._size, 1), torch.float32, "cpu")
-
-    def add(self, target, *args, **options):
-        self.ops.append(Op(target, args, results=[self.tensor()], **options))
-        return self.ops[-1].results[0]
-
-    def write(self, target, source):
-        self.ops.append(Op(aten.add_.Tensor, (target, source), results=[None], written=(target,)))
-
-    def scalar(self, target, *args):
-        self.ops.append(Op(target, args, results=[Value((), (), torch.float32, "cpu")]))
-        return self.ops[-1].results[0]
-
-    def view(self, base):
-        view = self.tensor()
-        view.view = Op(aten.t.default, (base,), results=[view])
-        return view
-
-    def all_reduce(self, tensor, batch=BATCH):
-        return self.add(ALL_REDUCE, tensor, "sum", batch=batch)
-
-    def graph(self, *outputs):
-        return Graph({"x": self.x, "y": self.y}, [], ["world"], {}, self.ops, list(outputs))
-
-
-def steps(graph):
-    """A word for each op."""
-    return " ".join(
-        op.traits.family
-        if op.traits
-        else op.collective.kind
-        if op.collective
-        else "Call"
-        if op.callee
-        else op.definition.name.title()
-        for op in graph.ops
-    )
 
 
 def test_pruning_keeps_writes_to_inputs_and_collectives():
@@ -227,18 +172,6 @@ def test_a_view_is_taken_once_and_also_if_it_is_only_returned():
     assert steps(place_waits(build.graph(result, returned))) == "t sin t"
 
 
-def test_only_so_many_bytes_are_under_way():
-    build = Builder(2048)
-    graph = place_waits(build.graph(*[build.all_reduce(build.x) for _ in range(4)]))
-    assert steps(graph).startswith("all_reduce " * 3 + "Wait all_reduce")
-
-
-def test_only_so_many_collectives_are_under_way():
-    build = Builder()
-    graph = place_waits(build.graph(*[build.all_reduce(build.x) for _ in range(9)]))
-    assert steps(graph).startswith("all_reduce " * 8 + "Wait all_reduce")
-
-
 def test_layouts_are_conformed_and_tensors_freed_after_their_last_use():
     build = Builder()
     graph = place_waits(build.graph(build.add(aten.cos.default, build.view(build.add(aten.sin.default, build.x)))))
@@ -253,49 +186,6 @@ def test_layouts_are_conformed_and_tensors_freed_after_their_last_use():
     ]
 
 
-def test_a_blocks_gather_starts_a_block_ahead():
-    build = Builder()
-    value = build.x
-    for _ in range(3):
-        weight = build.add(ir.Collective("all_gather_into_tensor", "world"), build.y, batch=ir.Batch(math.inf))
-        value = build.add(aten.mm.default, value, weight)
-    graph = place_waits(prefetch_gathers(build.graph(value)))
-    assert steps(graph).replace("all_gather_into_tensor", "start") == "start start Wait mm start Wait mm Wait mm"
-
-
-@pytest.mark.parametrize("obstacle", ["barrier", "check", "source", "reader", "draw", "helper"])
-def test_what_a_gather_does_not_pass(obstacle):
-    build = Builder()
-    source = build.add(aten.mm.default, build.y, build.y) if obstacle == "source" else build.y
-    match obstacle:
-        case "barrier":
-            build.add(aten.mm.default, build.x, build.x, is_barrier=True)
-        case "check":
-            build.ops.append(Op(CHECK, (Formula("True"),)))
-        case "reader":
-            build.add(aten.mm.default, build.y, build.y)
-            build.write(build.y, build.x)
-        case "draw" | "helper":
-            build.scalar(DRAW, 1)
-            source = build.scalar(DRAW if obstacle == "draw" else TAKE, 2)
-    build.add(GATHER, source, batch=BLOCK)
-    build.ops.insert(0, Op(aten.tan.default, (build.x,), results=[build.tensor()]))
-    assert prefetch_gathers(build.graph()).ops == build.ops
-
-
-@pytest.mark.parametrize("obstacle", ["heavy", "barrier", "tied barrier"])
-def test_work_that_is_put_off_comes_before_what_needs_it(obstacle):
-    build = Builder()
-    scaled = build.add(aten.div.Tensor, build.all_reduce(build.x, BLOCK), 2, origin=BACKWARD)
-    target, operand = (
-        aten.mm.default if obstacle == "heavy" else aten.copy_.default,
-        build.y if obstacle == "barrier" else scaled,
-    )
-    build.add(target, operand, build.y, is_barrier=obstacle != "heavy", origin=BACKWARD)
-    build.add(aten.tan.default, build.y, origin=BACKWARD)
-    assert put_off_reduced_gradients(build.graph()).ops == build.ops
-
-
 @pytest.mark.parametrize(
     "change", [{}, {"dtype": torch.float64}, {"device": "cuda"}, {"shape": (256, Formula("n"))}, {"shape": (256, 8)}]
 )
@@ -304,16 +194,6 @@ def test_only_large_float32_products_on_cpu_are_marked(change):
     build.x = dataclasses.replace(build.x, **change)
     build.add(aten.mul.Tensor, build.add(aten.mm.default, build.x, build.y), build.y)
     assert steps(mark_large_products(build.graph())) == ("mm mul" if change else "Large_Mm mul")
-
-
-def test_a_blocks_reduction_is_awaited_a_block_later():
-    build = Builder()
-    results = []
-    for _ in range(2):
-        reduced = build.all_reduce(build.add(aten.mm.default, build.x, build.y), ir.Batch(math.inf))
-        results.append(build.add(aten.div.Tensor, reduced, 2, origin=BACKWARD))
-    graph = place_waits(put_off_reduced_gradients(build.graph(*results)))
-    assert steps(graph) == "mm all_reduce mm Wait div all_reduce Wait div"
 
 
 @pytest.mark.parametrize("is_overwritten", [False, True])

@@ -65,11 +65,15 @@ def generate(
     function: Callable[..., list[torch.Tensor]],
     examples: list[Any],
     output_strides: list[Any],
+    in_place: list[int],
     symbols: SymbolicEnv,
     instruction_set: str,
     cipher: Callable[..., Any],
 ) -> tuple[str, list[int]]:
-    """Inductor's Python module for `function`, and the outputs that are not fresh tensors with the wanted strides."""
+    """Inductor's Python module for `function`, and the outputs that are not fresh tensors with the wanted strides.
+
+    The function's last results are no outputs. They are written to the inputs whose positions are `in_place`.
+    """
     with Overrides() as overrides, config.patch(_SETTINGS), torch.inference_mode(False), torch.no_grad():
         overrides.enter_context(torch._C._DisableAutocast())
         overrides.function(cpu_vec_isa, "pick_vec_isa", lambda: _vector_unit(instruction_set))
@@ -91,6 +95,7 @@ def generate(
             post_grad.view_to_reshape(module)
             post_grad.remove_noop_ops(module.graph)
             post_grad.post_grad_passes(module, is_inference=True)
+            _write_last_results(module, in_place)  # only now, so that those passes see no write
             graph = _CheckedLowering(module, examples, symbols.shape_env, layout_opt=False, is_inference=True)
             with V.set_graph_handler(graph), V.set_extern_kernel_nodes([]):
                 graph.run(*examples)
@@ -140,6 +145,18 @@ def _functional_graph(function: Any, examples: list[Any], symbols: SymbolicEnv) 
     module.graph.eliminate_dead_code()
     module.recompile()
     return module
+
+
+def _write_last_results(module: torch.fx.GraphModule, positions: list[int]) -> None:
+    inputs, output = module.graph.find_nodes(op="placeholder"), module.graph.output_node()
+    results = tree_leaves(output.args)
+    count = len(results) - len(positions)
+    with module.graph.inserting_before(output):
+        for at, result in zip(positions, results[count:]):
+            write = module.graph.call_function(torch.ops.aten.copy_.default, (inputs[at], result))
+            write.meta["val"] = inputs[at].meta["val"]
+    output.args = (tuple(results[:count]),)
+    module.recompile()
 
 
 def _misplaced(graph: GraphLowering, wanted: list[Any]) -> list[int]:

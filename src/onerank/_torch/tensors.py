@@ -38,6 +38,7 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 copy_each = torch._foreach_copy_
+chunks_side_by_side = torch._chunk_cat
 without_autocast = torch._C._DisableAutocast
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 

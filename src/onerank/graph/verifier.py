@@ -20,7 +20,8 @@ def verify(graph: Graph, before: Graph | None = None) -> None:
     _verify_types(graph, before.ops if before else [])
     if before:
         _verify_order_of_writes(graph, before)
-        if (now := _collectives(graph)) != (then := _collectives(before)):
+        now, then = (sorted(_collectives(each), key=lambda pair: pair[1]) for each in (graph, before))  # by group
+        if now != then:
             raise InvalidGraph(f"the collectives were {then}, and are now {now}")
 
 

@@ -20,11 +20,11 @@ from onerank.lower.estimate import estimate_memory
 from onerank.lower.listing import listing, named
 from onerank.lower.manifest import describe_program
 from onerank.lower.passes.buckets import bucket_collectives
+from onerank.lower.passes.copies import widen_gradients
 from onerank.lower.passes.dead_code import prune
 from onerank.lower.passes.frees import taking_its_inputs
 from onerank.lower.passes.order import passes_between, run_passes
 from onerank.lower.passes.outlining import outline_blocks
-from onerank.lower.passes.overlap import prefetch_gathers
 from onerank.lower.passes.recompute import recompute
 from onerank.lower.passes.regions import cut_regions
 from onerank.lower.passes.waits import place_waits
@@ -45,11 +45,11 @@ class Draft:
         self.program = describe_program(name, call, trace, entries, self._pruned, self._bucketed)
 
     def text(self) -> str:
-        passes = passes_between(prefetch_gathers, outline_blocks, fuse=False)
+        passes = passes_between(widen_gradients, outline_blocks, fuse=False)
         return listing([run_passes(graph, passes) for graph in self._bucketed], self.program.guards)
 
     def lower(self, isa: toolchain.InstructionSet, stage: Callable[[str], None]) -> Artifact:
-        passes = passes_between(prefetch_gathers, fuse=self._fuses)
+        passes = passes_between(widen_gradients, fuse=self._fuses)
         graphs = [run_passes(graph, passes) for graph in self._bucketed]
         inner = {
             name: run_passes(each.graph, [place_waits] if each.role is ir.Role.PER_SCORE else passes)

@@ -10,6 +10,9 @@ from onerank._torch.tensors import large_mm
 from onerank.errors import Error
 from onerank.ops.definition import Definition, define, define_operator
 
+# From this size on a tensor of a bucket has its own message, since packing it would take longer than that.
+SENT_ALONE_BYTES = 2**25
+
 
 def _check(holds: bool, test: str) -> None:
     if not holds:
@@ -45,6 +48,7 @@ def _require_no_offset(tensor: torch.Tensor) -> None:
 
 # These are printed as Python's own syntax.
 WAIT = Definition("wait", keeps_order=False)  # takes a collective's handle, and gives its results
+AWAIT = Definition("await", keeps_order=False)  # asks for a wait for its arguments, and is gone once waits are placed
 FREE = Definition("free", keeps_order=False)
 PACK = Definition("pack", keeps_order=False)  # gives a list of its arguments, for a callee to `take`
 MEASURE = Definition("measure", keeps_order=False)  # takes a tensor and an accessor, such as `size(0)`

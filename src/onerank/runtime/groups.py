@@ -1,8 +1,9 @@
 """The collectives that a program calls, on one of this rank's process groups. Each starts now and is awaited later."""
 
+import itertools
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 from onerank._torch import releases
 from onerank.job.patience import waiting_since
+from onerank.runtime.packing import Layout, copy_all, side_by_side, split
 
 Tensor = torch.Tensor
 
@@ -31,16 +33,20 @@ class Pending:
             del waiting_since[threading.get_ident()]
         return self._finish()
 
-    def unpacked(self, copy_out: Callable[[Tensor], Any], *sent: Tensor) -> "Pending":
-        """Copies out of the result, then frees it and `sent`, which gloo's thread would hold until it next runs."""
+    def then(self, change: Callable[[Any], Any]) -> "Pending":
+        return Pending(self._works, lambda: change(self._finish()))
 
-        def finish() -> Any:
-            copies = copy_out(received := self._finish())
-            for buffer in (received, *sent):
-                buffer.untyped_storage().resize_(0)
-            return copies
+    def freeing(self, buffer: Tensor) -> "Pending":
+        return self.then(lambda result: _freed(buffer, result))
 
-        return Pending(self._works, finish)
+    def unpacked(self, copy_out: Callable[[Tensor], Any]) -> "Pending":
+        return self.then(lambda received: _freed(received, copy_out(received)))
+
+
+def _freed(buffer: Tensor, result: Any) -> Any:
+    """Gloo's thread would hold the buffer until it next runs."""
+    buffer.untyped_storage().resize_(0)
+    return result
 
 
 class Group:
@@ -48,19 +54,16 @@ class Group:
         self._group, self._size, self._may_bucket = group, group.size(), may_bucket
         self._gloo_on_cpu = "cpu:gloo" in dist.get_backend_config(group)
 
-    def all_reduce(self, tensor: Tensor, reduction: str) -> Pending:
-        return self._start(dist.all_reduce, tensor.clone(memory_format=torch.contiguous_format), _operation(reduction))
+    def all_reduce(self, tensor: Tensor, reduction: str, may_overwrite: bool = False) -> Pending:
+        out = tensor.contiguous() if may_overwrite else tensor.clone(memory_format=torch.contiguous_format)
+        return self._start(dist.all_reduce, out, _operation(reduction))
 
     def all_gather_into_tensor(self, tensor: Tensor) -> Pending:
         rows = torch.atleast_1d(tensor).contiguous()
         return self._start(releases.all_gather_single, rows.new_empty((self._size * len(rows), *rows.shape[1:])), rows)
 
     def reduce_scatter_tensor(self, tensor: Tensor, reduction: str) -> Pending:
-        shape = (len(tensor) // self._size, *tensor.shape[1:])
-        if reduction == "sum" and self._goes_direct(tensor):
-            return self.all_to_all_single(tensor).unpacked(lambda parts: parts.view(self._size, *shape).sum(0))
-        out = tensor.new_empty(shape)
-        return self._start(releases.reduce_scatter_single, out, tensor.contiguous(), _operation(reduction))
+        return self._scatter_into(tensor.new_empty((len(tensor) // self._size, *tensor.shape[1:])), tensor, reduction)
 
     def all_to_all_single(self, tensor: Tensor, incoming: Any = None, outgoing: Any = None) -> Pending:
         out = tensor.new_empty(tensor.shape if incoming is None else (sum(incoming), *tensor.shape[1:]))
@@ -90,25 +93,53 @@ class Group:
         )
         return Pending(works, lambda: [buffer for (kind, *_), buffer in zip(messages, buffers) if kind == "recv"])
 
-    def all_reduce_bucket(self, tensors: list[Tensor], reduction: str) -> Pending:
+    # A bucket is sent in `dtype`. With `may_share` its results may be views of one buffer.
+
+    def all_reduce_bucket(
+        self, tensors: list[Tensor], reduction: str, may_overwrite: bool = False, may_share: bool = False
+    ) -> Pending:
         if not self._may_bucket():
             return _together([self.all_reduce(each, reduction) for each in tensors])
-        joined = self._start(dist.all_reduce, torch.cat([each.reshape(-1) for each in tensors]), _operation(reduction))
-        return joined.unpacked(lambda flat: _split(flat[None], [each.shape for each in tensors]))
+        layout = Layout([each.shape for each in tensors])
+        flat = layout.buffer_of(tensors) if may_overwrite else None
+        flat = torch.cat([tensors[at].reshape(-1) for at in layout.order]) if flat is None else flat
+        return self.all_reduce(flat, reduction, True).then(lambda flat: layout.results(flat, may_share))
 
-    def all_gather_into_tensor_bucket(self, tensors: list[Tensor]) -> Pending:
+    def all_gather_into_tensor_bucket(self, tensors: list[Tensor], dtype: torch.dtype | None = None) -> Pending:
+        tensors, dtype = list(map(torch.atleast_1d, tensors)), dtype or tensors[0].dtype
         if not self._may_bucket():
-            return _together([self.all_gather_into_tensor(each) for each in tensors])
-        shapes = [(self._size * (len(each) if each.ndim else 1), *each.shape[1:]) for each in tensors]
-        joined = torch.cat([each.reshape(1, -1) for each in tensors], 1)
-        return self.all_gather_into_tensor(joined).unpacked(lambda rows: _split(rows, shapes), joined)
+            return _together([self.all_gather_into_tensor(each.to(dtype)) for each in tensors])
+        layout = Layout([each.shape for each in tensors])
+        parts = layout.views(flat := tensors[0].new_empty(layout.length, dtype=dtype))
+        copy_all(parts, tensors)
+        alone, packed, start = layout.divided(self._size * dtype.itemsize, 3)  # unpacking takes two launches
+        started = [self.all_gather_into_tensor(parts[at]).then(lambda whole: [whole]) for at in alone]
+        if packed:
+            shapes = [(self._size * len(parts[at]), *parts[at].shape[1:]) for at in packed]
+            started.append(self.all_gather_into_tensor(flat[None, start:]).unpacked(lambda rows: split(rows, shapes)))
+        return _together(started).then(lambda lists: layout.in_given_order(itertools.chain(*lists)))
 
-    def reduce_scatter_tensor_bucket(self, tensors: list[Tensor], reduction: str) -> Pending:
+    def reduce_scatter_tensor_bucket(
+        self, tensors: list[Tensor], reduction: str, dtype: torch.dtype | None = None, may_share: bool = False
+    ) -> Pending:
+        dtype = dtype or tensors[0].dtype
         if not self._may_bucket():
-            return _together([self.reduce_scatter_tensor(each, reduction) for each in tensors])
-        shapes = [(len(each) // self._size, *each.shape[1:]) for each in tensors]
-        joined = torch.cat([each.reshape(self._size, -1) for each in tensors], 1)
-        return self.reduce_scatter_tensor(joined, reduction).unpacked(lambda row: _split(row, shapes), joined)
+            return _together([self.reduce_scatter_tensor(each.to(dtype), reduction) for each in tensors])
+        layout = Layout([(len(each) // self._size, *each.shape[1:]) for each in tensors])
+        parts = layout.views(flat := tensors[0].new_empty(layout.length, dtype=dtype))
+        alone, packed, start = layout.divided(self._size * dtype.itemsize)
+        started = [self._scatter_into(parts[at], tensors[at].to(dtype), reduction) for at in alone]
+        if packed:
+            rows = side_by_side([tensors[at] for at in packed], self._size, dtype)
+            started.append(self._scatter_into(flat[None, start:], rows, reduction).freeing(rows))
+        return _together(started).then(lambda _: layout.results(flat, may_share))
+
+    def _scatter_into(self, out: Tensor, tensor: Tensor, reduction: str) -> Pending:
+        if reduction in ("sum", "avg") and self._goes_direct(tensor):
+            reduce = torch.sum if reduction == "sum" else torch.mean
+            parts = self.all_to_all_single(tensor)
+            return parts.unpacked(lambda parts: reduce(parts.view(self._size, *out.shape), 0, out=out))
+        return self._start(releases.reduce_scatter_single, out, tensor.contiguous(), _operation(reduction))
 
     def _start(self, collective: Callable[..., Any], out: Tensor, *args: Any, **kwargs: Any) -> Pending:
         return Pending([collective(out, *args, group=self._group, async_op=True, **kwargs)], lambda: out)
@@ -125,11 +156,3 @@ def _operation(reduction: str) -> Any:
 
 def _together(parts: list[Pending]) -> Pending:
     return Pending([], lambda: [each.wait() for each in parts])
-
-
-def _split(rows: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    """Copy out of each row one slice for each result."""
-    results = [rows.new_empty(shape) for shape in shapes]
-    views = [each.view(len(rows), -1) for each in results]
-    torch.split_with_sizes_copy(rows, [each.size(1) for each in views], 1, out=views)
-    return results

@@ -192,7 +192,9 @@ class _Reducer:
             raise self._recorder.refuse(
                 "DistributedDataParallel cannot average gradients that have a graph. Use `torch.autograd.grad`."
             )
-        round_.shares[name] = None if gradient is None else gradient / self._group.size()
+        if gradient is not None:
+            share = gradient.clone() if _reduction(gradient) == "avg" else gradient / self._group.size()
+        round_.shares[name] = None if gradient is None else share
         round_.versions[name] = ddp.version_of(gradient)
 
     @torch.no_grad()
@@ -201,7 +203,7 @@ class _Reducer:
         filled = [torch.zeros_like(self._parameters[name]) if each is None else each for name, each in shares.items()]
         with self._recorder.origins.batched(math.inf):
             round_.averages.update(
-                zip(shares, [self._collective("all_reduce", each, self._group, "sum") for each in filled])
+                zip(shares, [self._collective("all_reduce", each, self._group, _reduction(each)) for each in filled])
             )
 
     def _end_with_this_pass(self) -> None:
@@ -248,6 +250,11 @@ class _Reducer:
         if not open_ or not (counts := torch.stack(list(open_.values()))).any():
             return set(open_)
         return set() if counts.all() else {name for name, count in open_.items() if not count}
+
+
+def _reduction(gradient: Tensor) -> str:
+    """NCCL divides before it adds, as eager does, and that spares a pass over the gradient."""
+    return "avg" if gradient.is_cuda and gradient.dtype in (torch.float32, torch.bfloat16) else "sum"
 
 
 def _joined(output: Any) -> Any:

@@ -38,6 +38,7 @@ class _Use:
     was_freed: bool
     before: "_Use | None"  # whose backward pass is likely to come next
     gathered_in: int | None = None  # a backward pass
+    gathered_early_at: int | None = None  # among the ops, if that was before the reduction two blocks on
 
 
 @dataclasses.dataclass
@@ -70,6 +71,7 @@ class ShardedModules:
         self._blocks: dict[int, ShardedBlock] = {}
         self._running: set[ShardedBlock] = set()
         self._last_use: _Use | None = None
+        self._passed: dict[ShardedBlock, tuple[_Use, int]] = {}  # the last use that a backward pass met, and that pass
         self._hooks: list[Callable[[], None]] = []  # which autograd's nodes hold weakly
         self._backward: _Backward | None = None
         self._storages: dict[int, ShardedBlock] = {}  # of gathered parameters
@@ -184,6 +186,15 @@ class ShardedModules:
                     "use_reentrant=False."
                 )
             backward.hooked |= hooked
+            self._gather_before_reduction(block)
+
+    def _gather_before_reduction(self, block: ShardedBlock) -> None:
+        """The next gather comes right after a block's reduction, and is needed sooner. So it goes first."""
+        use, backward = self._passed.pop(block, (None, None))
+        early = use.before.before if use and use.before and backward == autograd.current_pass() else None
+        if early and early.gathered_in != backward and not early.block.keeps_a_part:
+            self._gather_again(early)
+            early.gathered_early_at = len(self.fakes.recorder.ops) if early.gathered_in == backward else None
 
     def _check_reductions(self, backward: _Backward) -> None:
         for node, block in backward.gathers.items():
@@ -302,9 +313,11 @@ class ShardedModules:
         if block.is_freed or block.gathered is not use.gathered:
             use.was_freed |= self.last_write((*block.sharded, *use.gathered)) >= use.gathered_at
         for each in filter(None, (use, use.before)):
-            if each.was_freed and each.gathered_in != autograd.current_pass():
-                each.gathered_in = autograd.current_pass()
-                self._gather_again(each)
+            if each.gathered_early_at is not None and self.last_write(each.block.sharded) >= each.gathered_early_at:
+                each.gathered_in = None  # a hook has written to the shards since
+            each.gathered_early_at = None
+            self._gather_again(each)
+        self._passed[block] = use, autograd.current_pass()
         block.install(use.gathered)  # activation checkpointing looks for them on the module
         block.gathered = use.gathered
         block.in_backward, block.is_freed, use.span.result_was_passed = True, False, True
@@ -318,9 +331,12 @@ class ShardedModules:
     @torch.no_grad()
     def _gather_again(self, use: _Use) -> None:
         block, recorder = use.block, self.fakes.recorder
+        if not use.was_freed or use.gathered_in == autograd.current_pass():
+            return
+        use.gathered_in = autograd.current_pass()
         block.check_part()
         may_differ = self.last_write((*block.sharded, *use.gathered)) >= use.gathered_at
-        for old, new in zip(use.gathered, block.gather()):
+        for old, new in zip(use.gathered, block.gather() if may_differ or not block.is_lookup else ()):
             recorder.rebind(torch_tensors.local_of(old), torch_tensors.local_of(new))
             if may_differ:
                 recorder.value(torch_tensors.local_of(new)).base.twin = None

@@ -92,6 +92,11 @@ class ShardedBlock:
         self.in_backward = self.is_kept = False
         self.is_freed, self.keeps_a_part = True, keeps_a_part
 
+    @property
+    def is_lookup(self) -> bool:
+        """Whether it has only embedding tables, whose backward pass does not read them."""
+        return all(type(module) is torch.nn.Embedding for each in self.parameters for module, _ in each.homes)
+
     def was_written(self) -> bool:
         """Whether the shards and the gathered parameters may have come to differ."""
         return self._owner.last_write((*self.sharded, *self.gathered)) >= self.gathered_at
@@ -158,7 +163,8 @@ class ShardedBlock:
     def _accumulate(self, parameter: fsdp.ShardedParameter, gradient: Tensor | None) -> Any:
         """What there is to reduce. The caller's backward pass may come at any time, so it never keeps anything."""
         earlier, is_callers_pass = getattr(parameter.unreduced, fsdp.UNREDUCED), self._owner.is_callers_pass()
-        total = None if gradient is None else cast_floats(parameter.reduce_dtype, gradient)
+        is_reduced_now = earlier is None and (is_callers_pass or self.unit.syncs)
+        total = gradient if gradient is None or is_reduced_now else cast_floats(parameter.reduce_dtype, gradient)
         if earlier is not None:
             total = earlier.clone() if total is None else earlier + total
             if is_callers_pass:  # in case another forward pass has taken it too
@@ -177,22 +183,26 @@ class ShardedBlock:
             pairs = enumerate(zip(gradient.placements, spec.placements))
             wanted = [given if axis in parameter.unreduced_axes else own for axis, (given, own) in pairs]
             gradient = gradient.redistribute(placements=wanted).to_local()
+        gradient = cast_floats(parameter.reduce_dtype, gradient)
         return gradient / _divisor(parameter) if gradient.dtype == torch.float16 else gradient  # its sum could overflow
 
     def _scatter(self, parameter: fsdp.ShardedParameter, sharded: Tensor, local: Tensor) -> Tensor:
         if parameter.shard_axis is None or parameter.mesh.size(parameter.shard_axis) == 1:
             return local
         length = torch_tensors.local_of(sharded).size(parameter.dim)
-        return self._rules.reduce_scatter(local, parameter.dim, "sum", parameter.mesh, parameter.shard_axis, length)
+        reduction = _reduction(parameter, local)
+        return self._rules.reduce_scatter(local, parameter.dim, reduction, parameter.mesh, parameter.shard_axis, length)
 
     def _replicate(self, parameter: fsdp.ShardedParameter, _: Tensor, local: Tensor) -> Tensor:
         if parameter.replicate_axis is None or parameter.mesh.size(parameter.replicate_axis) == 1:
             return local
-        return self._owner.collective("all_reduce", local, parameter.mesh.get_group(parameter.replicate_axis), "sum")
+        group = parameter.mesh.get_group(parameter.replicate_axis)
+        return self._owner.collective("all_reduce", local, group, _reduction(parameter, local))
 
     def _as_sharded(self, parameter: fsdp.ShardedParameter, sharded: Tensor, local: Tensor) -> Tensor:
-        divisor = 1 if local.dtype == torch.float16 else _divisor(parameter)
-        return torch_tensors.wrap((local.to(sharded.dtype) / divisor).contiguous(), torch_tensors.spec_of(sharded))
+        is_divided = local.dtype == torch.float16 or _reduction(parameter, local) == "avg"
+        local = local.to(sharded.dtype) if is_divided else local.to(sharded.dtype) / _divisor(parameter)
+        return torch_tensors.wrap(local.contiguous(), torch_tensors.spec_of(sharded))
 
 
 def _call_only_with_a_gradient(accumulator: Any, hooks: dict[int, Any]) -> None:
@@ -210,6 +220,13 @@ def _call_only_with_a_gradient(accumulator: Any, hooks: dict[int, Any]) -> None:
 
     accumulator.register_prehook(before)
     accumulator.register_hook(after)
+
+
+def _reduction(parameter: fsdp.ShardedParameter, gradient: Tensor) -> str:
+    """As in eager, the collectives do the dividing where they can. With no collective, dividing makes the copy."""
+    axes = [each for each in (parameter.shard_axis, parameter.replicate_axis) if each is not None]
+    is_mean = 1 < math.prod(map(parameter.mesh.size, axes)) == _divisor(parameter)
+    return "avg" if is_mean and gradient.dtype in (torch.float32, torch.bfloat16) else "sum"
 
 
 def _divisor(parameter: fsdp.ShardedParameter) -> float:

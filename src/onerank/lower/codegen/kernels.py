@@ -134,7 +134,7 @@ def _warn_unfused(region: Function, reason: str, details: str) -> None:
 def _region_source(region: Function, compiled: _Compiled) -> str:
     """Whatever Inductor assumes about sizes and addresses is tested on each call, so it never costs a program.
 
-    The kernels write to no input. They give each written input's last value, which is copied in after them.
+    For a written input that they may not change in place, the kernels give its last value, which is then copied in.
     """
     graph, unfused = region.graph, f"{region.name}{UNFUSED}"
     parameters, device = [*graph.inputs, *(each.name for each in graph.symbols)], literal(torch.device(_device(graph)))
@@ -152,7 +152,7 @@ def _region_source(region: Function, compiled: _Compiled) -> str:
     for position in compiled.misplaced:
         strides = [getattr(each, "text", each) for each in _results(graph)[position].strides]
         lines += [f"    out[{position}] = restrided(out[{position}], [{', '.join(map(str, strides))}])"]
-    if written := _written(graph):
+    if written := _copied_in(graph):
         lines += [
             f"    write([{', '.join(written)}], out[{len(graph.outputs)}:])",
             f"    del out[{len(graph.outputs)}:]",
@@ -165,8 +165,37 @@ def _written(graph: Graph) -> dict[str, Value]:
     return {name: value for name, value in graph.inputs.items() if value in bases}
 
 
+def _in_place(graph: Graph) -> dict[str, Value]:
+    """Those whose old elements no op reads, or each only to compute the element in the same place."""
+    written = _written(graph)
+    made = {*written.values(), *(value for op in graph.ops for value in op.values)}
+    tensors = [each for op in graph.ops for each in op.operands if isinstance(each, Value) and each.base in made]
+    is_elementwise = all(op.traits and (op.traits.is_pointwise or _keeps_places(op)) for op in graph.ops)
+
+    def is_safe(value: Value) -> bool:
+        users = [op for op in graph.ops if value in op.reads]
+        if sum(each.base is value for each in tensors) == 1 and users[0].target is torch.ops.aten.copy_.default:
+            return True
+        reached = {value}
+        for op in graph.ops:
+            reached |= set() if reached.isdisjoint(op.reads) else {*op.written, *op.values}
+        is_aligned = not any(each.view for each in tensors if each.base in reached)
+        return is_elementwise and is_aligned and all(each.shape == value.shape for each in reached)
+
+    return {name: value for name, value in written.items() if is_safe(value)}
+
+
+def _keeps_places(op: Op) -> bool:
+    return op.definition.name in ("_to_copy", "copy", "fill", "masked_fill", "zero", "zeros_like")
+
+
+def _copied_in(graph: Graph) -> dict[str, Value]:
+    in_place = _in_place(graph)
+    return {name: value for name, value in _written(graph).items() if name not in in_place}
+
+
 def _results(graph: Graph) -> list[Any]:
-    return [*graph.outputs, *_written(graph).values()]
+    return [*graph.outputs, *_copied_in(graph).values()]
 
 
 def _device(graph: Graph) -> str:
@@ -179,7 +208,7 @@ def _compile(
     graph, symbols = region.graph, symbolic.SymbolicEnv()
     given = zip(graph.symbols, call.args[len(graph.inputs) :])
     ints = {
-        own.name: symbols.new(own.name, values.get(outer.text) if outer.text in values else _typical(outer))
+        own.name: symbols.new(own.name, values.get(outer.text, _typical(outer)))
         for own, outer in given
         if own.kind is not float
     }
@@ -206,6 +235,7 @@ def _compile(
         functools.partial(_replay, dataclasses.replace(graph, ops=ops)),
         [*inputs, *ints.values(), *floats],
         [sizes(value.strides) for value in _results(graph)],
+        list(map(list(graph.inputs).index, _in_place(graph))),
         symbols,
         isa.name,
         threefry,
@@ -217,7 +247,7 @@ def _compile(
 
 
 def _typical(formula: Formula) -> int:
-    return max(each.typical or _TYPICAL_COUNT for each in formula.symbols)
+    return max((each.typical or _TYPICAL_COUNT for each in formula.symbols), default=_TYPICAL_COUNT)
 
 
 def _evaluate(formula: Formula, numbers: Mapping[str, Any]) -> Any:
@@ -270,7 +300,7 @@ def _replay(graph: Graph, *arguments: Any) -> list[torch.Tensor]:
         tensors[value] = _with_strides(tensors[value].clone(), tensors[value].stride())
     for op in graph.ops:
         run(op)
-    return list(map(operand, _results(graph)))
+    return list(map(operand, (*_results(graph), *_in_place(graph).values())))
 
 
 def _own_formula(op: Op) -> Any:

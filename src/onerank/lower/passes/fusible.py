@@ -1,13 +1,16 @@
 """Which ops Inductor is given: those that are defined as fusible, where its formulas agree with the kernels."""
 
+import collections
+
 import torch
 
-from onerank.graph.ir import Formula, Op, Symbol, Value
+from onerank.graph.ir import Formula, Graph, Op, Symbol, Value
 from onerank.ops import aten
 from onerank.ops.basic import CHECK
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool)
 _MOST_OPERANDS = 12
+_MOST_READERS = 3
 
 
 def _tensors(op: Op) -> list[Value]:
@@ -44,11 +47,26 @@ def _has_plain_arguments(op: Op, tensors: list[Value]) -> bool:
     return "out" not in op.kwargs and not op.kwargs.get("pin_memory")
 
 
+def fusible_ops(graph: Graph) -> set[Op]:
+    """On a GPU each op is a launch, so work on scalars fuses too, unless many ops share its result."""
+    readers = collections.Counter(name for op in graph.ops for name in op.reads)
+
+    def saves_a_launch(op: Op) -> bool:
+        is_on_gpu = all(each.device == "cuda" for each in _tensors(op)) and not op.written
+        return is_on_gpu and all(readers[each] <= _MOST_READERS for each in (*op.reads, *op.values))
+
+    return {op for op in graph.ops if _has_a_formula(op) and (not _is_scalar_work(op) or saves_a_launch(op))}
+
+
 def is_fusible(op: Op) -> bool:
+    return _has_a_formula(op) and not _is_scalar_work(op)
+
+
+def _has_a_formula(op: Op) -> bool:
     traits, tensors = op.traits, _tensors(op)
     if not op.definition.is_fusible or traits is None or op.sizes or op.is_barrier or op.keeps_kernel:
         return False
-    if _is_scalar_work(op) or len(op.operands) > _MOST_OPERANDS:
+    if len(op.operands) > _MOST_OPERANDS:
         return False
     if any(each.dtype not in _DTYPES or 0 in each.shape or each.device != tensors[0].device for each in tensors):
         return False

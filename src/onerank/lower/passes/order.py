@@ -4,16 +4,19 @@ from collections.abc import Callable, Iterable
 
 from onerank.graph.ir import Graph
 from onerank.lower.passes.buckets import bucket_collectives
+from onerank.lower.passes.buffers import share_buffers
+from onerank.lower.passes.copies import drop_copies, widen_gradients
 from onerank.lower.passes.dead_code import prune
+from onerank.lower.passes.foreach import join_launches
 from onerank.lower.passes.frees import place_frees
 from onerank.lower.passes.in_place import scatter_in_place
 from onerank.lower.passes.layouts import conform_layouts
 from onerank.lower.passes.losses.chunking import chunk_losses
 from onerank.lower.passes.outlining import outline_blocks
-from onerank.lower.passes.overlap import prefetch_gathers, put_off_reduced_gradients
 from onerank.lower.passes.products import mark_large_products
 from onerank.lower.passes.recompute import recompute
 from onerank.lower.passes.regions import cut_regions, group_regions
+from onerank.lower.passes.schedule import schedule_communication
 from onerank.lower.passes.waits import place_waits
 
 Pass = Callable[[Graph], Graph]
@@ -26,9 +29,12 @@ PASSES: tuple[Pass, ...] = (
     scatter_in_place,
     recompute,
     bucket_collectives,
-    prefetch_gathers,
-    put_off_reduced_gradients,
+    widen_gradients,
+    drop_copies,
+    share_buffers,
+    join_launches,
     group_regions,
+    schedule_communication,
     outline_blocks,
     cut_regions,
     mark_large_products,
@@ -36,7 +42,15 @@ PASSES: tuple[Pass, ...] = (
     conform_layouts,
     place_frees,
 )
-_ONLY_WITH_INDUCTOR = (chunk_losses, recompute, group_regions, cut_regions, mark_large_products)
+_ONLY_WITH_INDUCTOR = (
+    chunk_losses,
+    recompute,
+    widen_gradients,
+    join_launches,
+    group_regions,
+    cut_regions,
+    mark_large_products,
+)
 
 
 def run_passes(graph: Graph, passes: Iterable[Pass]) -> Graph:

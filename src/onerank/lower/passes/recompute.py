@@ -6,14 +6,14 @@ A result is computed again only if its operands are sure to be unchanged, and no
 import bisect
 import collections
 import dataclasses
-import math
 from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
 
-from onerank.graph.ir import Formula, Graph, Op, Phase, Value
+from onerank.graph.ir import Graph, Op, Phase, Value
 from onerank.graph.renamer import Renamer
+from onerank.lower.costs import typical_bytes
 from onerank.lower.passes.dead_code import prune
 from onerank.lower.passes.exactness import is_continuous, needed_exactly
 from onerank.lower.passes.fusible import is_fusible, is_light
@@ -22,7 +22,6 @@ from onerank.spmd.shards import strides_in_order
 
 aten = torch.ops.aten
 _SMALL_BYTES = 2**16  # a result that is not worth an op
-_TYPICAL_SIZE = 256  # of a dimension that varies
 
 
 def recompute(graph: Graph) -> Graph:
@@ -50,7 +49,7 @@ def _suspends(op: Op) -> bool:
 def _allows_a_snapshot(value: Value) -> bool:
     """As a norm's weight does."""
     is_dense = value.nbytes and value.strides == strides_in_order(value.shape, range(len(value.shape)))
-    return bool(is_dense) and value.dtype.is_floating_point and _bytes(value) <= _SMALL_BYTES
+    return bool(is_dense) and value.dtype.is_floating_point and typical_bytes(value) <= _SMALL_BYTES
 
 
 def _taking(snapshots: dict[Value, Value], before: Op) -> list[Op]:
@@ -74,10 +73,6 @@ def _returned(graph: Graph) -> list[Value]:
     return _bases((*graph.outputs, *handed_over))
 
 
-def _bytes(value: Value) -> int:
-    return value.dtype.itemsize * math.prod(_TYPICAL_SIZE if isinstance(n, Formula) else n for n in value.shape)
-
-
 def _recomputable(graph: Graph, backward: list[Op], exposed: set[Value]) -> dict[Value, Op]:
     ops = graph.ops[: graph.ops.index(backward[-1]) + 1]
     heavy = [at for at, op in enumerate(ops) if not op.collective and not is_light(op)]
@@ -86,6 +81,8 @@ def _recomputable(graph: Graph, backward: list[Op], exposed: set[Value]) -> dict
     for at, op in enumerate(ops):
         if op.origin.phase != Phase.BACKWARD and is_light(op):
             last_light_use.update(dict.fromkeys(op.reads, at))
+    # A GPU's time goes to memory, and what a product reads would have to be written a second time.
+    read_whole = {base for op in backward if not is_light(op) for base in _bases(op.operands) if base.device == "cuda"}
     exact, unsafe = needed_exactly(graph), {each for each in exposed if not _allows_a_snapshot(each)}
 
     def may_repeat(at: int, op: Op) -> bool:
@@ -97,9 +94,10 @@ def _recomputable(graph: Graph, backward: list[Op], exposed: set[Value]) -> dict
         return (
             op.definition.is_cheap
             and reach < 2
-            and max(map(_bytes, op.values)) > _SMALL_BYTES
+            and max(map(typical_bytes, op.values)) > _SMALL_BYTES
             and all(last_write.get(each.storage, -1) < at for each in (*operands, *op.values))
             and exact.isdisjoint(op.values)
+            and read_whole.isdisjoint(op.values)
             and unsafe.isdisjoint((*operands, *op.values))
         )
 
@@ -113,7 +111,7 @@ def _beyond_minimum_cut(makers: dict[Value, Op], needed: dict[Value, None], alwa
     flow = networkx.DiGraph()
     flow.add_nodes_from(("source", "sink"))
     for value in dict.fromkeys((*makers, *(each for op in makers.values() for each in _bases(op.operands)))):
-        flow.add_edge((value, "made"), (value, "used"), capacity=0 if value in always_alive else _bytes(value))
+        flow.add_edge((value, "made"), (value, "used"), capacity=0 if value in always_alive else typical_bytes(value))
         sources = [(each, "used") for each in _bases(makers[value].operands)] if value in makers else ["source"]
         flow.add_edges_from((each, (value, "made")) for each in sources)
         if value in needed:

@@ -12,12 +12,15 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from onerank.graph.extraction import Body, Extraction, identity
-from onerank.graph.ir import Call, Function, Graph, Op, Origin, Role, needs
+from onerank.graph.ir import Call, Function, Graph, Op, Origin, Role, Value, needs
+from onerank.lower.costs import typical_bytes
 from onerank.lower.passes.exactness import cancelling_ops
-from onerank.lower.passes.fusible import is_fusible, is_light
+from onerank.lower.passes.fusible import fusible_ops, is_light
+from onerank.ops.basic import CHECK
 from onerank.program.program import digest
 
 _MOST_OPS = 160
+_LARGE_BYTES = 2**20
 _LONGEST_WAIT = 3  # heavy ops that may overtake an open region, which keeps its inputs alive meanwhile
 
 
@@ -30,8 +33,11 @@ class _Cluster:
 class _Scheduler:
     """Keeps connected fusible ops together, letting other ops overtake them until one needs their result."""
 
-    def __init__(self) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.done: list[Op | list[Op]] = []
+        self._last_reader = {name: op for op in graph.ops for name in op.reads}
+        self._written_at: dict[Hashable, int] = {}  # among those that are done
+        self._last_barrier = -1
         self._open: dict[_Cluster, None] = {}
         self._writer: dict[Hashable, _Cluster] = {}
         self._readers: dict[Hashable, dict[_Cluster, None]] = collections.defaultdict(dict)
@@ -43,6 +49,11 @@ class _Scheduler:
         writers = [self._writer[each] for each in op.reads if each in self._writer]
         readers = [cluster for each in op.writes for cluster in self._readers.get(each, ())]
         tied = sorted({each for each in (*writers, *readers) if each in self._open}, key=lambda each: each.ops[0][0])
+        if fusible and not tied and self._join_closed(op):
+            return
+        if fusible:  # one kernel then reads a large operand once
+            siblings = (cluster for each in _large_operands(op) for cluster in self._readers.get(each.storage, ()))
+            tied = sorted({*tied, *(each for each in siblings if each in self._open)}, key=lambda each: each.ops[0][0])
         if not fusible or sum(len(each.ops) for each in tied) >= _MOST_OPS:
             self.close(tied)
             tied = []
@@ -51,12 +62,33 @@ class _Scheduler:
         if not op.collective and not is_light(op):
             self._heavy_ops += 1
             self.close([each for each in self._open if self._heavy_ops - each.opened > _LONGEST_WAIT])
-        self.done.append(op)
+        self._finish(op)
 
     def close(self, clusters: list[_Cluster] | None = None) -> None:
         for cluster in list(self._open) if clusters is None else clusters:
             del self._open[cluster]
-            self.done.append([op for _, op in sorted(cluster.ops, key=lambda pair: pair[0])])
+            self._finish([op for _, op in sorted(cluster.ops, key=lambda pair: pair[0])])
+
+    def _finish(self, item: Op | list[Op]) -> None:
+        for op in item if isinstance(item, list) else [item]:
+            self._written_at.update(dict.fromkeys(op.writes, len(self.done)))
+            self._last_barrier = (
+                len(self.done) if op.is_barrier or op.is_opaque or op.target is CHECK else self._last_barrier
+            )
+        self.done.append(item)
+
+    def _join_closed(self, op: Op) -> bool:
+        """An op moves up into the region that makes its operand, if its result then takes that operand's place."""
+        at = max((self._written_at.get(each, -1) for each in op.reads), default=-1)
+        if op.written or at <= self._last_barrier or not isinstance(region := self.done[at], list):
+            return False
+        ends = {each.base for each in op.operands if isinstance(each, Value) and self._last_reader[each.storage] is op}
+        freed = typical_bytes(*(value for member in region for value in member.values if value in ends))
+        if typical_bytes(*op.values) > freed or region[-1].origin.phase != op.origin.phase or len(region) >= _MOST_OPS:
+            return False
+        region.append(op)
+        self._written_at.update(dict.fromkeys(op.writes, at))
+        return True
 
     def _join(self, tied: list[_Cluster], position: int, op: Op) -> None:
         cluster, *others = tied or [_Cluster(self._heavy_ops)]
@@ -70,11 +102,16 @@ class _Scheduler:
                 self._readers[each][cluster] = None
 
 
+def _large_operands(op: Op) -> list[Value]:
+    result, tensors = (op.written or op.values)[0], (each for each in op.operands if isinstance(each, Value))
+    return [each for each in tensors if each.shape == result.shape and typical_bytes(each) >= _LARGE_BYTES]
+
+
 def group_regions(graph: Graph) -> Graph:
     """Bring the ops of each region together, and mark them."""
-    scheduler, cancelling = _Scheduler(), cancelling_ops(graph)
+    scheduler, fusible = _Scheduler(graph), fusible_ops(graph) - cancelling_ops(graph)
     for position, op in enumerate(graph.ops):
-        scheduler.add(position, op, op not in cancelling and is_fusible(op))
+        scheduler.add(position, op, op in fusible)
     scheduler.close()
     several = any(isinstance(item, list) and len(item) > 1 for item in scheduler.done)
     ops = []

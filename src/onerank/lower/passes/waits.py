@@ -1,4 +1,4 @@
-"""Starts each collective where it was traced, and waits for it as late as possible.
+"""Starts each collective where it stands, and waits for it as late as possible.
 
 Views become ops here too, each just before its first use, since a view of a collective's result must follow the wait.
 """
@@ -8,25 +8,20 @@ from collections.abc import Callable
 from typing import Any
 
 from onerank.graph.ir import Graph, Handle, Op, Value
-from onerank.ops.basic import MEASURE, WAIT
-
-# A collective keeps its input alive until it is waited for, so only so much may be under way.
-# The newest two may be of any size: the next block's gather, and the last block's reduction.
-_MOST_BYTES_IN_FLIGHT = 8 * 2**20
-_MOST_IN_FLIGHT = 8
+from onerank.ops.basic import AWAIT, MEASURE, WAIT
 
 
 def place_waits(graph: Graph) -> Graph:
-    schedule = _Schedule(graph)
+    placement = _Placement(graph)
     for op in graph.ops:
-        schedule.add(op)
-    schedule.wait_for(lambda _: True)
+        placement.add(op)
+    placement.wait_for(lambda _: True)
     for output in graph.outputs:
-        schedule.require(output)
-    return dataclasses.replace(graph, ops=schedule.ops)
+        placement.require(output)
+    return dataclasses.replace(graph, ops=placement.ops)
 
 
-class _Schedule:
+class _Placement:
     def __init__(self, graph: Graph) -> None:
         self.ops: list[Op] = []
         self._ready = {*graph.inputs.values(), *graph.constants}
@@ -39,10 +34,10 @@ class _Schedule:
         self.wait_for(lambda other: not changed.isdisjoint(other.reads))
         if op.is_barrier:
             self.wait_for(_involves_all_members)
-        if _involves_all_members(op):
-            self._make_room()
         for operand in op.operands:
             self.require(operand)
+        if op.target is AWAIT:
+            return
         if op.collective:
             self._in_flight[op] = Handle()
             self.ops.append(
@@ -70,17 +65,7 @@ class _Schedule:
         self.ops.append(Op(WAIT, (self._in_flight.pop(op),), {}, op.results, op.returns_many, origin=op.origin))
         self._ready.update(op.values)
 
-    def _make_room(self) -> None:
-        waiting = list(filter(_involves_all_members, self._in_flight))
-        while len(waiting) >= _MOST_IN_FLIGHT or sum(map(_bytes_held, waiting[:-2])) > _MOST_BYTES_IN_FLIGHT:
-            self._wait(waiting.pop(0))
-
 
 def _involves_all_members(op: Op) -> bool:
     """Only such a collective may be waited for early: a send may await our later receive."""
     return op.collective is not None and not op.collective.is_point_to_point
-
-
-def _bytes_held(op: Op) -> int:
-    sizes = [each.nbytes for each in (*op.operands, *op.values) if isinstance(each, Value)]
-    return sum(_MOST_BYTES_IN_FLIGHT // 2 if size is None else size for size in sizes)

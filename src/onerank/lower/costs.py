@@ -1,0 +1,70 @@
+"""Rough sizes and times of ops, for the passes that choose by them. Only their ratios matter, and never to a result."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from onerank.graph.ir import Formula, Op, Value
+
+aten = torch.ops.aten
+_TYPICAL_SIZE = 256  # of a dimension that varies
+_HOST = 8  # a group of up to so many ranks is likely to share one
+_LEFT_FACTORS = {aten.mm.default: 0, aten.mm.dtype: 0, aten.bmm.default: 0, aten.addmm.default: 1}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rates:
+    """Each is a second's worth."""
+
+    flops: float
+    memory_bytes: float
+    bytes_within_host: float
+    bytes_across_hosts: float
+    collectives: float
+
+
+_GPU, _CPU = _Rates(700e12, 3e12, 300e9, 100e9, 5e4), _Rates(1e11, 2e10, 1e9, 1e9, 5e3)
+
+
+def elements(value: Value) -> int:
+    return math.prod(_TYPICAL_SIZE if isinstance(size, Formula) else size for size in value.shape)
+
+
+def typical_bytes(*things: Any) -> int:
+    return sum(elements(each) * each.dtype.itemsize for each in things if isinstance(each, Value))
+
+
+def seconds(ops: Sequence[Op]) -> float:
+    """Of one op, or of a region, within which no tensor goes to memory."""
+    made = {each for op in ops for each in op.values}
+    read = {each for op in ops for each in op.operands if isinstance(each, Value) and each.base not in made}
+    rates, moved = _rates(read), typical_bytes(*read, *ops[-1].values)
+    return max(moved / rates.memory_bytes, sum(map(_flops, ops)) / rates.flops)
+
+
+def _flops(op: Op) -> int:
+    if op.target not in _LEFT_FACTORS or not op.values:
+        return 0
+    inner = op.args[_LEFT_FACTORS[op.target]].shape[-1]
+    return 2 * elements(op.values[0]) * (_TYPICAL_SIZE if isinstance(inner, Formula) else inner)
+
+
+def seconds_in_flight(collective: Op) -> float:
+    rates = _rates(each for each in collective.operands if isinstance(each, Value))
+    least, most = sorted((bytes_sent(collective), typical_bytes(*collective.values)))
+    if least == most:  # the group's size does not show
+        return 1 / rates.collectives + 2 * most / rates.bytes_across_hosts
+    rate = rates.bytes_within_host if most <= _HOST * least else rates.bytes_across_hosts
+    return 1 / rates.collectives + most / rate
+
+
+def bytes_sent(collective: Op) -> int:
+    tensors = [each for each in collective.operands if isinstance(each, Value)]
+    return sum(elements(each) * collective.kwargs.get("dtype", each.dtype).itemsize for each in tensors)
+
+
+def _rates(tensors: Iterable[Value]) -> _Rates:
+    return _CPU if all(each.device == "cpu" for each in tensors) else _GPU
