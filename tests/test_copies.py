@@ -12,8 +12,8 @@ from onerank.graph.ir import Op
 from onerank.graph.verifier import verify
 from onerank.lower.passes.buckets import bucket_collectives
 from onerank.lower.passes.buffers import share_buffers
-from onerank.lower.passes.copies import drop_copies, widen_gradients
 from onerank.lower.passes.foreach import join_launches
+from onerank.lower.passes.needless_copies import drop_copies, widen_gradients
 from onerank.runtime import packing
 from onerank.runtime.groups import Group
 
@@ -184,3 +184,24 @@ def test_an_elementwise_update_needs_no_second_tensor():
     peaks = []
     assert_matches_eager(scenario, "inductor", tolerance=1e-4)
     assert peaks[1] < 2**19 < peaks[0]
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_loss_keeps_narrow_logits_that_the_caller_may_change_and_not_their_scores(reduction):
+    def loss_of(logits, labels):
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels, reduction=reduction)
+
+    def scenario(compile):
+        leaf, labels, step = torch.randn(2, 1024, 2048).bfloat16() * 4, torch.randint(2048, (2048,)), compile(loss_of)
+        leaf[..., 5], labels = -torch.inf, labels.where(labels % 5 != 0, -100)
+        loss = step(logits := leaf.requires_grad_() * 1, labels)
+        logits.detach().zero_()
+        loss.square().sum().backward()
+        peaks.append(peak_bytes(step, logits, labels))
+        with pytest.raises(IndexError):
+            step(logits, labels + 2048)
+        return loss.detach(), leaf.grad
+
+    peaks = []
+    assert_matches_eager(scenario, "inductor", tolerance=1e-2)
+    assert peaks[1] < 2048 * 2048 * 3 < peaks[0]

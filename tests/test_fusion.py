@@ -113,16 +113,15 @@ def compare(cases, values, dtype, tolerance, monkeypatch):
     """Returns the operators that were fused."""
     fused = set()
 
-    def noting(op):
-        if is_fusible := fusible.is_fusible(op):
-            fused.add(op.definition.name)
-        return is_fusible
+    def noting(graph):
+        fused.update(op.definition.name for op in fusible.fusible_ops(graph))
+        return fusible.fusible_ops(graph)
 
     def step(a, b):
         results = {name: torch.utils._pytree.tree_leaves(case(a, b)) for name, case in cases.items()}
         return {name: [each.clone() for each in found] for name, found in results.items()}  # a lone op is not fused
 
-    monkeypatch.setattr(regions, "is_fusible", noting)
+    monkeypatch.setattr(regions, "fusible_ops", noting)
     a, b = (each.contiguous() for each in torch.meshgrid(*[torch.tensor(values).to(dtype)] * 2, indexing="ij"))
     got, wrong = onerank.compile(step, fullgraph=True)(a, b), []
     with torch.backends.mkldnn.flags(enabled=False):  # oneDNN's GELU of infinity is NaN, and PyTorch's own is not

@@ -49,11 +49,11 @@ def test_a_gather_passes_only_another_groups_collective(group):
 @pytest.mark.parametrize("has_room", [True, False])
 def test_a_gather_that_one_block_does_not_cover_starts_sooner_unless_the_peak_would_rise(has_room):
     build = Builder(4096, "cuda")
-    value = build.x
+    value = build.add(MM, build.x, build.x)
     for _ in range(3):
         value = build.add(MM, value, build.add(GATHER, build.y, batch=BLOCK))
     kept = [build.add(MM, value, value) for _ in range(6 * has_room)]
-    assert scheduled(build.graph(value, *kept)).startswith("gather gather gather") == has_room
+    assert ("gather" in scheduled(build.graph(value, *kept)).partition("Wait")[2]) != has_room
 
 
 @pytest.mark.parametrize("obstacle", ["barrier", "check", "source", "reader", "draw", "helper"])

@@ -165,12 +165,12 @@ def test_rms_norm_over_a_width_that_varies():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_the_ops_that_only_a_gpu_fuses_on_special_values(dtype, monkeypatch):
-    def noting(op):
-        fused.update([op.definition.name] if fusible.is_fusible(op) else [])
-        return fusible.is_fusible(op)
+    def noting(graph):
+        fused.update(op.definition.name for op in fusible.fusible_ops(graph))
+        return fusible.fusible_ops(graph)
 
     fused, step = set(), with_gradients(lambda x, weight: F.rms_norm(x * 1, (8,), weight).clone())
-    monkeypatch.setattr(regions, "is_fusible", noting)
+    monkeypatch.setattr(regions, "fusible_ops", noting)
     with values.computed():
         rows = torch.randn(8) * torch.tensor([1, 0, 1e-3, 1e-20, 1e4, 1e18, torch.inf, torch.nan])[:, None]
         compiled, weight = onerank.compile(step, fullgraph=True), torch.randn(8).to(dtype).cuda().requires_grad_()

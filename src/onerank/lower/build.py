@@ -20,9 +20,9 @@ from onerank.lower.estimate import estimate_memory
 from onerank.lower.listing import listing, named
 from onerank.lower.manifest import describe_program
 from onerank.lower.passes.buckets import bucket_collectives
-from onerank.lower.passes.copies import widen_gradients
 from onerank.lower.passes.dead_code import prune
 from onerank.lower.passes.frees import taking_its_inputs
+from onerank.lower.passes.needless_copies import widen_gradients
 from onerank.lower.passes.order import passes_between, run_passes
 from onerank.lower.passes.outlining import outline_blocks
 from onerank.lower.passes.recompute import recompute

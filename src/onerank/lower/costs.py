@@ -66,5 +66,13 @@ def bytes_sent(collective: Op) -> int:
     return sum(elements(each) * collective.kwargs.get("dtype", each.dtype).itemsize for each in tensors)
 
 
+def inputs_held(collective: Op) -> int:
+    """How many buffers of its input's size it holds, apart from its result. Gloo's reduce-scatter has a second one."""
+    kind = collective.collective.kind if collective.collective else ""
+    if not kind.startswith(("reduce_scatter", "all_to_all")):
+        return 0
+    return 1 + (kind.startswith("reduce_scatter") and collective.values[0].device == "cpu")
+
+
 def _rates(tensors: Iterable[Value]) -> _Rates:
     return _CPU if all(each.device == "cpu" for each in tensors) else _GPU

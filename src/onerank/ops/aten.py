@@ -47,7 +47,7 @@ _OTHER_CONTINUOUS = """
     _scaled_dot_product_flash_attention_for_cpu_backward _softmax_backward_data addmm baddbmm bmm constant_pad_nd
     convolution_backward copy empty_like gelu_backward glu_backward mean mm mse_loss_backward mv
     native_batch_norm_backward native_group_norm_backward native_layer_norm_backward new_empty new_empty_strided
-    new_zeros ones_like sigmoid_backward silu_backward stack sum tanh_backward zeros_like
+    new_zeros nll_loss_backward ones_like sigmoid_backward silu_backward stack sum tanh_backward zeros_like
 """
 
 ZEROS = (aten.new_zeros.default, aten.zeros.default, aten.zeros_like.default)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from onerank._torch import releases
 from onerank.job.patience import waiting_since
-from onerank.runtime.packing import Layout, copy_all, side_by_side, split
+from onerank.runtime.packing import Packing, copy_all, side_by_side, split
 
 Tensor = torch.Tensor
 
@@ -100,24 +100,24 @@ class Group:
     ) -> Pending:
         if not self._may_bucket():
             return _together([self.all_reduce(each, reduction) for each in tensors])
-        layout = Layout([each.shape for each in tensors])
-        flat = layout.buffer_of(tensors) if may_overwrite else None
-        flat = torch.cat([tensors[at].reshape(-1) for at in layout.order]) if flat is None else flat
-        return self.all_reduce(flat, reduction, True).then(lambda flat: layout.results(flat, may_share))
+        packing = Packing([each.shape for each in tensors])
+        flat = packing.buffer_of(tensors) if may_overwrite else None
+        flat = torch.cat([tensors[at].reshape(-1) for at in packing.order]) if flat is None else flat
+        return self.all_reduce(flat, reduction, True).then(lambda flat: packing.results(flat, may_share))
 
     def all_gather_into_tensor_bucket(self, tensors: list[Tensor], dtype: torch.dtype | None = None) -> Pending:
         tensors, dtype = list(map(torch.atleast_1d, tensors)), dtype or tensors[0].dtype
         if not self._may_bucket():
             return _together([self.all_gather_into_tensor(each.to(dtype)) for each in tensors])
-        layout = Layout([each.shape for each in tensors])
-        parts = layout.views(flat := tensors[0].new_empty(layout.length, dtype=dtype))
+        packing = Packing([each.shape for each in tensors])
+        parts = packing.views(flat := tensors[0].new_empty(packing.length, dtype=dtype))
         copy_all(parts, tensors)
-        alone, packed, start = layout.divided(self._size * dtype.itemsize, 3)  # unpacking takes two launches
+        alone, packed, start = packing.divided(self._size * dtype.itemsize, 3)  # unpacking takes two launches
         started = [self.all_gather_into_tensor(parts[at]).then(lambda whole: [whole]) for at in alone]
         if packed:
             shapes = [(self._size * len(parts[at]), *parts[at].shape[1:]) for at in packed]
             started.append(self.all_gather_into_tensor(flat[None, start:]).unpacked(lambda rows: split(rows, shapes)))
-        return _together(started).then(lambda lists: layout.in_given_order(itertools.chain(*lists)))
+        return _together(started).then(lambda lists: packing.in_given_order(itertools.chain(*lists)))
 
     def reduce_scatter_tensor_bucket(
         self, tensors: list[Tensor], reduction: str, dtype: torch.dtype | None = None, may_share: bool = False
@@ -125,14 +125,14 @@ class Group:
         dtype = dtype or tensors[0].dtype
         if not self._may_bucket():
             return _together([self.reduce_scatter_tensor(each.to(dtype), reduction) for each in tensors])
-        layout = Layout([(len(each) // self._size, *each.shape[1:]) for each in tensors])
-        parts = layout.views(flat := tensors[0].new_empty(layout.length, dtype=dtype))
-        alone, packed, start = layout.divided(self._size * dtype.itemsize)
+        packing = Packing([(len(each) // self._size, *each.shape[1:]) for each in tensors])
+        parts = packing.views(flat := tensors[0].new_empty(packing.length, dtype=dtype))
+        alone, packed, start = packing.divided(self._size * dtype.itemsize)
         started = [self._scatter_into(parts[at], tensors[at].to(dtype), reduction) for at in alone]
         if packed:
             rows = side_by_side([tensors[at] for at in packed], self._size, dtype)
             started.append(self._scatter_into(flat[None, start:], rows, reduction).freeing(rows))
-        return _together(started).then(lambda _: layout.results(flat, may_share))
+        return _together(started).then(lambda _: packing.results(flat, may_share))
 
     def _scatter_into(self, out: Tensor, tensor: Tensor, reduction: str) -> Pending:
         if reduction in ("sum", "avg") and self._goes_direct(tensor):

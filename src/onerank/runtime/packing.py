@@ -14,7 +14,7 @@ Tensor = torch.Tensor
 _ALIGNMENT = 16  # bytes, that a GPU's kernels count on
 
 
-class Layout:
+class Packing:
     """The largest come first, so that those which share a message are neighbours."""
 
     def __init__(self, shapes: Sequence[Sequence[int]]) -> None:

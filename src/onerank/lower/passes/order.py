@@ -5,18 +5,19 @@ from collections.abc import Callable, Iterable
 from onerank.graph.ir import Graph
 from onerank.lower.passes.buckets import bucket_collectives
 from onerank.lower.passes.buffers import share_buffers
-from onerank.lower.passes.copies import drop_copies, widen_gradients
 from onerank.lower.passes.dead_code import prune
 from onerank.lower.passes.foreach import join_launches
 from onerank.lower.passes.frees import place_frees
 from onerank.lower.passes.in_place import scatter_in_place
 from onerank.lower.passes.layouts import conform_layouts
 from onerank.lower.passes.losses.chunking import chunk_losses
+from onerank.lower.passes.needless_copies import drop_copies, widen_gradients
 from onerank.lower.passes.outlining import outline_blocks
 from onerank.lower.passes.products import mark_large_products
 from onerank.lower.passes.recompute import recompute
 from onerank.lower.passes.regions import cut_regions, group_regions
 from onerank.lower.passes.schedule import schedule_communication
+from onerank.lower.passes.softmax import split_softmax
 from onerank.lower.passes.waits import place_waits
 
 Pass = Callable[[Graph], Graph]
@@ -26,6 +27,7 @@ Pass = Callable[[Graph], Graph]
 PASSES: tuple[Pass, ...] = (
     prune,
     chunk_losses,
+    split_softmax,
     scatter_in_place,
     recompute,
     bucket_collectives,
@@ -42,15 +44,8 @@ PASSES: tuple[Pass, ...] = (
     conform_layouts,
     place_frees,
 )
-_ONLY_WITH_INDUCTOR = (
-    chunk_losses,
-    recompute,
-    widen_gradients,
-    join_launches,
-    group_regions,
-    cut_regions,
-    mark_large_products,
-)
+_ONLY_WITH_INDUCTOR: tuple[Pass, ...] = (chunk_losses, split_softmax, recompute, widen_gradients, join_launches)
+_ONLY_WITH_INDUCTOR += (group_regions, cut_regions, mark_large_products)
 
 
 def run_passes(graph: Graph, passes: Iterable[Pass]) -> Graph:
