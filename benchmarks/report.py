@@ -27,6 +27,12 @@ SIMULATED = {  # each column's figure, its unit and its format
     "syncs": ("syncs", 1, "{:.0f}"),
     "peak, GiB": ("peak_bytes", 2**30, "{:.2f}"),
 }
+SIMULATED_TARGETS = [
+    ("step", "step_ms", 0.95),
+    ("launches", "launches", 1.25),
+    ("bytes", "moved_bytes", 1),
+    ("peak", "peak_bytes", 1),
+]
 LEFT_OUT = (
     "No GPU ran this. The simulation leaves out the host's time, caches, kernels that miss the peak rates, contention\n"
     "for memory and links, and slower ranks."
@@ -59,8 +65,8 @@ def targets(results: Results) -> Iterator[tuple[str, float, float]]:
             )
     if found := results.get("arithmetic"):
         for way, figure, most in (
-            ("onerank", "s", 0.9),
-            ("onerank", "mb", 0.7),
+            ("onerank", "s", 0.85),
+            ("onerank", "mb", 0.62),
             ("onerank_blocks", "s", 1),
             ("onerank_blocks", "mb", 1),
             ("onerank_blocks", "first_s", 0.5),
@@ -89,7 +95,12 @@ def targets(results: Results) -> Iterator[tuple[str, float, float]]:
         for name, peer in (("dropout", "eager"), ("experts", "eager"), ("attention", "torch")):
             yield f"{name} / {peer}", found[name]["onerank_s"] / found[name][f"{peer}_s"], 1
     for layout, found in results.get("simulated", {}).items():
-        yield f"simulated step, {layout} / each block's", found["onerank"]["step_ms"] / found["blocks"]["step_ms"], 0.95
+        ours, peer = found["onerank"], found["blocks"]
+        for what, figure, most in SIMULATED_TARGETS:
+            yield f"simulated {what}, {layout} / each block's", ours[figure] / peer[figure], most
+        yield f"simulated syncs, {layout}", ours["syncs"], 0
+        if by_block := found.get("onerank_blocks"):
+            yield f"simulated step by block, {layout} / each block's", by_block["step_ms"] / peer["step_ms"], 1
 
 
 def simulated_table(layouts: Results) -> str:

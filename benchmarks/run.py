@@ -153,10 +153,12 @@ def store(cache: str) -> Results:
 
 
 def simulated(cache: str, cuda_python: str) -> Results:
-    def costs(way: str, layout: str) -> Results:
-        return json.loads(python(cache, HERE / "simulated.py", way, layout, interpreter=(STAND_IN, cuda_python)))
+    def costs(way: str, job: str) -> Results:
+        return json.loads(python(cache, HERE / "simulated.py", way, *job.split(), interpreter=(STAND_IN, cuda_python)))
 
-    return {layout: {way: costs(way, layout) for way in SHARDED_WAYS} for layout in ("fsdp", "hsdp", "fsdp-tp")}
+    jobs = dict.fromkeys(("fsdp", "hsdp", "fsdp-tp"), tuple(SHARDED_WAYS))
+    jobs |= dict.fromkeys(("fsdp --layers 12", "fsdp --tied"), ("blocks", "onerank"))
+    return {job: {way: costs(way, job) for way in ways} for job, ways in jobs.items()}
 
 
 PARTS: dict[str, Any] = {

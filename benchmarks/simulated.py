@@ -31,7 +31,7 @@ def cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
-def sharded_model(layers: int, sizes: dict[str, int], compile_block: Callable[[Any], Any]) -> nn.Module:
+def sharded_model(layers: int, is_tied: bool, sizes: dict[str, int], compile_block: Callable[[Any], Any]) -> nn.Module:
     """In the parts that torchtitan chooses."""
     nccl: Any = dict.fromkeys(sizes, "nccl")
     mesh = init_device_mesh("cuda", (*sizes.values(),), mesh_dim_names=(*sizes,), backend_override=nccl)
@@ -39,20 +39,23 @@ def sharded_model(layers: int, sizes: dict[str, int], compile_block: Callable[[A
         model = decoder.Decoder(layers, WIDTH, HIDDEN)
     if "tp" in sizes:
         decoder.parallelize(model, mesh["tp"])
+    if is_tied:
+        model.scores.weight = model.tokens.weight
     for at, layer in enumerate(model.layers):
         model.layers[at] = compile_block(layer)
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     options = {"mesh": mesh["shard"] if "tp" in sizes else mesh, "mp_policy": policy}
-    for part in (model.tokens, *model.layers):
+    for part in model.layers if is_tied else (model.tokens, *model.layers):
         fully_shard(part, **options)
-    fully_shard([model.last_norm, model.scores], reshard_after_forward=False, **options)
+    if not is_tied:
+        fully_shard([model.last_norm, model.scores], reshard_after_forward=False, **options)
     return fully_shard(model, **options).to_empty(device="cuda")
 
 
-def prepare(way: str, layout: str, layers: int) -> Callable[[], Any]:
+def prepare(way: str, layout: str, layers: int, is_tied: bool) -> Callable[[], Any]:
     decoder.VOCABULARY, decoder.HEAD, decoder.LENGTH = 128_256, 128, 8192
     compile_block = BY_BLOCK.get(way, lambda block: block)
-    model, loss_of = sharded_model(layers, LAYOUTS[layout], compile_block), compile_block(cross_entropy)
+    model, loss_of = sharded_model(layers, is_tied, LAYOUTS[layout], compile_block), compile_block(cross_entropy)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def train(model: nn.Module, optimizer: torch.optim.Optimizer, tokens: torch.Tensor, targets: torch.Tensor) -> Any:
@@ -72,9 +75,11 @@ def main() -> None:
     parser.add_argument("way", choices=["eager", *BY_BLOCK, "onerank"])
     parser.add_argument("layout", choices=LAYOUTS)
     parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--tied", action="store_true", help="the head shares the embedding's weight")
     options = parser.parse_args()
     with timeline.first_of(math.prod(LAYOUTS[options.layout].values())):
-        print(json.dumps(vars(timeline.simulate(prepare(options.way, options.layout, options.layers)))))
+        step = prepare(options.way, options.layout, options.layers, options.tied)
+        print(json.dumps(vars(timeline.simulate(step))))
 
 
 if __name__ == "__main__":

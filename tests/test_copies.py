@@ -13,7 +13,8 @@ from onerank.graph.verifier import verify
 from onerank.lower.passes.buckets import bucket_collectives
 from onerank.lower.passes.buffers import share_buffers
 from onerank.lower.passes.foreach import join_launches
-from onerank.lower.passes.needless_copies import drop_copies, widen_gradients
+from onerank.lower.passes.needless_copies import drop_copies
+from onerank.lower.passes.wide_gradients import widen_gradients
 from onerank.runtime import packing
 from onerank.runtime.groups import Group
 

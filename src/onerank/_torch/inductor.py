@@ -41,6 +41,8 @@ _SETTINGS = {
     "triton.autotune_pointwise": False,
     "triton.cudagraphs": False,
 }
+# Inductor sends a long formula's result to memory, and rounding as eager does makes each three times as long.
+_GPU_SETTINGS = {"realize_opcount_threshold": 100}
 _ROWS_AT_ONCE = 8
 _COMPARISONS = {getattr(torch.ops.aten, name).Tensor for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _VECTOR_UNITS = {"avx512": cpu_vec_isa.VecAVX512, "avx2": cpu_vec_isa.VecAVX2, "neon": cpu_vec_isa.VecNEON}
@@ -76,6 +78,8 @@ def generate(
     """
     with Overrides() as overrides, config.patch(_SETTINGS), torch.inference_mode(False), torch.no_grad():
         overrides.enter_context(torch._C._DisableAutocast())
+        if any(isinstance(each, torch.Tensor) and each.is_cuda for each in examples):
+            overrides.enter_context(config.patch(_GPU_SETTINGS))
         overrides.function(cpu_vec_isa, "pick_vec_isa", lambda: _vector_unit(instruction_set))
         if hasattr(PythonWrapperCodegen, "defines_triton_kernels_as_code"):  # we want each kernel as a string
             overrides.method(PythonWrapperCodegen, "defines_triton_kernels_as_code", lambda _: False)

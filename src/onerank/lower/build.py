@@ -22,12 +22,12 @@ from onerank.lower.manifest import describe_program
 from onerank.lower.passes.buckets import bucket_collectives
 from onerank.lower.passes.dead_code import prune
 from onerank.lower.passes.frees import taking_its_inputs
-from onerank.lower.passes.needless_copies import widen_gradients
 from onerank.lower.passes.order import passes_between, run_passes
 from onerank.lower.passes.outlining import outline_blocks
 from onerank.lower.passes.recompute import recompute
 from onerank.lower.passes.regions import cut_regions
 from onerank.lower.passes.waits import place_waits
+from onerank.lower.passes.wide_gradients import widen_gradients
 from onerank.program.program import Memory
 from onerank.signature.fit import DescribedCall
 

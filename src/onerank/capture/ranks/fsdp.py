@@ -336,7 +336,8 @@ class ShardedModules:
         use.gathered_in = autograd.current_pass()
         block.check_part()
         may_differ = self.last_write((*block.sharded, *use.gathered)) >= use.gathered_at
-        for old, new in zip(use.gathered, block.gather() if may_differ or not block.is_lookup else ()):
+        places = range(len(use.gathered)) if may_differ else block.worth_gathering_again()
+        for old, new in zip((use.gathered[at] for at in places), block.gather(places)):
             recorder.rebind(torch_tensors.local_of(old), torch_tensors.local_of(new))
             if may_differ:
                 recorder.value(torch_tensors.local_of(new)).base.twin = None

@@ -16,6 +16,7 @@ from onerank.capture.ranks.fsdp_gradients import Span
 from onerank.spmd.redistribute import Redistributor
 
 Tensor = torch.Tensor
+_NEGLIGIBLE = 4096  # a block is at least this many times the size of a parameter that it keeps gathered
 
 
 class _Owner(Protocol):
@@ -42,7 +43,7 @@ class Gather(torch.autograd.Function):
     def forward(ctx: Any, block: "ShardedBlock", *sharded: Tensor) -> tuple[Tensor, ...]:
         ctx.block = weakref.proxy(block)  # no cycle through a node is ever collected
         ctx.set_materialize_grads(False)
-        gathered = block.gather()
+        gathered = block.gather(range(len(sharded)))
         ctx.mark_non_differentiable(*(whole for whole, part in zip(gathered, sharded) if not part.requires_grad))
         return tuple(gathered)
 
@@ -92,10 +93,16 @@ class ShardedBlock:
         self.in_backward = self.is_kept = False
         self.is_freed, self.keeps_a_part = True, keeps_a_part
 
-    @property
-    def is_lookup(self) -> bool:
-        """Whether it has only embedding tables, whose backward pass does not read them."""
-        return all(type(module) is torch.nn.Embedding for each in self.parameters for module, _ in each.homes)
+    def worth_gathering_again(self) -> list[int]:
+        """For the backward pass. The others stay from the forward pass, for as long as any op needs them.
+
+        Those are embedding tables, which no gradient reads, and parameters far smaller than their block. All ranks
+        must choose alike, so what the step does with them has no say.
+        """
+        if all(type(module) is torch.nn.Embedding for each in self.parameters for module, _ in each.homes):
+            return []
+        sizes = [each.sharded.numel() for each in self.parameters]
+        return [at for at, size in enumerate(sizes) if size * _NEGLIGIBLE > sum(sizes)]
 
     def was_written(self) -> bool:
         """Whether the shards and the gathered parameters may have come to differ."""
@@ -121,12 +128,11 @@ class ShardedBlock:
         elif self.in_backward or not self.is_kept:
             self.reshard()
 
-    def gather(self) -> list[Tensor]:
-        locals_ = [
-            cast_floats(p.compute_dtype, torch_tensors.local_of(t)) for p, t in zip(self.parameters, self.sharded)
-        ]
+    def gather(self, places: Sequence[int]) -> list[Tensor]:
+        parameters, sharded = [self.parameters[at] for at in places], [self.sharded[at] for at in places]
+        locals_ = [cast_floats(p.compute_dtype, torch_tensors.local_of(t)) for p, t in zip(parameters, sharded)]
         with self._origins.batched(math.inf):
-            return list(map(self._gather, self.parameters, self.sharded, locals_))
+            return list(map(self._gather, parameters, sharded, locals_))
 
     def _gather(self, parameter: fsdp.ShardedParameter, sharded: Tensor, local: Tensor) -> Tensor:
         spec, size = parameter.gathered_spec, sharded.size(parameter.dim)

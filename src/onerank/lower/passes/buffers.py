@@ -12,14 +12,13 @@ def share_buffers(graph: Graph) -> Graph:
     if not any(op.collective for op in graph.ops):
         return graph
     uses = Uses(graph)
-    places = {op: at for at, op in enumerate(graph.ops)}
-    ops = [_sparing(uses, places, op) if op.collective else op for op in graph.ops]
+    ops = [_sparing(uses, op) if op.collective else op for op in graph.ops]
     return dataclasses.replace(graph, ops=live_ops(dataclasses.replace(graph, ops=ops)))
 
 
-def _sparing(uses: Uses, places: dict[Op, int], op: Op) -> Op:
+def _sparing(uses: Uses, op: Op) -> Op:
     assert op.collective
-    kind, at, options = op.collective.kind, places[op], dict[str, Any]()
+    kind, at, options = op.collective.kind, uses.places[op], dict[str, Any]()
     is_bucket, args = kind.endswith("_bucket"), op.args
 
     def before_cast(value: Value) -> Value:
@@ -27,10 +26,10 @@ def _sparing(uses: Uses, places: dict[Op, int], op: Op) -> Op:
         maker = uses.makers.get(value)
         if not maker or not is_cast(maker) or uses.users[value] != [at] or value in uses.returned:
             return value
-        source, passed = maker.args[0], uses.ops[places[maker] : at]
+        source, passed = maker.args[0], uses.ops[uses.places[maker] : at]
         is_float = source.dtype.is_floating_point and value.dtype.is_floating_point
-        is_unchanged = not uses.is_written(source, places[maker], at) and not any(each.is_opaque for each in passed)
-        return source if is_float and is_unchanged else value
+        may_differ = uses.is_written(source, uses.places[maker], at) or any(each.is_opaque for each in passed)
+        return source if is_float and not may_differ else value
 
     if kind.startswith("all_reduce"):
         tensors = args[0] if is_bucket else args[:1]

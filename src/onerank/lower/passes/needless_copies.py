@@ -1,45 +1,15 @@
-"""Drops copies that nothing can tell from their source, and casts that a product can do itself."""
+"""Drops copies that nothing can tell from their source."""
 
 import dataclasses
 
 import torch
 
-from onerank.graph.ir import Graph, Op, Phase, Value
+from onerank.graph.ir import Graph, Op, Value
 from onerank.graph.liveness import live_ops
 from onerank.graph.renamer import Renamer
 from onerank.lower.passes.uses import Uses, has_layout, is_cast, is_whole
-from onerank.ops.basic import SENT_ALONE_BYTES
-from onerank.ops.chunks import IN_CHUNKS
 
 aten = torch.ops.aten
-
-
-def widen_gradients(graph: Graph) -> Graph:
-    """A large gradient that is only cast to float32 is never rounded to bfloat16, which spares a pass over it."""
-    uses, replaced = Uses(graph), dict[Op, list[Op]]()
-    for at, op in enumerate(graph.ops):
-        if op.origin.phase == Phase.BACKWARD and is_cast(op) and is_whole(narrow := op.args[0]):
-            wide, is_only_use = op.values[0], uses.users[narrow.base] == [at] and uses.is_only_for(narrow.base, at)
-            widens = (narrow.dtype, wide.dtype) == (torch.bfloat16, torch.float32) and has_layout(narrow.base, wide)
-            if is_only_use and widens and (ops := _making(wide, maker := uses.makers[narrow.base], uses)):
-                replaced |= {maker: ops, op: []}
-    return dataclasses.replace(graph, ops=[each for op in graph.ops for each in replaced.get(op, [op])])
-
-
-def _making(wide: Value, maker: Op, uses: Uses) -> list[Op]:
-    """What gives the maker's result in float32, if anything does."""
-    op, first = dataclasses.replace(maker, results=[wide]), maker.args[0]
-    if is_cast(maker) and first.dtype == wide.dtype and first in uses.makers and uses.makers[first].target is IN_CHUNKS:
-        return [dataclasses.replace(op, target=aten.clone.default, kwargs={})]
-    if wide.device != "cuda" or (wide.nbytes or 0) < SENT_ALONE_BYTES:
-        return []
-    if maker.target is aten.mm.default:
-        return [dataclasses.replace(op, target=aten.mm.dtype, args=(*maker.args, wide.dtype))]
-    if maker.target is aten.embedding_dense_backward.default:
-        rows = Value(first.shape, first.strides, wide.dtype, first.device)
-        cast = Op(aten._to_copy.default, (first,), {"dtype": wide.dtype}, [rows], origin=maker.origin)
-        return [cast, dataclasses.replace(op, args=(rows, *maker.args[1:]))]
-    return []
 
 
 def drop_copies(graph: Graph) -> Graph:

@@ -11,7 +11,7 @@ from onerank.lower.passes.frees import place_frees
 from onerank.lower.passes.in_place import scatter_in_place
 from onerank.lower.passes.layouts import conform_layouts
 from onerank.lower.passes.losses.chunking import chunk_losses
-from onerank.lower.passes.needless_copies import drop_copies, widen_gradients
+from onerank.lower.passes.needless_copies import drop_copies
 from onerank.lower.passes.outlining import outline_blocks
 from onerank.lower.passes.products import mark_large_products
 from onerank.lower.passes.recompute import recompute
@@ -19,6 +19,7 @@ from onerank.lower.passes.regions import cut_regions, group_regions
 from onerank.lower.passes.schedule import schedule_communication
 from onerank.lower.passes.softmax import split_softmax
 from onerank.lower.passes.waits import place_waits
+from onerank.lower.passes.wide_gradients import widen_gradients
 
 Pass = Callable[[Graph], Graph]
 

@@ -12,6 +12,7 @@ _RESHAPES = ("view", "_unsafe_view", "alias", "detach", "squeeze", "unsqueeze", 
 class Uses:
     def __init__(self, graph: Graph) -> None:
         self.ops = graph.ops
+        self.places = {op: at for at, op in enumerate(graph.ops)}
         self.makers = {value: op for op in graph.ops for value in op.values}
         self.users: dict[Value, list[int]] = collections.defaultdict(list)  # by base
         self.writers: dict[Hashable, list[int]] = collections.defaultdict(list)  # by storage
