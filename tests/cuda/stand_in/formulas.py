@@ -46,7 +46,14 @@ def _norm_backward(named, out):
         out[1].copy_((upstream * unit).sum_to_size(weight.shape))
 
 
-FORMULAS = {
+def _widening_product(named, out):
+    *bias, left, right = (named[each].to(out.dtype) for each in ("self", "mat1", "mat2") if each in named)
+    scales = {each: named[each] for each in ("alpha", "beta") if each in named}
+    out.copy_(torch.addmm(*bias, left, right, **scales) if bias else left @ right)
+
+
+FORMULAS = {  # by the name of an op, or of one overload
+    **dict.fromkeys(("mm.dtype", "mm.dtype_out", "addmm.dtype", "addmm.dtype_out"), _widening_product),
     "_fused_rms_norm_backward": _norm_backward,
     **{
         f"_scaled_dot_product_{kind}_attention{suffix}": formula

@@ -124,8 +124,8 @@ def _by_shape_rule(op, args, kwargs):
 
 def _compute(op, args, kwargs, out):
     name = op.overloadpacket.__name__
-    if name in FORMULAS:
-        FORMULAS[name](operators.by_name(op, args, kwargs), out)
+    if formula := FORMULAS.get(op.__name__) or FORMULAS.get(name):
+        formula(operators.by_name(op, args, kwargs), out)
         return
     if name.endswith("softmax") and args[-1] is True:  # half_to_float
         args = args[0].float(), args[1], False
