@@ -9,7 +9,7 @@ from graphs import BACKWARD, BLOCK, DRAW, GATHER, Builder, aten, steps
 from onerank.graph import ir
 from onerank.graph.ir import Formula, Op, Value
 from onerank.graph.verifier import verify
-from onerank.lower.passes.schedule import schedule_communication
+from onerank.lower.passes.schedule.scheduling import schedule_communication
 from onerank.lower.passes.waits import place_waits
 from onerank.ops.basic import CHECK, TAKE
 

@@ -16,7 +16,7 @@ from onerank.lower.passes.outlining import outline_blocks
 from onerank.lower.passes.products import mark_large_products
 from onerank.lower.passes.recompute import recompute
 from onerank.lower.passes.regions import cut_regions, group_regions
-from onerank.lower.passes.schedule import schedule_communication
+from onerank.lower.passes.schedule.scheduling import schedule_communication
 from onerank.lower.passes.softmax import split_softmax
 from onerank.lower.passes.waits import place_waits
 from onerank.lower.passes.wide_gradients import widen_gradients
