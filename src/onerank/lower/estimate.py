@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from onerank.graph.ir import Formula, Graph, Op, Role, Value
-from onerank.ops.basic import FREE, PACK, WAIT
+from onerank.ops.basic import FREE, PACK, SENT_ALONE_BYTES, WAIT
 from onerank.ops.chunks import IN_CHUNKS
 from onerank.program.program import Memory
 from onerank.signature.position import FORMULA_NAMES, evaluate
@@ -36,6 +36,7 @@ class _Sizes:
     def peak(self, graph: Graph, held_by_caller: Collection[Any] = ()) -> int:
         variables: dict[Any, set[Any]] = {}  # that keep each allocation alive
         in_flight: dict[Any, int] = {}
+        become_results: dict[Any, int] = {}  # of the bytes in flight
         held = peak = 0
         packed: tuple[Value, ...] = ()
         for op in graph.ops:
@@ -50,7 +51,9 @@ class _Sizes:
                 variables.get(value.base, set()).add(value)
             if op.collective:
                 in_flight[op.results[0]] = self._buffers(op)
-            peak = max(peak, held + sum(in_flight.values()) + self._temporary(op))
+                become_results[op.results[0]] = self._not_copied_out(op)
+            same = become_results.pop(op.args[0]) if op.target is WAIT else 0
+            peak = max(peak, held + sum(in_flight.values()) + self._temporary(op) - same)
             if op.target is WAIT:
                 del in_flight[op.args[0]]
             for freed in op.operands if op.target is FREE else ():
@@ -68,9 +71,18 @@ class _Sizes:
         """What a collective holds until it is waited for: see `runtime.groups`."""
         sent, received = self.total(op.operands), self.total(op.awaited)
         assert op.collective
+        if dtype := op.kwargs.get("dtype"):
+            sent = sum(self.total([each]) // each.dtype.itemsize for each in op.args[0]) * dtype.itemsize
         if op.collective.kind.startswith("reduce_scatter"):
             return 2 * sent if op.awaited[0].device == "cpu" else sent + received
         return sent + received if op.collective.kind.startswith(("all_gather", "all_to_all")) else sent
+
+    def _not_copied_out(self, op: Op) -> int:
+        assert op.collective
+        if not op.collective.kind.endswith("_bucket") or op.kwargs.get("may_share"):
+            return self.total(op.awaited)
+        sizes = (self.total([each]) for each in op.awaited if "gather" in op.collective.kind)
+        return sum(each for each in sizes if each >= SENT_ALONE_BYTES)
 
     def _temporary(self, op: Op) -> int:
         if op.callee and op.callee.role is Role.REGION:  # it gives new values for what it writes
