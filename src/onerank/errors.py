@@ -41,10 +41,15 @@ def error_like(kind: str, message: str) -> Error:
     if issubclass(original, Error):
         return original(message)
     try:
-        both = type(name, (Error, original), {"__init__": Exception.__init__, "__str__": Exception.__str__})
-        return both(message)
+        members = {"__init__": Exception.__init__, "__str__": Exception.__str__, "__reduce__": _reduce}
+        return type(name, (Error, original), members)(message)
     except TypeError:  # the class cannot be combined with another
         return Error(message)
+
+
+def _reduce(error: Error) -> tuple[object, ...]:
+    """Such a class has no name that pickle could find."""
+    return error_like, (kind_of(error), str(error)), vars(error)
 
 
 def kind_of(error: BaseException) -> str:

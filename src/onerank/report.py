@@ -11,12 +11,17 @@ from typing import Self
 log = logging.getLogger("onerank")
 
 
+def _is_on_a_terminal() -> bool:
+    """A tee in the place of stderr may have only `write` and `flush`."""
+    return hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+
+
 class _DefaultHandler(logging.Handler):
     """Writes to stderr until the application sets up logging of its own."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if len(log.handlers) == 1 and not logging.root.handlers:
-            sys.stderr.write(f"{_CLEAR_LINE if sys.stderr.isatty() else ''}[onerank] {record.getMessage()}\n")
+            sys.stderr.write(f"{_CLEAR_LINE if _is_on_a_terminal() else ''}[onerank] {record.getMessage()}\n")
 
 
 _CLEAR_LINE = "\r\x1b[K"
@@ -31,7 +36,7 @@ class ProgressLog:
     def __init__(self, task: str) -> None:
         self._task, self._stage = task, "starting"
         self._started = time.monotonic()
-        self._live = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+        self._live = _is_on_a_terminal() and log.isEnabledFor(logging.INFO)
         self._finished = threading.Event()
         self._ticker = threading.Thread(target=self._tick, name="onerank-progress", daemon=True)
 

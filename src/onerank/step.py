@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, ParamSpec, TypeVar
@@ -90,11 +91,15 @@ class Step(CompiledCallable, Generic[Params, Result]):
         raise AttributeError(name)
 
     def __reduce__(self) -> Any:
+        """Where it decorates a function, that name leads to the step, and pickle cannot find the function."""
+        module, name = sys.modules.get(self.__module__), vars(self).get("__qualname__", "")
+        if name and functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is self:
+            return name
         return Step, (self.fn, self._options, self._resolver.is_forward)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Step[Params, Result]":
         """As in `block.forward = onerank.compile(block.forward)`, where a copy of the block must call its own."""
-        return Step(copy.deepcopy(self.fn, memo), self._options)
+        return Step(copy.deepcopy(self.fn, memo), self._options, self._resolver.is_forward)
 
     def with_function(self, fn: Callable[..., Any]) -> "Step[..., Any]":
         """A step for another `forward` of the same module, with the same options and stats."""
