@@ -159,6 +159,10 @@ def stock_grouped_mm(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> to
     return torch.ops.aten._grouped_mm.default(a, b, ends)
 
 
+def assert_on_device(holds: torch.Tensor, message: str) -> None:
+    torch.ops.aten._assert_async.msg(holds, message)
+
+
 def processor_features() -> dict[str, Any]:
     return dict(torch.cpu.get_capabilities())
 

@@ -24,6 +24,7 @@ class Definition:
     is_fusible: bool = False  # into one of Inductor's kernels
     is_continuous: bool = False  # a small change in a float operand makes a small change in the result
     is_cheap: bool = False  # to compute again in the backward pass
+    is_capturable: bool = False  # in a CUDA graph: given GPU tensors, it only launches work that their layouts decide
 
     def __str__(self) -> str:
         return self.name

@@ -1,5 +1,6 @@
 """Grouped matrix products: their shape, gradient and sharding rules."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,22 +17,58 @@ _FORMS = {
     (3, 2): ("gmk", "kn", "mn", "n"),
     (2, 2): ("mk", "kn", "gmn", "k"),
 }
+# Where PyTorch's kernel takes its offsets from the GPU.
+_ARCHITECTURES, _MOST_GROUPS = (9, 10), 1023
+
+Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 class _Product(torch.autograd.Function):
     """The gradients of each form are two of the other forms, over the same groups."""
 
     @staticmethod
-    def forward(ctx: Any, a: torch.Tensor, b: torch.Tensor, bounds: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, a: torch.Tensor, b: torch.Tensor, bounds: torch.Tensor, kernel: Kernel) -> torch.Tensor:
         ctx.save_for_backward(a, b, bounds)
-        return torch.ops.onerank.grouped_mm(a, b, bounds)
+        ctx.kernel = kernel
+        return kernel(a, b, bounds)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, Any, None]:
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, Any, None, None]:
         a, b, bounds = ctx.saved_tensors
-        grad_a = _Product.apply(grad, b.mT, bounds) if ctx.needs_input_grad[0] else None
-        grad_b = _Product.apply(a.mT, grad, bounds) if ctx.needs_input_grad[1] else None
-        return grad_a, grad_b, None
+        grad_a = _Product.apply(grad, b.mT, bounds, ctx.kernel) if ctx.needs_input_grad[0] else None
+        grad_b = _Product.apply(a.mT, grad, bounds, ctx.kernel) if ctx.needs_input_grad[1] else None
+        return grad_a, grad_b, None, None
+
+
+def _on_gpu(a: torch.Tensor, b: torch.Tensor, bounds: torch.Tensor) -> torch.Tensor:
+    """The zeros come from ops of their own, which fuse with whatever uses the product."""
+    if a.ndim == 3:
+        return _on_gpu(b.mT, a.mT, bounds).mT.contiguous()
+    if b.ndim == 3:
+        is_covered = (torch.arange(a.size(0), device=a.device) < bounds[-1])[:, None]
+    else:
+        is_covered = (bounds[:-1] < bounds[1:])[:, None, None]
+    return torch.where(is_covered, torch.ops.onerank.gpu_grouped_mm(a, b, bounds), 0)
+
+
+def _rolled_on_gpu(a: torch.Tensor, b: torch.Tensor, bounds: torch.Tensor) -> torch.Tensor:
+    """The stock kernel's first group starts at 0, so roll what the groups divide to there, and the result back."""
+
+    def rolled(rows: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
+        return rows[(torch.arange(rows.size(0), device=rows.device) + shift) % rows.size(0)]
+
+    if a.ndim == 3:
+        return _rolled_on_gpu(b.mT, a.mT, bounds).mT.contiguous()
+    start = bounds[0]
+    if b.ndim == 3:
+        return rolled(_on_gpu(rolled(a, start), b, bounds - start), -start).contiguous()
+    return _on_gpu(rolled(a.mT, start).mT, rolled(b, start), bounds - start)
+
+
+def _stays_on_gpu(a: torch.Tensor, offs: torch.Tensor) -> bool:
+    if a.dtype != torch.bfloat16 or not a.is_cuda or not offs.is_cuda or offs.size(0) > _MOST_GROUPS:
+        return False
+    return torch.cuda.get_device_capability(a.device)[0] in _ARCHITECTURES
 
 
 def grouped_mm(shards: Shards, a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
@@ -39,12 +76,16 @@ def grouped_mm(shards: Shards, a: Any, b: Any, offs: Any = None, bias: Any = Non
     _check(a, b, offs, bias)
     a_labels, b_labels, out_labels, ragged = _FORMS[a.ndim, b.ndim]
     sizes = dict(zip(a_labels + b_labels, (*a.shape, *b.shape)))
-    bounds = None
+    bounds, kernel = None, torch.ops.onerank.grouped_mm
     if ragged:
         offs = offs.full_tensor() if isinstance(offs, DTensor) else offs
-        sizes["g"], bounds = offs.size(0), torch.ops.onerank.group_bounds(offs, sizes[ragged])
+        sizes["g"] = offs.size(0)
+        if _stays_on_gpu(a, offs):
+            bounds, kernel = torch.ops.onerank.gpu_group_bounds(offs, sizes[ragged]), _on_gpu
+        else:
+            bounds = torch.ops.onerank.group_bounds(offs, sizes[ragged])
     if not isinstance(a, DTensor):
-        return _local_product(a, b, bounds, out_dtype)
+        return _local_product(kernel, a, b, bounds, out_dtype)
 
     mesh = a.device_mesh
     coordinate = mesh.get_coordinate()
@@ -57,6 +98,7 @@ def grouped_mm(shards: Shards, a: Any, b: Any, offs: Any = None, bias: Any = Non
             start, lengths[label] = shards.bounds(lengths[label], parts, index)
             if bounds is not None and label == "g":
                 bounds = bounds.narrow(0, start, lengths[label] + 1)
+                kernel = _rolled_on_gpu if kernel is _on_gpu else kernel
             elif bounds is not None and label == ragged:
                 bounds = (bounds - start).clamp(0, lengths[label])
 
@@ -67,7 +109,7 @@ def grouped_mm(shards: Shards, a: Any, b: Any, offs: Any = None, bias: Any = Non
 
     shape = torch.Size(sizes[label] for label in out_labels)
     return DTensor.from_local(
-        _local_product(local(a, a_labels), local(b, b_labels), bounds, out_dtype),
+        _local_product(kernel, local(a, a_labels), local(b, b_labels), bounds, out_dtype),
         mesh,
         _placements(out_labels, cuts, Partial()),
         shape=shape,
@@ -75,9 +117,11 @@ def grouped_mm(shards: Shards, a: Any, b: Any, offs: Any = None, bias: Any = Non
     )
 
 
-def _local_product(a: torch.Tensor, b: torch.Tensor, bounds: torch.Tensor | None, dtype: Any) -> torch.Tensor:
+def _local_product(
+    kernel: Kernel, a: torch.Tensor, b: torch.Tensor, bounds: torch.Tensor | None, dtype: Any
+) -> torch.Tensor:
     with torch.autocast(a.device.type, enabled=False):
-        product = torch.bmm(a, b) if bounds is None else _Product.apply(a, b, bounds)
+        product = torch.bmm(a, b) if bounds is None else _Product.apply(a, b, bounds, kernel)
     return product.to(dtype or a.dtype)
 
 
