@@ -224,7 +224,7 @@ def test_a_cache_that_grows_by_a_row(backend):
     assert_matches_eager(scenario, backend, programs=2)
 
 
-@pytest.mark.parametrize("option", [{"mode": "max-autotune"}, {"options": {"triton.cudagraphs": True}}, {"dynamic": 1}])
+@pytest.mark.parametrize("option", [{"mode": "fastest"}, {"options": {"triton.cudagraphs": True}}, {"dynamic": 1}])
 def test_other_options_are_named(option):
     with pytest.raises(onerank.Error, match=f"`{next(iter(option))}`"):
         onerank.compile(mlp(), **option)

@@ -28,7 +28,13 @@ _Folder = str | os.PathLike[str] | None
 
 @overload
 def compile(  # type: ignore[overload-overlap]
-    fn: _Module, *, backend: _Backend = ..., cache_dir: _Folder = ..., dynamic: bool | None = ..., fullgraph: bool = ...
+    fn: _Module,
+    *,
+    backend: _Backend = ...,
+    cache_dir: _Folder = ...,
+    dynamic: bool | None = ...,
+    fullgraph: bool = ...,
+    mode: str | None = ...,
 ) -> _Module: ...
 
 
@@ -40,12 +46,18 @@ def compile(
     cache_dir: _Folder = ...,
     dynamic: bool | None = ...,
     fullgraph: bool = ...,
+    mode: str | None = ...,
 ) -> Step[_Params, _Result]: ...
 
 
 @overload
 def compile(
-    *, backend: _Backend = ..., cache_dir: _Folder = ..., dynamic: bool | None = ..., fullgraph: bool = ...
+    *,
+    backend: _Backend = ...,
+    cache_dir: _Folder = ...,
+    dynamic: bool | None = ...,
+    fullgraph: bool = ...,
+    mode: str | None = ...,
 ) -> Callable[[Callable[_Params, _Result]], Step[_Params, _Result]]: ...
 
 
@@ -56,6 +68,7 @@ def compile(
     cache_dir: _Folder = None,
     dynamic: bool | None = None,
     fullgraph: bool = False,
+    mode: str | None = None,
     **others: Any,
 ) -> Any:
     """Wrap a module or a function so that one rank compiles it and every rank runs the result. Also a decorator.
@@ -66,13 +79,16 @@ def compile(
         cache_dir: Where artifacts are kept. The default is `ONERANK_CACHE_DIR`, or else the user's cache folder.
         dynamic: When sizes become symbols. `None`: once they are seen to differ; `True`: at once; `False`: never.
         fullgraph: Raise where a call cannot be compiled whole. By default it runs in parts, with one warning.
+        mode: As for `torch.compile`. `"reduce-overhead"` and `"max-autotune"` replay a GPU's work as CUDA graphs.
     """
     for name, value in others.items():
-        if name not in ("mode", "options", "disable") or value not in (None, False, "default"):
+        if name not in ("options", "disable") or value not in (None, False, "default"):
             fix = "Set ONERANK_COMPILE=off instead." if name == "disable" else "Leave it out."
             raise error_like("builtins:TypeError", f"onerank.compile has no option `{name}`. {fix}")
     if fn is None:
-        return functools.partial(compile, backend=backend, cache_dir=cache_dir, dynamic=dynamic, fullgraph=fullgraph)
+        return functools.partial(
+            compile, backend=backend, cache_dir=cache_dir, dynamic=dynamic, fullgraph=fullgraph, mode=mode
+        )
     with (
         explaining_moved_names(),
         process.without_collections(),
@@ -82,5 +98,5 @@ def compile(
         from onerank.module import compile_module
         from onerank.runtime.options import Options
         from onerank.step import Step
-    options = Options(backend, cache_dir, dynamic, bool(fullgraph))
+    options = Options(backend, cache_dir, dynamic, bool(fullgraph), mode or None)
     return compile_module(fn, options) if isinstance(fn, torch.nn.Module) else Step(fn, options)

@@ -47,6 +47,7 @@ PARTS = {
         Part("ddp", ranks=2),
         Part("collectives", ranks=2, shrinks=True),
         Part("lone_compile", ranks=2, needs_nccl=True),
+        Part("cuda_graphs", ranks=2, restarts=True, shrinks=True),
         Part("module"),
         Part("in_parts"),
         Part("dropout"),

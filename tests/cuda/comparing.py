@@ -55,13 +55,15 @@ def train_step(model, optimizer, text):
     return loss.detach(), gradients
 
 
-def trained(model, step, splits_batch=False, **options):
-    """The loss and gradients of three steps, and how far each weight has moved."""
+def trained(model, step, splits_batch=False, calls=3, **options):
+    """The loss and gradients of some steps, and how far each weight has moved."""
     names = [name.removeprefix("module.") for name, _ in model.named_parameters()]
     before = [whole(each.detach()).clone() for each in model.parameters()]
     # With the usual eps, a weight's change would hardly depend on its gradient's size.
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3, **options)
-    texts = torch.randint(decoder.VOCABULARY, (3, 2, decoder.LENGTH + 1), generator=torch.Generator().manual_seed(1))
+    texts = torch.randint(
+        decoder.VOCABULARY, (calls, 2, decoder.LENGTH + 1), generator=torch.Generator().manual_seed(1)
+    )
     texts = texts.chunk(dist.get_world_size(), 1)[dist.get_rank()] if splits_batch else texts
     losses, gradients = zip(*(step(model, optimizer, text.cuda()) for text in texts))
     losses = torch.stack(losses)  # only now, so that a result which a later call overwrote is wrong

@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import time
+from unittest import mock
 
 import comparing
 import decoder
@@ -26,6 +27,7 @@ import onerank
 
 RANK, RANKS = (int(os.environ.get(name, usual)) for name, usual in (("RANK", 0), ("WORLD_SIZE", 1)))
 MAY_COMPILE = os.environ.get("ONERANK_COMPILE") != "never"
+KEPT = []  # until the process ends
 
 
 def join(**options):
@@ -123,6 +125,38 @@ def mixed_precision():
 def tensor_parallel():
     mesh = join()
     compare_training(lambda model: decoder.parallelize(model, mesh))
+
+
+def cuda_graphs():
+    """Against the same step without them, since eager draws other masks. The groups are destroyed while they live."""
+
+    def model():
+        model = small_model()
+        for layer in model.layers:
+            layer.register_forward_hook(with_dropout)
+        return in_blocks(model, mesh)
+
+    def with_dropout(_layer, _arguments, result):
+        return F.dropout(result, 0.1)
+
+    def scheduled(step):
+        def call(model, optimizer, text):
+            optimizer.param_groups[0]["lr"] *= 0.8
+            return step(model, optimizer, text)
+
+        return call
+
+    mesh, replay = join(), torch.cuda.CUDAGraph.replay
+    for backend, fused in (("eager", None), ("inductor", True)):
+        steps = [
+            onerank.compile(train_step, backend=backend, fullgraph=True, mode=each)
+            for each in ("reduce-overhead", None)
+        ]
+        with mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as replays:
+            compare(*(trained(model(), scheduled(each), splits_batch=True, calls=4, fused=fused) for each in steps))
+        assert replays.call_count == 3, f"4 calls made {replays.call_count} replays"
+        replays.reset_mock()
+        KEPT.append(steps)
 
 
 def lone_compile():

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from onerank._torch.ops import Operator, Traits, traits_of
-from onerank.ops.aten import definition_of
+from onerank.ops.capturable import MASKS, TAKE_MASKS, definition_of
 from onerank.ops.definition import Definition
 from onerank.ops.flex import ATTENTION, ATTENTION_BACKWARD
 
@@ -84,6 +84,16 @@ class Value:
         return frozenset().union(*(each.symbols for each in (*self.shape, *self.strides) if isinstance(each, Formula)))
 
     @property
+    def is_contiguous(self) -> bool:
+        """False too if any size but the first varies."""
+        extent: int | None = 1
+        for size, stride in zip(self.shape[::-1], self.strides[::-1]):
+            if size != 1 and stride != extent:
+                return False
+            extent = extent * size if extent and isinstance(size, int) else None
+        return True
+
+    @property
     def nbytes(self) -> int | None:
         """None unless the size is the same on every rank and call."""
         total = self.dtype.itemsize
@@ -109,6 +119,7 @@ class Collective:
 class Role(enum.Enum):
     REGION = "lowering fuses it into kernels"
     BLOCK = "several of a model's blocks, or of an optimizer's updates, have these ops"
+    CUDA_GRAPH = "a rank captures its launches once, and then replays them"
     SUBGRAPH = "an op takes it as an argument, as `cond` does its two sides"
     PER_SCORE = "a subgraph that works on scalars, within an attention kernel"
 
@@ -132,6 +143,7 @@ class Function:
             self.name,
             is_pure=not any(op.must_run for op in ops),
             keeps_order=any(op.is_opaque or op.communicates for op in ops),
+            is_capturable=all(op.is_capturable for op in ops),
             writes=tuple(at for at, value in enumerate(self.graph.inputs.values()) if value in written),
         )
 
@@ -153,7 +165,7 @@ class Call:
 
 
 Target = Operator | Definition | Collective | Call
-_COLLECTIVE = Definition("a collective", keeps_order=False, is_continuous=True)
+_COLLECTIVE = Definition("a collective", keeps_order=False, is_continuous=True, is_capturable=True)
 
 
 class Phase(enum.StrEnum):
@@ -270,6 +282,26 @@ class Op:
         return not self.definition.is_pure or is_assertion or self.is_barrier or self.runs_a_custom_op
 
     @property
+    def is_capturable(self) -> bool:
+        """Whether a CUDA graph can replay it, as long as the numbers that it reads stay the same."""
+        if not self.definition.is_capturable or self.seed or self.sizes or self.is_barrier:
+            return False
+        if self.callee:
+            return True
+        if self.collective and self.collective.is_point_to_point:
+            return False
+        if self.is_attention and not self.region:  # its dense form copies from the host
+            return False
+        named = self.traits.bind(self.args, self.kwargs) if self.traits else {}
+        if self.definition.name in TAKE_MASKS and any(each and each.dtype in MASKS for each in named["indices"]):
+            return False
+        # Attention that draws nothing has its unused seed on the host.
+        tensors = [each for each in self.tensors if each.shape or named.get("dropout_p") != 0]
+        is_on_gpu = bool(tensors) and all(each.device == "cuda" for each in tensors)
+        makes_a_number = any(isinstance(each, Symbol) for each in self.results)
+        return is_on_gpu and not makes_a_number and all(each.definition.is_capturable for each in self.functions)
+
+    @property
     def is_attention(self) -> bool:
         return self.target is ATTENTION or self.target is ATTENTION_BACKWARD
 
@@ -277,11 +309,15 @@ class Op:
     def operands(self) -> list[Value | Formula]:
         return [each for each in leaves((self.args, self.kwargs, self.seed)) if isinstance(each, Value | Formula)]
 
+    @property
+    def tensors(self) -> list[Value]:
+        """Its operands and its results."""
+        return [each for each in (*self.operands, *self.results) if isinstance(each, Value)]
+
     @functools.cached_property
     def reads(self) -> frozenset[Hashable]:
         """Also the symbols in its tensors' sizes, unless it defines them."""
-        tensors = [each for each in (*self.operands, *self.values) if isinstance(each, Value)]
-        in_sizes = frozenset().union(*(each.symbols for each in tensors))
+        in_sizes = frozenset().union(*(each.symbols for each in self.tensors))
         return in_sizes.difference(self.results, (each.symbol for each in self.sizes)).union(*map(needs, self.operands))
 
     @property

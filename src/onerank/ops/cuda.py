@@ -1,4 +1,4 @@
-"""Streams, events, and the user's own Triton kernels."""
+"""Streams, events, uploads, and the user's own Triton kernels."""
 
 from typing import Any
 
@@ -27,6 +27,12 @@ def triton_dtype(name: str) -> Any:
     return triton.language.dtype(name)
 
 
+def upload_floats(device: torch.device, floats: list[float]) -> torch.Tensor:
+    """CUDA has read unpinned memory by the time that the copy returns, so nothing need wait."""
+    return torch.tensor(floats, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
+
+
+UPLOAD_FLOATS = define("upload_floats", upload_floats, takes_device=True, is_pure=True, keeps_order=False)
 LAUNCH_TRITON = define("launch_triton", launch_triton, takes_device=True)  # it may write to any of its tensors
 INVOKE = define("invoke", lambda owner, method, *args: getattr(owner, method)(*args))
 NEW_EVENT, SYNCHRONIZE = Definition("torch.cuda.Event"), Definition("torch.cuda.synchronize")

@@ -41,4 +41,5 @@ define_operator(
     _two_words,
     draws=True,
     is_fusible=True,
+    is_capturable=True,
 )

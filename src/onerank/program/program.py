@@ -20,6 +20,7 @@ BACKWARD = "backward"
 WITHIN_BLOCK = "*"  # in the origin of a function's op, it stands for the module of the call
 SECOND_BETA, LAST_RATE = "betas[1]", "_last_lr"  # what a program may ask of a scheduler, beside a group's keys
 DERIVATIVES = "derivatives"  # the fact that tells apart the programs for a call's `Derivative`s
+CUDA_GRAPHS = "CUDA graphs"  # the fact that a program has them
 BRANCHES = "branches on data"  # the fact that tells apart the programs for the two sides of a branch
 
 
@@ -124,6 +125,22 @@ class Derivative:
 
 
 @dataclass(frozen=True)
+class CudaGraph:
+    """A function that an entry calls once, with its symbols, a list of its tensors, and its groups.
+
+    A tensor that is not copied in has a fixed address: it is a constant, an earlier graph's result, or `in_place`.
+    """
+
+    function: str
+    symbols: tuple[str, ...]
+    groups: tuple[str, ...]
+    in_place: tuple[str, ...]  # the paths of the entry's inputs that it uses where they lie
+    copied_in: tuple[int, ...]  # positions among its tensors
+    copied_back: tuple[int, ...]  # those of them that it writes to
+    copied_out: tuple[int, ...]  # positions among its results
+
+
+@dataclass(frozen=True)
 class Entry:
     """One function of the program: how to call it, and what comes of it."""
 
@@ -140,6 +157,7 @@ class Entry:
     differentiable: Differentiable | None = None
     no_backward: str = ""  # why no gradient can pass, if there is a special reason
     checks_for_nans: bool = False  # the step itself turns anomaly detection on
+    cuda_graphs: tuple[CudaGraph, ...] = ()
 
     @functools.cached_property
     def objects_needed(self) -> set[str]:

@@ -20,8 +20,10 @@ from onerank.program.results import SetGradient
 from onerank.program.sources import GPU_SEED, SEED
 from onerank.runtime.backups import Backups
 from onerank.runtime.builder import ResultBuilder, Surroundings
+from onerank.runtime.debugging import LoadedCode
 from onerank.runtime.groups import Group
 from onerank.runtime.replay import replay
+from onerank.runtime.replayer import Replayer
 from onerank.signature.fit import Fit
 from onerank.signature.position import find_group, find_mesh
 from onerank.signature.tensors import FirstState
@@ -59,6 +61,11 @@ class Binding:
             find_mesh(topology, flat)
         self.groups = {name: find_group(topology, ref) for name, ref in program.groups.items()}
         self._groups = [Group(group, self._bucketing(name)) for name, group in self.groups.items()]
+        self._replayers = {
+            name: Replayer(program, name, code, self.groups, self.device, channels)
+            for name, entry in program.entries.items()
+            if entry.cuda_graphs and self.device and isinstance(code, LoadedCode)
+        }
         self._backends = (
             list(dict.fromkeys(filter(None, map(meshes.gloo_backend, self.groups.values())))) if job else []
         )
@@ -171,6 +178,8 @@ class Binding:
             else contextlib.nullcontext()
         )
         with torch_tensors.replaying(), patiently:
+            if replayer := self._replayers.get(name):
+                return replayer.call(inputs, values, [*symbols, *self._groups])
             return self._code(*inputs, *symbols, *self._groups, entry=name)
 
     def _finish(self, name: str, builder: ResultBuilder) -> Any:

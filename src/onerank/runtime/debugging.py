@@ -9,8 +9,9 @@ import dataclasses
 import functools
 import json
 import traceback
+import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -46,11 +47,22 @@ class LoadedCode:
         self._namespace, self._program = namespace, artifact.program
         self._source, self._origins = artifact.members[CODE], artifact.members.get(ORIGINS)
 
-    def __call__(self, *arguments: Any, entry: str = MAIN) -> list[Any]:
-        checks_nans = self._program.entries[entry].checks_for_nans or ambient.checks_for_nans()
+    def function(self, name: str) -> Any:
+        return self._namespace[name]
+
+    def is_observed(self, entry: str) -> bool:
+        return bool(self._origins) and (self._checks_nans(entry) or ambient.is_profiling())
+
+    def _checks_nans(self, entry: str) -> bool:
+        return self._program.entries[entry].checks_for_nans or ambient.checks_for_nans()
+
+    def __call__(self, *arguments: Any, entry: str = MAIN, replaced: Mapping[str, Any] | None = None) -> list[Any]:
+        """`replaced` has what the entry point calls in the place of some of the program's functions."""
         try:
-            if self._origins and (checks_nans or ambient.is_profiling()):
-                return self._observed(entry, arguments, checks_nans)
+            if self.is_observed(entry):
+                return self._observed(entry, arguments, self._checks_nans(entry))
+            if replaced:
+                return types.FunctionType(self._namespace[entry].__code__, {**self._namespace, **replaced})(*arguments)
             return self._namespace[entry](*arguments)
         except Exception as error:
             if (located := self._located(error, entry)) is error:
@@ -61,7 +73,7 @@ class LoadedCode:
         frames = [pair for pair in traceback.walk_tb(error.__traceback__) if pair[0].f_code.co_filename == FILE_NAME]
         lines = {frame.f_code.co_name: line for frame, line in reversed(frames)}
         found = self._statement_at(entry, lines.get(entry))
-        if found and (inner := self._statement_at(found.function, lines.get(found.function))):
+        while found and (inner := self._statement_at(found.function, lines.get(found.function))):
             found = inner.within(found)
         where = f"{found or 'The step'}, running `{self._program.name}` compiled"
         if isinstance(error, NameError | StopIteration):
@@ -138,13 +150,13 @@ class _Observer:
     @contextlib.contextmanager
     def report(self, function: str, position: int) -> Iterator[Callable[[Any], None]]:
         statement = self._statements[function][position]
+        if outer := self._block:
+            statement = statement.within(outer)
         if statement.function in self._statements:
             self._block = statement
             yield lambda _: None
-            self._block = None
+            self._block = outer
             return
-        if self._block:
-            statement = statement.within(self._block)
         if self._callers:  # a region serves many modules
             statement = dataclasses.replace(statement, module=self._callers[-1].module)
         elif statement.phase != "backward":

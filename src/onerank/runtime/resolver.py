@@ -28,7 +28,7 @@ from onerank.job.job import Job
 from onerank.job.rendezvous import Rendezvous
 from onerank.job.store import explaining_lost_store
 from onerank.program.differences import size_path
-from onerank.program.program import BRANCHES, DERIVATIVES, REVISION, VERSION, Program, Verdict, digest
+from onerank.program.program import BRANCHES, CUDA_GRAPHS, DERIVATIVES, REVISION, VERSION, Program, Verdict, digest
 from onerank.program.sources import Environment
 from onerank.report import log
 from onerank.runtime import misses, recompiles, verdicts
@@ -102,7 +102,7 @@ class Resolver:
         self.stats: Stats = outer.stats if outer else Stats()
         self.is_forward = is_forward
         sharers = type(self), getattr(body, "__code__", body), self._backend, self.dynamic, self.fullgraph
-        self._sharers = sharers if is_forward else None
+        self._sharers = (*sharers, options.has_cuda_graphs) if is_forward else None
         self._memory = _Memory()
         self._used: list[_Loaded] = []  # by this step itself
         self._marked: dict[str, frozenset[int]] = {}  # a mark on one batch holds for the later ones
@@ -153,6 +153,12 @@ class Resolver:
             **toolchain.software(),
             **signature.facts,
         }
+        if (
+            self._options.has_cuda_graphs
+            and getattr(signature.accelerator, "type", None) == "cuda"
+            and version == VERSION
+        ):
+            facts[CUDA_GRAPHS] = "True"
         if progress and progress.answers:
             facts[BRANCHES] = f"{progress.answers} after {progress.ops_hash}"
         if progress and progress.derivatives:

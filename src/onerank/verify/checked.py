@@ -11,7 +11,7 @@ import torch.distributed as dist
 from onerank._torch import devices, dynamo
 from onerank._torch.overrides import Overrides
 from onerank.artifact import toolchain
-from onerank.program.program import Program
+from onerank.program.program import CUDA_GRAPHS, Program
 from onerank.program.sources import GPU_SEED, SEED, MemoisedCall
 from onerank.report import log
 from onerank.runtime.binding import Binding, Progress
@@ -128,7 +128,8 @@ def _freshly_traced(resolver: Resolver, arguments: Arguments, progress: Progress
     """Eager draws other values, so the reference is the step as it traces now, with no op fused."""
     while True:
         described = resolver.describe(arguments, progress)
-        call = dataclasses.replace(described, facts=described.facts | {"backend": "eager"})
+        facts = {name: each for name, each in described.facts.items() if name != CUDA_GRAPHS}
+        call = dataclasses.replace(described, facts=facts | {"backend": "eager"})
         artifact = resolver.compiler(progress).draft(call, own_rank()).lower(toolchain.target(True), lambda _: None)
         fit = call.fit(artifact.program)
         binding = Binding(artifact.program, load(artifact, fit.signature.accelerator), fit, [], None)

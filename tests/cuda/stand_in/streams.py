@@ -30,6 +30,7 @@ graphs = collections.defaultdict(Graph)
 capturing = []
 _numbers = itertools.count()
 _under_way = {}  # the stream and the end of each collective, by its number
+_set_aside = {}  # those that were under way when a capture began
 _behind = {}  # the collectives that each event waits for
 
 
@@ -69,7 +70,7 @@ def _finish(numbers):
 
 
 def _complete_events():
-    for event in [event for event, awaited in _behind.items() if not awaited & _under_way.keys()]:
+    for event in [event for event, awaited in _behind.items() if not awaited & {*_under_way, *_set_aside}]:
         del _behind[event]
         runtime.set_pending(event, False)
 
@@ -79,11 +80,20 @@ def _record(event, stream):
     runtime.set_pending(event, bool(_behind[event]))
 
 
+def _begin_capture(number):
+    capturing.append(graphs[number])
+    _set_aside.update(_under_way)
+    _under_way.clear()
+
+
 def _end_capture():
     """An error that cut the capture short is left to speak for itself."""
     capturing.clear()
     left = len(_under_way)
-    abandon()
+    _under_way.clear()
+    _under_way.update(_set_aside)
+    _set_aside.clear()
+    _complete_events()
     assert not left or sys.exception(), "a collective was not waited for within the graph"
 
 
@@ -93,7 +103,7 @@ HANDLERS = {
     "sync_event": lambda event: _finish(_behind.get(event, set())),
     "sync_stream": drain,
     "sync_device": lambda: _finish(set(_under_way)),
-    "begin_capture": lambda number: capturing.append(graphs[number]),
+    "begin_capture": _begin_capture,
     "end_capture": _end_capture,
     "replay": lambda number: graphs[number].replay(),
 }

@@ -76,7 +76,8 @@ def grouped_mm(shards: Shards, a: Any, b: Any, offs: Any = None, bias: Any = Non
     _check(a, b, offs, bias)
     a_labels, b_labels, out_labels, ragged = _FORMS[a.ndim, b.ndim]
     sizes = dict(zip(a_labels + b_labels, (*a.shape, *b.shape)))
-    bounds, kernel = None, torch.ops.onerank.grouped_mm
+    bounds = None
+    kernel: Kernel = torch.ops.onerank.grouped_mm
     if ragged:
         offs = offs.full_tensor() if isinstance(offs, DTensor) else offs
         sizes["g"] = offs.size(0)

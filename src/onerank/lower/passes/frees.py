@@ -27,7 +27,11 @@ def place_frees(graph: Graph) -> Graph:
 
 def _handing_over(op: Op) -> list[Op]:
     """Python would keep a call's arguments alive until it returns."""
-    if not op.callee or op.callee.role is not Role.BLOCK or not (count := len(op.callee.graph.inputs)):
+    if (
+        not op.callee
+        or op.callee.role not in (Role.BLOCK, Role.CUDA_GRAPH)
+        or not (count := len(op.callee.graph.inputs))
+    ):
         return [op]
     pack = Op(PACK, op.args[:count], results=[_PACKED], origin=op.origin)
     return [pack, dataclasses.replace(op, args=(*op.args[count:], Formula.of(_PACKED)))]
@@ -42,5 +46,5 @@ def taking_over(graph: Graph, variables: Sequence[Value | Symbol]) -> Graph:
 
 
 def taking_its_inputs(graph: Graph) -> Graph:
-    """A block's function, as its callers call it once their frees are placed."""
+    """The function of a block or a CUDA graph, as its callers call it once their frees are placed."""
     return taking_over(dataclasses.replace(graph, inputs={}), list(graph.inputs.values()))
