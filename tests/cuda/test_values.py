@@ -155,6 +155,35 @@ def test_a_step_can_be_replayed_as_a_cuda_graph(backend):
             assert_same(result, step(x, weight))
 
 
+@pytest.mark.parametrize(
+    ("kind", "options", "is_fused"),
+    [
+        (torch.optim.AdamW, {}, True),
+        (torch.optim.Adam, {"weight_decay": 0.1, "amsgrad": True, "maximize": True}, True),
+        (torch.optim.AdamW, {"lr": torch.tensor(0.1)}, False),
+    ],
+)
+def test_foreach_adam_runs_as_the_fused_kernel(kind, options, is_fused):
+    """One parameter misses a step, so the counts differ. Another is not contiguous, so its group is left alone."""
+
+    def trained(compile):
+        torch.manual_seed(0)
+        tensors = [torch.randn(shape).cuda().requires_grad_() for shape in ((3, 1), (), (0, 2))]
+        tensors.append(torch.randn(3, 2).cuda().T.requires_grad_())
+        optimizer = kind([{"params": tensors[:3]}, {"params": tensors[3:]}], **{"lr": 0.1, **options})
+        step = compile(lambda optimizer: optimizer.step())
+        for call in range(3):
+            for at, each in enumerate(tensors):
+                each.grad = None if (call, at) == (1, 1) else torch.randn(each.shape).cuda()
+            step(optimizer)
+        return step, optimizer, [[each, each.grad, optimizer.state[each]] for each in tensors]
+
+    with values.computed():
+        step, optimizer, got = trained(lambda fn: onerank.compile(fn, fullgraph=True))
+        assert_same(got, trained(lambda fn: fn)[2])
+        assert str(step.capture(optimizer)).count("aten._fused_adam") == is_fused
+
+
 def test_rms_norm_over_a_width_that_varies():
     step = with_gradients(lambda x: F.rms_norm(x, (x.size(-1),)).sin())
     with values.computed():

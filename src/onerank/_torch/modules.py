@@ -189,6 +189,17 @@ def update_one_tensor_at_a_time(overrides: Overrides, run: Callable[..., None]) 
                 plain_on_cpu(module, f"_fused_{algorithm}", plain)
 
 
+def override_foreach_adam(overrides: Overrides, update: Callable[..., bool]) -> None:
+    """`update(kernel, lists, options)` says whether it has taken over. `kernel` is the fused one for those options."""
+
+    def call(*lists: Any, **options: Any) -> None:
+        packet = torch.ops.aten._fused_adamw_ if options.get("decoupled_weight_decay") else torch.ops.aten._fused_adam_
+        if not update(packet.default, lists, options):
+            stock(*lists, **options)
+
+    stock = overrides.method(sys.modules["torch.optim.adam"], "_multi_tensor_adam", call)
+
+
 def override_truncated_normal(overrides: Overrides, fill: Callable[..., torch.Tensor]) -> None:
     overrides.function(torch.nn.init, "_no_grad_trunc_normal_", fill)
 

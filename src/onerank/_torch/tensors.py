@@ -37,6 +37,7 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.trigger_wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
 
+add_to_each = torch._foreach_add_
 copy_each = torch._foreach_copy_
 chunks_side_by_side = torch._chunk_cat
 without_autocast = torch._C._DisableAutocast

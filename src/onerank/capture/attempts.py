@@ -20,6 +20,7 @@ class Request:
     derivatives: tuple[Derivative, ...] = ()  # to give in the place of its result
     fullgraph: bool = True  # otherwise a refusal or an error is cheap, since the call can run in parts
     is_part: bool = False  # of a call that does
+    fuses: bool = False  # so that its kernels need not be eager's
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,7 @@ from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides, log_with_stock_functions
 from onerank.capture.attempts import Attempt, Request, TryAgain
 from onerank.capture.blocks.sharing import Blocks, Unshared
+from onerank.capture.calls.adam import fuse_adam
 from onerank.capture.calls.attention import Attention
 from onerank.capture.calls.backward import Backward, check_effects
 from onerank.capture.calls.branches import Branches, Unanswered
@@ -220,6 +221,8 @@ class Session:
         sharding.isolate_propagation(overrides, recorder.paused)
         sharding.override_shard_rules(overrides, self._rules)
         modules.update_one_tensor_at_a_time(overrides, Updates(recorder).run)
+        if self._request.fuses:
+            modules.override_foreach_adam(overrides, functools.partial(fuse_adam, recorder))
         self._fakes.interception.wrap_signal_handlers()
 
     def _refuse_packed(self) -> NoReturn:

@@ -61,6 +61,7 @@ class Compiler:
                     progress.derivatives,
                     resolver.fullgraph,
                     resolver.is_part,
+                    call.facts["backend"] == "inductor",
                 )
                 traced = trace(request)
             except Stopped as stopped:
