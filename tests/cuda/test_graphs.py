@@ -352,6 +352,7 @@ BETWEEN = {
     "host": lambda x: x.cpu().flip(0).cuda(),
     "sizes from data": lambda x: x + x[x > 0].sum(),
     "masked assignment": lambda x: x.index_put_((x[:, 0] > 0,), x[0].clone()),
+    "a fill value on the GPU": lambda x: x.masked_fill_(x > 0, x.mean()),
     "a stock draw": lambda x: x + x.softmax(1).multinomial(1),
     "attention that draws": lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3, dropout_p=0.5)[0, 0],
     "cond": lambda x: torch.cond(x[0, 0] > 0, torch.sin, torch.cos, (x,)),
