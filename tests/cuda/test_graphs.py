@@ -398,16 +398,17 @@ def test_an_error_between_graphs_leaves_the_step_usable():
     assert_settled(counts_with_same_values(scenario), graphs=2)
 
 
-def test_a_step_that_raises_has_not_counted():
+def test_a_step_that_raises_has_made_only_the_writes_before_that():
     def step(model, optimizer, x):
+        model.batches.add_(1)
         return train(model, optimizer, failing(x))
 
     model, compiled = network(), graphed(step)
-    optimizer = torch.optim.AdamW(model.parameters())
+    model.batches, optimizer = torch.zeros(()).cuda(), torch.optim.AdamW(model.parameters())
     compiled(model, optimizer, data())
     with pytest.raises(ValueError, match="a bad batch"):
         compiled(model, optimizer, data() * torch.nan)
-    assert optimizer.state[model[0].weight]["step"] == 1
+    assert optimizer.state[model[0].weight]["step"] == 1 and model.batches == 2
 
 
 @torch.library.custom_op("test_graphs::failing", mutates_args=())

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 from onerank.graph.ir import Call, Footprint, Formula, Function, Graph, Op, Origin, Role, Symbol, Value, needs
+from onerank.ops.basic import CHECK
 from onerank.program.program import MAIN
 from onerank.program.sources import Number, Source
 from onerank.report import log
@@ -37,6 +38,7 @@ def _runs(graph: Graph, steady: set[Symbol]) -> Iterator[Op | list[Op]]:
     """An op that cannot be captured goes ahead of the open run if it may, and otherwise ends it."""
     # A graph waits for its own collectives, which a message that is under way may hold up.
     has_messages = any(op.collective and op.collective.is_point_to_point for op in graph.ops)
+    state = {value.storage for value in graph.inputs.values()}
     run, footprint, communicates = list[Op](), Footprint(), False
     for op in graph.ops:
         is_steady = all(each in steady for each in op.reads if isinstance(each, Symbol))
@@ -45,7 +47,11 @@ def _runs(graph: Graph, steady: set[Symbol]) -> Iterator[Op | list[Op]]:
             footprint.add(op)
             communicates |= op.communicates
             continue
-        if run and (op.is_barrier or footprint.conflicts(op) or (communicates and op.communicates)):
+        keeps_place = op.is_barrier or (communicates and op.communicates)
+        keeps_place |= (op.runs_a_custom_op or op.target is CHECK) and not footprint.writes.isdisjoint(
+            state
+        )  # it may raise
+        if run and (keeps_place or footprint.conflicts(op)):
             log.debug("%s (%s) runs between CUDA graphs.", op.target, op.origin)
             yield from _if_worthwhile(run)
             run, footprint, communicates = [], Footprint(), False

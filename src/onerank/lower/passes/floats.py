@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from onerank.graph.ir import Footprint, Formula, Graph, Op, Symbol, Value
-from onerank.ops.basic import TAKE
+from onerank.ops.basic import CHECK, TAKE
 from onerank.ops.cuda import UPLOAD_FLOATS
 
 aten = torch.ops.aten
@@ -33,12 +33,13 @@ def upload_floats(graph: Graph) -> Graph:
 
 
 def _host_work_first(ops: list[Op]) -> tuple[list[Op], list[Op]]:
-    """No write passes an op that may raise: a step that is then skipped must not count."""
+    """Writes keep their order with the ops that may raise, so a step that fails has not counted."""
     on_host, others, footprint, may_raise = list[Op](), list[Op](), Footprint(), False
     for at, op in enumerate(ops):
         if op.is_barrier:
             return on_host, [*others, *ops[at:]]
         is_on_host = all(each.device == "cpu" for each in op.tensors) and not op.communicates
+        is_on_host &= not op.runs_a_custom_op and op.target is not CHECK
         if op.target is TAKE or (is_on_host and not footprint.conflicts(op) and not (may_raise and op.written)):
             on_host.append(op)
         else:
