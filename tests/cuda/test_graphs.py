@@ -437,6 +437,42 @@ def test_two_forward_passes_before_their_backward_passes(backend):
     assert_settled(counts_with_same_values(scenario, backend), graphs=4)
 
 
+def test_a_loss_in_chunks(monkeypatch, cache):
+    def step(x, weight, labels):
+        loss = F.cross_entropy((x @ x.T @ x / 64) @ weight.T, labels)
+        return loss.detach(), torch.autograd.grad(loss, (x, weight))
+
+    def scenario(compile):
+        compiled = compile(step)
+        for _ in range(3):
+            yield compiled(
+                data(80, 4).requires_grad_(), data(128, 4).requires_grad_(), torch.randint(128, (80,)).cuda()
+            )
+
+    monkeypatch.setattr("onerank.lower.passes.losses.chunking._FEWEST_BYTES", 0)
+    monkeypatch.setattr("onerank.lower.passes.losses.chunking.rows_at_once", lambda *_: 32)
+    assert_settled(counts_with_same_values(scenario, "inductor"))
+    assert all(b"in_chunks(" in path.read_bytes() for path in cache.iterdir())
+
+
+def test_gradients_that_the_optimizer_clips_are_left_clipped():
+    def step(model, optimizer, x):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        return chain(x)
+
+    def scenario(compile):
+        model, compiled = network(), compile(step)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(3):
+            for each in model.parameters():
+                each.grad = data(*each.shape)
+            compiled(model, optimizer, data())
+            yield state(model), [each.grad for each in model.parameters()]
+
+    assert_settled(counts_with_same_values(scenario, "inductor"))
+
+
 def test_gradient_accumulation():
     def step(model, optimizer, x, is_last):
         model(x).square().mean().backward()

@@ -5,6 +5,7 @@ from collections.abc import Collection, Hashable, Iterable
 import torch
 
 from onerank.graph.ir import Graph, Op, Role, needs
+from onerank.ops.basic import AWAIT
 from onerank.program.program import CudaGraph
 from onerank.program.results import Constant, Effect, Refill, Update
 from onerank.signature.call import Signature
@@ -56,4 +57,4 @@ def _may_keep(op: Op) -> bool:
     """Whether it could hold on to an operand, or give that operand's memory as a result."""
     if op.callee:
         return op.callee.role is not Role.CUDA_GRAPH
-    return not op.traits or op.traits.namespace != "aten"
+    return op.traits.namespace != "aten" if op.traits else op.target is not AWAIT

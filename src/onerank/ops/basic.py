@@ -48,7 +48,8 @@ def _require_no_offset(tensor: torch.Tensor) -> None:
 
 # These are printed as Python's own syntax.
 WAIT = Definition("wait", keeps_order=False)  # takes a collective's handle, and gives its results
-AWAIT = Definition("await", keeps_order=False)  # asks for a wait for its arguments, and is gone once waits are placed
+# It asks for a wait for its arguments, and is gone once waits are placed.
+AWAIT = Definition("await", keeps_order=False, is_capturable=True)
 FREE = Definition("free", keeps_order=False)
 PACK = Definition("pack", keeps_order=False)  # gives a list of its arguments, for a callee to `take`
 MEASURE = Definition("measure", keeps_order=False)  # takes a tensor and an accessor, such as `size(0)`

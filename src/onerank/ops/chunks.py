@@ -78,7 +78,7 @@ def _accumulate_product(total: Tensor, a: Tensor, b: Tensor, start: int) -> None
         _accumulate(total, a @ b, start)
 
 
-_PROPERTIES: dict[str, Any] = {"is_pure": True, "keeps_order": False, "is_continuous": True}
+_PROPERTIES: dict[str, Any] = {"is_pure": True, "keeps_order": False, "is_continuous": True, "is_capturable": True}
 IN_CHUNKS = define("in_chunks", in_chunks, takes_device=True, **_PROPERTIES)
 
 # These take a total, what to add to it, and the chunk's first row. The first chunk overwrites the total.
