@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 _native: Any = torch._C
+_overridden = contextlib.ExitStack()
 
 
 def unowned(tensor: torch.Tensor) -> torch.Tensor:
@@ -39,16 +40,19 @@ def stop_allocating_from(device: torch.device, pool: Any) -> None:
 
 
 @functools.cache
-def call_before_groups_end(callback: Callable[[], None]) -> None:
-    """From now on, in every thread. PyTorch has no hook for `destroy_process_group`."""
+def call_before_a_group_ends(callback: Callable[[], None]) -> None:
+    """Once, in whichever thread. PyTorch has no hook for `destroy_process_group`."""
 
     def wrap(stock: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(stock)
         def end(*args: Any, **kwargs: Any) -> None:
+            _overridden.close()
             callback()
             stock(*args, **kwargs)
 
         return end
 
+    _overridden.callback(call_before_a_group_ends.cache_clear)
     for name in ("shutdown", "abort"):
+        _overridden.callback(setattr, dist.ProcessGroup, name, vars(dist.ProcessGroup)[name])
         setattr(dist.ProcessGroup, name, wrap(getattr(dist.ProcessGroup, name)))

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from onerank._torch import ambient, flags
-from onerank._torch.cuda_graphs import call_before_groups_end
+from onerank._torch.cuda_graphs import call_before_a_group_ends
 from onerank.job.channels import Channel
 from onerank.program.program import Program
 from onerank.report import log
@@ -83,7 +83,7 @@ class Replayer:
             return None
         if self._groups:
             _communicating.add(self)
-            call_before_groups_end(_free_communicating_graphs)
+            call_before_a_group_ends(_free_communicating_graphs)
         # The plain call has left its memory in the allocator's cache, which cannot be emptied during a capture.
         torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()

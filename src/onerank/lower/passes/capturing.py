@@ -48,9 +48,8 @@ def _runs(graph: Graph, steady: set[Symbol]) -> Iterator[Op | list[Op]]:
             communicates |= op.communicates
             continue
         keeps_place = op.is_barrier or (communicates and op.communicates)
-        keeps_place |= (op.runs_a_custom_op or op.target is CHECK) and not footprint.writes.isdisjoint(
-            state
-        )  # it may raise
+        may_raise = op.runs_a_custom_op or op.target is CHECK
+        keeps_place |= may_raise and not footprint.writes.isdisjoint(state)
         if run and (keeps_place or footprint.conflicts(op)):
             log.debug("%s (%s) runs between CUDA graphs.", op.target, op.origin)
             yield from _if_worthwhile(run)
