@@ -12,7 +12,7 @@ from onerank.ops.definition import define
 Tensor = torch.Tensor
 
 
-def _as_rows(tensor: Tensor, shape: Sequence[int], cuts: Sequence[Any], width: int) -> Tensor:
+def _as_rows(rows: int, tensor: Tensor, shape: Sequence[int], cuts: Sequence[Any], width: int) -> Tensor:
     """A matrix with all of the head's rows. Those that the cuts left out are zero."""
     tensor = tensor.expand(shape)
     for whole, dim, start, end in reversed(cuts):
@@ -20,8 +20,8 @@ def _as_rows(tensor: Tensor, shape: Sequence[int], cuts: Sequence[Any], width: i
         part = _cut(padded, dim, start, end)
         part.copy_(tensor.reshape(part.shape))
         tensor = padded
-    rows = tensor.reshape(-1, width)
-    return rows.contiguous() if width == 1 else rows
+    matrix = tensor.reshape(rows, width)
+    return matrix.contiguous() if width == 1 else matrix
 
 
 def _cut(tensor: Tensor, dim: int, start: int | None, end: int | None) -> Tensor:
@@ -30,9 +30,8 @@ def _cut(tensor: Tensor, dim: int, start: int | None, end: int | None) -> Tensor
 
 def _from_rows(matrix: Tensor, cuts: Sequence[Any], shape: Sequence[int], strides: tuple[int, ...]) -> Tensor:
     for whole, dim, start, end in cuts:
-        matrix = _cut(matrix.view(*whole, matrix.size(-1)), dim, start, end).clone(
-            memory_format=torch.contiguous_format
-        )
+        part = _cut(matrix.view(*whole, matrix.size(-1)), dim, start, end)
+        matrix = part.clone(memory_format=torch.contiguous_format)
     return conform(matrix.view(shape), strides, matrix.dtype)
 
 
@@ -53,7 +52,7 @@ def in_chunks(
     It writes to the last two kinds. Then it takes its first row, its number of rows, and the symbols.
     """
     place = "cpu" if is_on_cpu else device
-    matrices = [_as_rows(*each) for each in by_row]
+    matrices = [_as_rows(rows, *each) for each in by_row]
     made = [torch.empty(rows, width, dtype=dtype, device=place) for width, dtype, *_ in results]
     sums = [torch.empty(shape, dtype=dtype, device=place) for shape, dtype in totals]
     for start in range(0, max(rows, 1), max(at_once, 1)):  # even with no row, the totals must be set
@@ -68,7 +67,9 @@ def _accumulate(total: Tensor, part: Tensor, start: int) -> None:
 
 
 def _accumulate_product(total: Tensor, a: Tensor, b: Tensor, start: int) -> None:
-    if start == 0 and total.dtype == a.dtype:
+    if not a.numel():  # there are no rows, which oneDNN rejects
+        total.zero_()
+    elif start == 0 and total.dtype == a.dtype:
         large_mm_into(total, a, b, None)
     elif total.dtype == a.dtype:
         total.addmm_(a, b)
@@ -78,9 +79,11 @@ def _accumulate_product(total: Tensor, a: Tensor, b: Tensor, start: int) -> None
         _accumulate(total, a @ b, start)
 
 
-_PROPERTIES: dict[str, Any] = {"is_pure": True, "keeps_order": False, "is_continuous": True, "is_capturable": True}
+_PROPERTIES: dict[str, Any] = {"keeps_order": False, "is_continuous": True, "is_capturable": True}
+
+# It runs even if its results are unused, since it may be all that rejects a bad label.
 IN_CHUNKS = define("in_chunks", in_chunks, takes_device=True, **_PROPERTIES)
 
 # These take a total, what to add to it, and the chunk's first row. The first chunk overwrites the total.
-ADD_PRODUCT = define("add_product", _accumulate_product, writes=(0,), **_PROPERTIES)
-ADD_PART = define("add_part", _accumulate, writes=(0,), **_PROPERTIES)
+ADD_PRODUCT = define("add_product", _accumulate_product, writes=(0,), is_pure=True, **_PROPERTIES)
+ADD_PART = define("add_part", _accumulate, writes=(0,), is_pure=True, **_PROPERTIES)

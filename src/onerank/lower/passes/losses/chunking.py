@@ -13,10 +13,12 @@ import torch
 
 from onerank.graph.ir import Formula, Graph, Op, Value
 from onerank.lower.passes.dead_code import prune
+from onerank.lower.passes.losses.following import LogitFollower
+from onerank.lower.passes.losses.formulas import compares_floats
 from onerank.lower.passes.losses.loops import Loop, rows_at_once
-from onerank.lower.passes.losses.rules import PRODUCTS, Follower, is_head
-from onerank.lower.passes.losses.terms import NoMatch, Result, Size, Source, dense, require, width_of
-from onerank.lower.passes.losses.window import Index
+from onerank.lower.passes.losses.rules import PRODUCTS, is_head
+from onerank.lower.passes.losses.terms import NoMatch, Result, Source, dense, require
+from onerank.lower.passes.losses.window import Index, tensors_of
 from onerank.ops.basic import SUSPEND
 
 aten = torch.ops.aten
@@ -39,25 +41,25 @@ def _is_large(logits: Value) -> bool:
     return count * max(logits.dtype.itemsize, 4) >= _FEWEST_BYTES
 
 
+def _has_a_product(ops: list[Op]) -> bool:
+    return any(op.target in PRODUCTS for op in ops)
+
+
 class _Rewrite:
     def __init__(self, index: Index, head: Op) -> None:
         require(head.values[0] in index.history)  # an earlier head's loop may have taken it over
-        self._index, self._head, self._followed = index, head, Follower(index, head)
-        self._start = self._end = index.history[head.values[0]][0]
-        while self._end <= max(self._start, self._followed.last_use):
-            self._followed.follow(index.graph.ops[self._end], self._end, self._end == self._start)
-            self._end += 1
-        self._window, self._terms = self._followed.window, self._followed.terms
+        followed = LogitFollower(index, head)
+        self._index, self._head, self._start, self._end = index, head, followed.start, followed.end
+        self._chunk, self._window, self._terms = followed.chunk, followed.chunk.window, followed.chunk.terms
+        self._rows, self._width = head.args[-2].shape
         self._snapshots: dict[Value, Op] = {}
-        require(self._followed.results and self._terms.reductions)
 
     def ops(self) -> list[Op]:
-        rows, width = self._head.args[-2].shape
-        at_once: Size = rows_at_once(rows, width, self._terms.device)
-        require(isinstance(rows, Formula) or rows > at_once)
+        rows, at_once = self._rows, rows_at_once(self._rows, self._width, self._terms.device)
+        require(self._chunk.results and self._terms.reductions and (isinstance(rows, Formula) or rows > at_once))
         loops = self._loops()
-        require(sum(any(op.target in PRODUCTS for op in each.ops) for each in loops.values()) <= _MOST_PRODUCTS)
-        require(len(loops) == 1 or not any(map(_compares_bits, self._terms.ops)))
+        require(sum(_has_a_product(each.ops) for each in loops.values()) <= _MOST_PRODUCTS)
+        require(len(loops) == 1 or not any(self._compares_logits(op) for each in loops.values() for op in each.ops))
         ordered = [(level, False, op) for level, op in self._window.ops]
         for level, loop in loops.items():
             read = functools.partial(self._read, level)
@@ -69,10 +71,9 @@ class _Rewrite:
 
     def _loops(self) -> dict[int, Loop]:
         """From the last on, since each keeps for later ones what it has reduced its rows to."""
-        terms, rows, kept = self._terms, self._head.args[-2].shape[0], self._kept()
-        results, loops = list(self._followed.results), {}
+        terms, results, kept, loops = self._terms, list(self._chunk.results), self._kept(), {}
         reduced = {
-            each: Source(value := dense((rows, *each.shape[1:]), each.dtype, each.device), math.inf, value.shape)
+            each: Source(value := dense((self._rows, *each.shape[1:]), each.dtype, each.device), math.inf, value.shape)
             for each in terms.reductions
         }
         for level in range(max(each.level for each in results), -1, -1):
@@ -91,13 +92,21 @@ class _Rewrite:
 
     def _kept(self) -> dict[Value, Source]:
         """Logits that the step returns exist anyway, and only what follows them is computed in chunks."""
-        index, found = self._index, {}
-        for base, rows in self._followed.rows.items():
-            if rows.is_wide and (base in index.returned or base in index.handed_over):
-                require(not self._terms.depends_on_a_reduction(rows.term))
-                found[rows.term] = Source(base, math.inf, base.shape, rows.cuts)
-        require(not found or any(op.target is aten.amax.default for op in self._terms.ops))
-        return {term: each for term, each in found.items() if not term.view and width_of(term) == width_of(each.value)}
+        terms, returned = self._terms, self._index.returned
+        found = {base: rows for base, rows in self._chunk.rows.items() if rows.is_wide and base in returned}
+        _, behind = terms.needed_for(each.term for each in found.values())
+        require(
+            not found
+            or (behind.isdisjoint(terms.reductions) and any(op.target is aten.amax.default for op in terms.ops))
+        )
+        return {
+            rows.term: Source(base, math.inf, base.shape, rows.cuts)
+            for base, rows in found.items()
+            if not rows.term.view and not rows.cuts and rows.dim == -1
+        }
+
+    def _compares_logits(self, op: Op) -> bool:
+        return compares_floats(op) and _has_a_product(self._terms.needed_for(tensors_of(op), self._terms.reductions)[0])
 
     def _is_in_callers_pass(self, level: int) -> bool:
         return self._start < self._index.suspended_at < self._end and level >= self._window.floor
@@ -106,20 +115,12 @@ class _Rewrite:
         """The tensor as it was when the step's own op read it."""
         index, value = self._index, source.value
         writes = self._window.writes[value.storage]
-        require(not any(each.position > source.position and each.level <= level for each in writes))
-        if not self._is_in_callers_pass(level) or source.position > index.suspended_at:
+        require(not any(each.position >= source.position and each.level <= level for each in writes))
+        is_exposed = value.base in index.returned or value.base in index.graph.inputs.values()
+        if not is_exposed or not self._is_in_callers_pass(level) or source.position > index.suspended_at:
             return value
-        is_exposed = value.base in index.handed_over or value.base in index.graph.inputs.values()
-        if not is_exposed or index.last_use[value.base] > index.suspended_at:
-            return value
-        # Eager's backward pass does not need it, so the caller is free to change it.
-        require(0 not in value.strides)
+        # The caller may change it before the backward pass, and through `.data` no check would tell.
+        require(all(size == 1 or stride != 0 for size, stride in zip(value.shape, value.strides)))
         copy = Value(value.shape, value.strides, value.dtype, value.device)
         self._snapshots.setdefault(value, Op(aten.clone.default, (value,), {}, [copy], origin=self._head.origin))
         return self._snapshots[value].values[0]
-
-
-def _compares_bits(op: Op) -> bool:
-    """As the gradient of a maximum does. Logits that are computed again may round otherwise."""
-    tensors = [each for each in op.operands if isinstance(each, Value) and each.dtype.is_floating_point]
-    return len(tensors) > 1 and any(each.dtype == torch.bool for each in op.values)

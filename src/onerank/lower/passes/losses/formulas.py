@@ -1,11 +1,24 @@
-"""Softmaxes and lookups of a class, in terms that fuse into one kernel and need the logits in as few loops as may be."""
+"""Softmaxes and lookups of a class, in terms that fuse into one kernel and need the logits in few loops."""
 
 from collections.abc import Callable
 
 import torch
 
 from onerank.graph.ir import Op, Value
-from onerank.lower.passes.losses.terms import ROWS, Size, Terms, dense, has_rows, require, view_of, width_of
+from onerank.lower.passes.losses.row_views import is_elementwise
+from onerank.lower.passes.losses.terms import (
+    ROWS,
+    Size,
+    Terms,
+    dense,
+    expanded,
+    has_rows,
+    options_of,
+    require,
+    view_of,
+    width_of,
+)
+from onerank.lower.passes.losses.window import Window, tensors_of
 
 aten = torch.ops.aten
 _NO_CLASS = -(2**62)
@@ -15,15 +28,15 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def is_elementwise(op: Op) -> bool:
-    if not op.traits or not op.traits.is_stock or op.definition.draws or op.returns_many:
-        return False
-    return op.traits.is_pointwise or op.definition.name in ("_to_copy", "masked_fill")
+def compares_floats(op: Op) -> bool:
+    """Two tensors of them, as the gradient of a maximum does. One that is computed again may round otherwise."""
+    floats = [each for each in tensors_of(op) if each.dtype.is_floating_point]
+    return len(floats) > 1 and any(each.dtype == torch.bool for each in op.values)
 
 
 class Formulas(Terms):
-    def __init__(self, device: str) -> None:
-        super().__init__(device)
+    def __init__(self, device: str, window: Window) -> None:
+        super().__init__(device, window)
         self.sums: dict[Value, Value] = {}  # of rows that have one number
         self.checks: dict[Value, Value] = {}  # for a mask of classes, a lookup that raises if one is out of range
 
@@ -50,20 +63,20 @@ class Formulas(Terms):
 
     def row_sums(self, term: Value) -> Value:
         """`sum(exp(logits - peak))` need not wait for a peak that other ranks have a say in."""
-        exponent = self._arguments(term, aten.exp.default)
-        logits, peak = (self._arguments(exponent[0], aten.sub.Tensor) if exponent else None) or (None, None)
-        if not isinstance(peak, Value) or not logits or width_of(peak) != 1 or logits.dtype != wide_dtype(term.dtype):
-            return self.reduced(aten.sum.dim_IntList, term)
-        if not has_rows(logits) or peak.dtype != logits.dtype or self.level(peak) <= self.level(logits):
+        exponent = self._tensors(term, aten.exp.default)
+        logits, peak = (exponent and self._tensors(exponent[0], aten.sub.Tensor)) or (term, term)
+        is_shift = has_rows(logits) and width_of(peak) == 1 and logits.dtype == peak.dtype == wide_dtype(term.dtype)
+        if not is_shift or self.level(peak) <= self.level(logits):
             return self.reduced(aten.sum.dim_IntList, term)
         limits = torch.finfo(term.dtype)  # all of a rank's classes may be masked out
         own = self.each(aten.clamp.default, self.reduced(aten.amax.default, logits), limits.min, limits.max)
         total = self.reduced(aten.sum.dim_IntList, self.each(aten.exp.default, self.each(aten.sub.Tensor, logits, own)))
         return self.each(aten.mul.Tensor, total, self.each(aten.exp.default, self.each(aten.sub.Tensor, own, peak)))
 
-    def _arguments(self, term: Value, target: object) -> tuple[Value, ...] | None:
+    def _tensors(self, term: Value, target: object) -> list[Value]:
+        """The arguments of the op that made it, if that is `target` and takes nothing else."""
         op = self.makers.get(term)
-        return op.args if op and op.target is target and not op.kwargs else None
+        return tensors_of(op) if op and op.target is target and (*tensors_of(op), *op.kwargs) == op.args else []
 
     def gathered(self, term: Value, index: Value) -> Value:
         def gather(matrix: Value) -> Value:
@@ -88,7 +101,7 @@ class Formulas(Terms):
     def _before_elementwise_ops(self, term: Value, look_up: Callable[[Value], Value]) -> Value:
         """A lookup runs as PyTorch's own kernel, so it reads the logits, which exist anyway."""
         op = self.makers.get(term)
-        wide = [each for each in op.operands if isinstance(each, Value) and width_of(each) != 1] if op else []
+        wide = [each for each in tensors_of(op) if width_of(each) != 1] if op else []
         if not op or not is_elementwise(op) or len(wide) != 1 or not has_rows(wide[0]) or wide[0] not in op.args:
             return look_up(term)
         if wide[0].dtype.is_floating_point != term.dtype.is_floating_point:
@@ -96,15 +109,22 @@ class Formulas(Terms):
         args = (self._before_elementwise_ops(each, look_up) if each is wide[0] else each for each in op.args)
         return self.add(op.target, *args, like=self.matrix(1, term.dtype), **op.kwargs)[0]
 
-    def is_class(self, labels: Value, classes: Size) -> Value:
-        options = {"dtype": torch.int64, "device": torch.device(self.device)}
-        numbers = self.add(aten.arange.default, classes, like=dense([classes], torch.int64, self.device), **options)[0]
-        return self._test(aten.eq.Tensor, labels, numbers)
+    def put(self, matrix: Value, labels: Value, values: Value, adds: bool) -> Value:
+        """With each row's value at its label."""
+        require(labels.dtype == torch.int64 and values.dtype == matrix.dtype and values.device == matrix.device)
+        mask, maker = self.is_class(labels, width_of(matrix)), self.makers.get(matrix)
+        zeros = expanded(self.full((ROWS, 1), 0, torch.bool), width_of(matrix))
+        self.checks[mask] = self.add(aten.gather.default, zeros, 1, labels, like=self.matrix(1, torch.bool))[0]
+        found = self.each(aten.where.self, mask, self.each(aten.add.Tensor, matrix, values) if adds else values, matrix)
+        if maker and maker.target is aten.full.default and maker.args[1] == 0:
+            self.sums[found] = values
+        return found
 
-    def in_range(self, labels: Value, classes: Size) -> Value:
-        """A lookup that raises otherwise."""
-        zeros = self.expanded(self.full((ROWS, 1), 0, torch.bool), classes)
-        return self.add(aten.gather.default, zeros, 1, labels, like=self.matrix(1, torch.bool))[0]
+    def is_class(self, labels: Value, classes: Size) -> Value:
+        like = dense([classes], torch.int64, self.device)
+        return self._test(
+            aten.eq.Tensor, labels, *self.add(aten.arange.default, classes, like=like, **options_of(like))
+        )
 
     def counts(self, labels: Value, ignored: int) -> Value:
         return self._test(aten.ne.Scalar, labels, ignored)

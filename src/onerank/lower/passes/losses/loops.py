@@ -1,16 +1,16 @@
 """Makes the op that loops over the chunks, and the function that it calls for each."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from onerank.graph.extraction import identity
-from onerank.graph.ir import Formula, Function, Graph, Op, Origin, Phase, Role, Symbol, Value, needs
+from onerank.graph.ir import Formula, Function, Graph, Op, Origin, Phase, Role, Symbol, Value
 from onerank.graph.renamer import Renamer
 from onerank.lower.passes.losses.formulas import Formulas
-from onerank.lower.passes.losses.terms import CHUNK_ROWS, ROWS, Result, Size, Source, dense, is_wide, width_of
+from onerank.lower.passes.losses.terms import CHUNK_ROWS, ROWS, Result, Size, Source, dense, has_wide_rows, width_of
 from onerank.ops.chunks import IN_CHUNKS
 from onerank.program.program import digest
 
@@ -32,16 +32,15 @@ class Loop:
 
     def __init__(self, terms: Formulas, results: list[Result], stored: Mapping[Value, Source]) -> None:
         self._device, self.results = terms.device, results
-        wanted: set[Hashable] = {each.base for result in results for each in result.terms}
-        self._checks = [check for mask, check in terms.checks.items() if mask in _needed(terms.ops, wanted, stored)]
-        needed = _needed(terms.ops, wanted | {each.base for each in self._checks}, stored)
-        self.ops = [op for op in terms.ops if _is_computed(op, needed, stored)]
+        wanted = [each for result in results for each in result.terms]
+        _, needed = terms.needed_for(wanted, stored)
+        self._checks = [check for mask, check in terms.checks.items() if mask in needed]
+        self.ops, needed = terms.needed_for([*wanted, *self._checks], stored)
         self.sources = {term: source for term, source in stored.items() if term in needed}
 
     @property
     def is_wide(self) -> bool:
-        tensors = (*self.sources, *(each for op in self.ops for each in op.values))
-        return any(each.shape[:1] == (ROWS,) and is_wide(width_of(each)) for each in tensors)
+        return any(map(has_wide_rows, (*self.sources, *(each for op in self.ops for each in op.values))))
 
     def op(self, rows: Size, at_once: Size, read: Callable[[Source], Value]) -> Op:
         by_row = {term: each for term, each in self.sources.items() if each.shape is not None}
@@ -91,15 +90,3 @@ def _storing(result: Result, target: Value) -> Op:
         return Op(aten.copy_.default, (target, *result.terms), {}, [None], written=(target,), origin=result.origin)
     start = Formula.of(_START) if result.cuts is None else 0
     return Op(result.combine, (target, *result.terms, start), {}, [None], written=(target,), origin=result.origin)
-
-
-def _is_computed(op: Op, needed: set[Hashable], stored: Mapping[Value, Source]) -> bool:
-    return any(each in needed and each not in stored for each in op.writes)
-
-
-def _needed(ops: list[Op], wanted: set[Hashable], stored: Mapping[Value, Source]) -> set[Hashable]:
-    needed = set(wanted)
-    for op in reversed(ops):
-        if _is_computed(op, needed, stored):
-            needed.update(*map(needs, op.operands))
-    return needed

@@ -4,12 +4,13 @@ A term's *level* is the number of loops over the chunks that must end before it 
 """
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from onerank.graph.ir import Formula, Op, Origin, Symbol, Value, map_leaves
+from onerank.lower.passes.losses.window import Window, tensors_of
 from onerank.ops.definition import Definition
 
 aten = torch.ops.aten
@@ -31,26 +32,6 @@ def require(condition: Any) -> None:
         raise NoMatch
 
 
-def is_wide(width: Size) -> bool:
-    return isinstance(width, Formula) or width > _MOST_NUMBERS
-
-
-def dense(shape: Sequence[Size], dtype: torch.dtype, device: str) -> Value:
-    strides: list[Size] = [1] * len(shape)
-    for at in reversed(range(len(shape) - 1)):
-        strides[at] = _product(strides[at + 1], shape[at + 1])
-    return Value(tuple(shape), tuple(strides), dtype, device)
-
-
-def _product(left: Size, right: Size) -> Size:
-    if isinstance(left, int) and isinstance(right, int):
-        return left * right
-    if left == 1 or right == 1:
-        return right if left == 1 else left
-    texts = (f"({each.text})" if isinstance(each, Formula) else str(each) for each in (left, right))
-    return Formula("*".join(texts), frozenset().union(*(e.symbols for e in (left, right) if isinstance(e, Formula))))
-
-
 @dataclasses.dataclass(frozen=True)
 class Source:
     """A tensor of the step that a chunk reads: whole, or else its own rows of it, once broadcast to `shape`."""
@@ -59,18 +40,6 @@ class Source:
     position: float  # of the op that read it
     shape: Shape | None = None
     cuts: tuple[Cut, ...] = ()
-
-
-@dataclasses.dataclass(frozen=True)
-class Rows:
-    """A tensor of the step as a term, whose rows it has in their order, less those that the cuts leave out."""
-
-    term: Value
-    cuts: tuple[Cut, ...] = ()
-
-    @property
-    def is_wide(self) -> bool:
-        return is_wide(width_of(self.term))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,29 +55,29 @@ class Result:
 
 
 class Terms:
-    def __init__(self, device: str) -> None:
-        self.device, self.origin, self.floor = device, Origin(), 0
+    def __init__(self, device: str, window: Window) -> None:
+        self.device, self.origin, self._window = device, Origin(), window
         self.ops: list[Op] = []
         self.sources: dict[Value, Source] = {}
-        self.levels: dict[Hashable, int] = {}  # of terms, and of the step's symbols
+        self.levels: dict[Value, int] = {}
         self.makers: dict[Value, Op] = {}  # of the terms that one op makes
         self.reductions: list[Value] = []  # few numbers a row, from many
         self._known: dict[Hashable, list[Value]] = {}
 
-    def level(self, *things: Any) -> int:
-        needed = (each for thing in things for each in (thing.symbols if isinstance(thing, Formula) else [thing.base]))
-        return max([self.floor, *(self.levels.get(each, 0) for each in needed)])
+    def level(self, *things: Value | Formula) -> int:
+        own = (self.levels[each.base] for each in things if isinstance(each, Value))
+        return max(self._window.floor, self._window.level_of(things), *own)
 
-    def source(self, source: Source, width: Size, level: int, version: Hashable) -> Value:
-        key = source.value, source.shape, source.cuts, width, version
-        if key not in self._known:
-            value = source.value
+    def source(self, source: Source, width: Size, version: Hashable) -> Value:
+        value = source.value
+        if (key := (value, source.shape, source.cuts, width, version)) not in self._known:
             if source.shape is None:
                 term = Value(value.shape, value.strides, value.dtype, value.device, is_aligned=value.is_aligned)
             else:
-                term = dense((ROWS, width), value.dtype, value.device)
+                term = self.matrix(width, value.dtype)
                 term.is_aligned = value.is_aligned and is_wide(width)
-            self._known[key], self.sources[term], self.levels[term] = [term], source, level
+            self._known[key], self.sources[term] = [term], source
+            self.levels[term] = self._window.level_of(value, source.shape, source.cuts)
         return self._known[key][0]
 
     def add(self, target: Any, *args: Any, like: Value | Sequence[Value], **kwargs: Any) -> list[Value]:
@@ -121,19 +90,19 @@ class Terms:
             self._known[key] = results
             self.makers.update(dict.fromkeys(results, op))
             self.levels.update(dict.fromkeys(results, self.level(*op.operands)))
-            if any(is_wide(width_of(each)) for each in op.operands if isinstance(each, Value) and has_rows(each)):
-                self.reductions += [e for e in results if e.shape[:-1] == (ROWS,) and not is_wide(width_of(e))]
+            if any(map(has_wide_rows, tensors_of(op))):
+                self.reductions += [each for each in results if each.shape[:-1] == (ROWS,) and not has_wide_rows(each)]
         return self._known[key]
 
     def matrix(self, width: Size, dtype: torch.dtype) -> Value:
         return dense((ROWS, width), dtype, self.device)
 
-    def each(self, target: Any, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Value:
+    def each(self, target: Any, *args: Any, dtype: torch.dtype | None = None) -> Value:
         """An elementwise op. By default its dtype is that of its last operand."""
         tensors = [each for each in args if isinstance(each, Value)]
         width = next((width_of(each) for each in tensors if width_of(each) != 1), 1)
         shape = (ROWS, width) if any(map(has_rows, tensors)) else max((each.shape for each in tensors), key=len)
-        return self.add(target, *args, like=dense(shape, dtype or tensors[-1].dtype, self.device), **kwargs)[0]
+        return self.add(target, *args, like=dense(shape, dtype or tensors[-1].dtype, self.device))[0]
 
     def cast(self, term: Value, dtype: torch.dtype) -> Value:
         if term.dtype == dtype:
@@ -144,31 +113,67 @@ class Terms:
         return self.add(target, term, [1], True, like=self.matrix(1, term.dtype))[0]
 
     def full(self, shape: Shape, number: Any, dtype: torch.dtype) -> Value:
-        options = {"dtype": dtype, "device": torch.device(self.device)}
-        return self.add(aten.full.default, list(shape), number, like=dense(shape, dtype, self.device), **options)[0]
+        like = dense(shape, dtype, self.device)
+        return self.add(aten.full.default, list(shape), number, like=like, **options_of(like))[0]
 
     def where(self, mask: Value, term: Value) -> Value:
         """Zero elsewhere, even in the place of a NaN."""
         return self.each(aten.where.self, mask, term, self.full((), 0, term.dtype))
 
-    def changed(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value:
+    def changed(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value:
         """What an op that writes to its first argument leaves there."""
         copy = dense(args[0].shape, args[0].dtype, self.device)
-        write = Op(op.target, (copy, *args[1:]), kwargs, [None], written=(copy,), origin=self.origin)
+        self.levels[copy] = self.level(*Op(target, args, kwargs).operands)
+        write = Op(target, (copy, *args[1:]), kwargs, [None], written=(copy,), origin=self.origin)
         self.ops += Op(aten.clone.default, args[:1], results=[copy], origin=self.origin), write
-        self.levels[copy] = self.level(args[0], *write.operands)
         return copy
 
-    def depends_on_a_reduction(self, term: Value) -> bool:
-        needed: set[Hashable] = {term.base}
+    def needed_for(self, terms: Iterable[Value], given: Container[Hashable] = ()) -> tuple[list[Op], set[Hashable]]:
+        """The ops that compute the terms from those that are `given`, and all that they read and make."""
+        ops: list[Op] = []
+        needed: set[Hashable] = {each.base for each in terms}
         for op in reversed(self.ops):
-            needed |= frozenset() if needed.isdisjoint(op.writes) else op.reads
-        return not needed.isdisjoint(self.reductions)
+            if any(each in needed and each not in given for each in op.writes):
+                ops.append(op)
+                needed |= op.reads
+        return ops[::-1], needed
 
-    def expanded(self, term: Value, width: Size) -> Value:
-        if width_of(term) == width:
-            return term
-        return view_of(term, (ROWS, width), (term.strides[0], 0), aten.expand.default, [ROWS, width])
+
+def is_wide(width: Size) -> bool:
+    return isinstance(width, Formula) or width > _MOST_NUMBERS
+
+
+def has_rows(term: Value) -> bool:
+    return term.shape[:1] == (ROWS,)
+
+
+def has_wide_rows(term: Value) -> bool:
+    return has_rows(term) and is_wide(width_of(term))
+
+
+def width_of(value: Value) -> Size:
+    return 1 if value.shape in ((), (ROWS,)) else value.shape[-1]
+
+
+def options_of(like: Value) -> dict[str, Any]:
+    return {"dtype": like.dtype, "device": torch.device(like.device)}
+
+
+def dense(shape: Sequence[Size], dtype: torch.dtype, device: str) -> Value:
+    strides: list[Size] = [1] * len(shape)
+    for at in reversed(range(len(shape) - 1)):
+        strides[at] = _times(strides[at + 1], shape[at + 1])
+    return Value(tuple(shape), tuple(strides), dtype, device)
+
+
+def _times(left: Size, right: Size) -> Size:
+    if isinstance(left, int) and isinstance(right, int):
+        return left * right
+    if left == 1 or right == 1:
+        return right if left == 1 else left
+    texts = (f"({each.text})" if isinstance(each, Formula) else str(each) for each in (left, right))
+    symbols = (each.symbols for each in (left, right) if isinstance(each, Formula))
+    return Formula("*".join(texts), frozenset().union(*symbols))
 
 
 def view_of(source: Value, shape: Shape, strides: Shape, target: Any, *args: Any) -> Value:
@@ -177,13 +182,9 @@ def view_of(source: Value, shape: Shape, strides: Shape, target: Any, *args: Any
     return view
 
 
+def expanded(column: Value, width: Size) -> Value:
+    return view_of(column, (ROWS, width), (column.strides[0], 0), aten.expand.default, [ROWS, width])
+
+
 def transposed(matrix: Value) -> Value:
     return view_of(matrix, matrix.shape[::-1], matrix.strides[::-1], aten.t.default)
-
-
-def has_rows(term: Value) -> bool:
-    return term.shape[:1] == (ROWS,)
-
-
-def width_of(value: Value) -> Size:
-    return 1 if value.shape in ((), (ROWS,)) else value.shape[-1]

@@ -4,8 +4,9 @@ import collections
 import dataclasses
 import math
 from collections.abc import Hashable
+from typing import Any
 
-from onerank.graph.ir import Graph, Op, Value
+from onerank.graph.ir import Formula, Graph, Op, Value, leaves, needs
 from onerank.ops.basic import SUSPEND
 
 
@@ -14,17 +15,16 @@ class Index:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.history: dict[Value, list[int]] = collections.defaultdict(list)  # the op that makes it, then the writes
-        self.last_use: dict[Value, float] = {}
-        self.suspended_at = next((at for at, op in enumerate(graph.ops) if op.target is SUSPEND), math.inf)
+        self.history: dict[Hashable, list[int]] = collections.defaultdict(list)  # the ops that make or write a storage
+        self.last_use: dict[Value, int] = {}
+        self.barriers = [at for at, op in enumerate(graph.ops) if op.is_barrier]
+        self.suspended_at = next((at for at in self.barriers if graph.ops[at].target is SUSPEND), math.inf)
         for at, op in enumerate(graph.ops):
-            self.last_use.update((each.base, at) for each in op.operands if isinstance(each, Value))
-            for each in (*op.values, *op.written):
-                if not each.view or each in op.written:
-                    self.history[each.base].append(at)
-        suspensions = (op for op in graph.ops if op.target is SUSPEND)
-        self.handed_over = {each.base for op in suspensions for each in op.operands if isinstance(each, Value)}
-        self.returned = {each.base for each in graph.outputs if isinstance(each, Value)}
+            self.last_use.update((each.base, at) for each in tensors_of(op))
+            for each in op.writes:
+                self.history[each].append(at)
+        results = leaves([graph.outputs, *(op.args for op in graph.ops if op.target is SUSPEND)])
+        self.returned = {each.base for each in results if isinstance(each, Value)}
 
     def maker(self, value: Value) -> Op | None:
         """None for an input, and for a tensor that is written again."""
@@ -43,14 +43,13 @@ class Window:
 
     def __init__(self) -> None:
         self.ops: list[tuple[int, Op]] = []
-        self.position = 0
         self.floor = 0  # the level of the caller's backward pass, once that has begun
         self.made: dict[Hashable, int] = {}  # from which level on each storage and symbol has its latest value
         self.writes: dict[Hashable, list[Write]] = collections.defaultdict(list)
         self._read: dict[Hashable, int] = {}
         self._ordered = 0  # of the last collective or opaque op
 
-    def add(self, op: Op) -> None:
+    def add(self, op: Op, position: int) -> None:
         keeps_order = op.is_opaque or op.communicates
         after = [*(self.made.get(each, 0) for each in op.reads), *(self._read.get(each, 0) for each in op.writes)]
         level = max(self.floor, self._ordered * keeps_order, *after)
@@ -61,7 +60,13 @@ class Window:
         self._read.update((each, max(level, self._read.get(each, 0))) for each in op.reads)
         self._ordered = level if keeps_order else self._ordered
         for each in op.written:
-            self.writes[each.storage].append(Write(self.position, level))
+            self.writes[each.storage].append(Write(position, level))
 
-    def level_of(self, value: Value) -> int:
-        return max(self.made.get(each, 0) for each in value.needs | value.symbols)
+    def level_of(self, *things: Any) -> int:
+        """From which on the tensors, terms and formulas among them are ready."""
+        operands = (each for each in leaves(things) if isinstance(each, Value | Formula))
+        return max((self.made.get(each, 0) for one in operands for each in needs(one) | one.symbols), default=0)
+
+
+def tensors_of(op: Op) -> list[Value]:
+    return [each for each in op.operands if isinstance(each, Value)]
