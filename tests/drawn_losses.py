@@ -9,6 +9,7 @@ import contextlib
 import math
 import os
 import random
+import re
 import sys
 import tempfile
 import textwrap
@@ -73,6 +74,7 @@ OF_ROWS = [
     "r = -(z.softmax(-1) * z.log_softmax(-1)).sum(-1)",
     "r = z.var(-1) + z[..., :4].sum(-1) / 9",
     f"{_TEACHER}; r = F.kl_div(z.log_softmax(-1), t.softmax(-1), reduction='none').sum(-1)",
+    "r = z.log_softmax(-1).gather(-1, torch.stack([y.abs(), y.abs() // 2], -1)).mean(-1)",
     f"t = torch.full_like(z, 1e-3).scatter_(-1, {_SAFE}[..., None], 0.9); r = -(t * z.log_softmax(-1)).sum(-1)",
 ]
 OF_NUMBERS = [
@@ -124,7 +126,8 @@ TRAINING = [
     _CALLER.format(2, "loss, metric = forward(p, a); (loss * a.loss_scale).backward(); return loss.detach(), metric"),
     _CALLER.format(1, "(loss,) = forward(p, a); p.weight.data.mul_(2); p.bias.data.neg_(); loss.backward()"),
 ]
-CONDITIONS = ["ordinary", "all rows ignored", "an infinite row", "an infinite scale", "a bad label", "a longer batch"]
+LENGTHS = {"a longer batch": 64, "a shorter batch": 11}
+CONDITIONS = ["ordinary", "all rows ignored", "an infinite row", "an infinite scale", "a bad label", *LENGTHS]
 PRECISIONS = ["float32"] * 3 + ["float64", "bfloat16", "autocast"]
 
 
@@ -165,7 +168,7 @@ def arguments(condition, dtype, is_flat, device):
     def floats(*shape):
         return torch.randn(shape).to(device, dtype)
 
-    length = LENGTH + 14 * (condition == "a longer batch")
+    length = LENGTHS.get(condition, LENGTH)
     rows = (SEQUENCES * length,) if is_flat else (SEQUENCES, length)
     shapes = {"weight": (CLASSES, WIDTH), "columns": (WIDTH, CLASSES), "bias": (CLASSES,), "scale": ()}
     p = SimpleNamespace(**{name: (floats(*shape) / 3).requires_grad_() for name, shape in shapes.items()})
@@ -178,7 +181,7 @@ def arguments(condition, dtype, is_flat, device):
         y.view(-1)[77] = CLASSES
     a = SimpleNamespace(x=x.requires_grad_(), y=y.to(device), w=floats(*rows).sigmoid(), teacher=floats(CLASSES, WIDTH))
     a.tokens, a.banned = torch.randint(CLASSES, rows).to(device), torch.arange(CLASSES).to(device) >= CLASSES - 6
-    a.class_weights, a.temperature = floats(CLASSES).sigmoid(), 0.6 + CONDITIONS.index(condition) / 9
+    a.class_weights, a.temperature = floats(CLASSES).sigmoid(), 0.5 + length / 200
     a.host_temperature = torch.tensor(1.5, dtype=torch.float64)
     a.loss_scale = torch.tensor(math.inf if condition == "an infinite scale" else 3.0).to(device)
     return p, a
@@ -242,7 +245,7 @@ def assert_close(ours, theirs, tolerance):
 
 def check(source, backend="eager", conditions=CONDITIONS, device="cpu"):
     """Gives the graph of each program, once its losses are chunked."""
-    tolerance = 0.06 if "'bfloat16'," in source or "= 'autocast'," in source else 1e-4
+    tolerance = 1e-4 if re.search("= 'float(32|64)'", source) else 0.06
     wanted = list(outcomes(source, lambda fn: fn, conditions, device))
     with small_chunks() as graphs, logged() as lines:
         got = outcomes(source, lambda fn: onerank.compile(fn, backend=backend, fullgraph=True), conditions, device)

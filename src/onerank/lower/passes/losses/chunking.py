@@ -51,7 +51,7 @@ class _Rewrite:
         followed = LogitFollower(index, head)
         self._index, self._head, self._start, self._end = index, head, followed.start, followed.end
         self._chunk, self._window, self._terms = followed.chunk, followed.chunk.window, followed.chunk.terms
-        self._rows, self._width = head.args[-2].shape
+        (self._rows, self._width), self._returned = head.args[-2].shape, followed.returned_logits
         self._snapshots: dict[Value, Op] = {}
 
     def ops(self) -> list[Op]:
@@ -92,8 +92,7 @@ class _Rewrite:
 
     def _kept(self) -> dict[Value, Source]:
         """Logits that the step returns exist anyway, and only what follows them is computed in chunks."""
-        terms, returned = self._terms, self._index.returned
-        found = {base: rows for base, rows in self._chunk.rows.items() if rows.is_wide and base in returned}
+        terms, found = self._terms, self._returned
         _, behind = terms.needed_for(each.term for each in found.values())
         require(
             not found

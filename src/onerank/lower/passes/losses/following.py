@@ -34,7 +34,7 @@ class LogitFollower:
     def __init__(self, index: Index, head: Op) -> None:
         self._index, self.chunk = index, Chunk(index, head.values[0].device, self._adopt)
         self.start = index.history[head.values[0]][0]
-        self._now = self.start
+        self._now, self._handed_over = self.start, dict[Value, Rows]()
         self.end = self.start + 1
         self.chunk.position, self.chunk.terms.origin = self.start, head.origin
         self._define(head, rules.restated(self.chunk, head))
@@ -43,12 +43,19 @@ class LogitFollower:
             self._now += 1
             self._follow(index.graph.ops[self._now])
 
+    @property
+    def returned_logits(self) -> dict[Value, Rows]:
+        everything = self._handed_over | self.chunk.rows
+        return {base: rows for base, rows in everything.items() if rows.is_wide and base in self._index.returned}
+
     def _follow(self, op: Op) -> None:
         chunk = self.chunk
         chunk.position, chunk.terms.origin = self._now, op.origin
         require(op.target is SUSPEND or not op.is_barrier)
-        known = [each for each in tensors_of(op) if each.base in chunk.rows and op.target is not SUSPEND]
-        if _is_fill(op):
+        known = [each for each in tensors_of(op) if each.base in chunk.rows]
+        if op.target is SUSPEND:  # the caller may change these, so the backward pass reads them as eager's does
+            self._handed_over = {base: chunk.rows.pop(base) for base in dict.fromkeys(each.base for each in known)}
+        elif _is_fill(op):
             op = self._without_false_operand(op)
         elif wide := next(filter(chunk.computes_wide, known), None):
             if self._use_logits(op, wide):
@@ -78,7 +85,7 @@ class LogitFollower:
             return True
         require(rows.dim == -1 or (rows.is_wide and op.traits))
         turned = op if rows.dim == -1 else with_classes_last(op, len(logits.shape), rows.dim)
-        if op.target in totals.LOSSES:
+        if turned.target is aten.nll_loss_forward.default:
             made = [Rows(term, rows.cuts)] if (term := totals.loss(chunk, turned)) else []
         elif not is_elementwise(op) and totals.reduces_rows(turned):
             totals.reduce_rows(chunk, turned)

@@ -113,7 +113,7 @@ class Formulas(Terms):
         """With each row's value at its label."""
         require(labels.dtype == torch.int64 and values.dtype == matrix.dtype and values.device == matrix.device)
         mask, maker = self.is_class(labels, width_of(matrix)), self.makers.get(matrix)
-        zeros = expanded(self.full((ROWS, 1), 0, torch.bool), width_of(matrix))
+        zeros = expanded(self.full(0, torch.bool), width_of(matrix))
         self.checks[mask] = self.add(aten.gather.default, zeros, 1, labels, like=self.matrix(1, torch.bool))[0]
         found = self.each(aten.where.self, mask, self.each(aten.add.Tensor, matrix, values) if adds else values, matrix)
         if maker and maker.target is aten.full.default and maker.args[1] == 0:

@@ -24,6 +24,10 @@ from onerank.lower.passes.losses.window import tensors_of
 aten = torch.ops.aten
 _RESHAPES = ("view", "_unsafe_view", "alias", "detach", "squeeze", "unsqueeze")
 _TURNED = ("_log_softmax", "_log_softmax_backward_data", "amax", "argmax", "gather", "logsumexp", "sum")
+_SPATIAL_LOSSES: dict[Any, Any] = {  # their rules take rows of any shape
+    aten.nll_loss2d_forward.default: aten.nll_loss_forward.default,
+    aten.nll_loss2d_backward.default: aten.nll_loss_backward.default,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,12 +151,14 @@ def with_classes_last(op: Op, rank: int, dim: int) -> Op:
     if "dim" in named:
         require(op.definition.name in _TURNED and dimensions(op) == order[-1:])
         named["dim"] = -1 if isinstance(named["dim"], int) else [-1]
-    elif not op.definition.name.startswith("nll_loss2d"):
+    elif op.target in _SPATIAL_LOSSES:
+        require(order[-1] == 1)
+    else:
         require(is_elementwise(op) and all(len(each.shape) in (0, rank) for each in tensors_of(op)))
     named, written, results = map_leaves(permuted, (named, op.written, op.results))
     args = tuple(named[each] for each in op.traits.arguments[: len(op.args)])
-    kwargs = {each: named[each] for each in op.kwargs}
-    return dataclasses.replace(op, args=args, kwargs=kwargs, written=written, results=results)
+    target, kwargs = _SPATIAL_LOSSES.get(op.target, op.target), {each: named[each] for each in op.kwargs}
+    return dataclasses.replace(op, target=target, args=args, kwargs=kwargs, written=written, results=results)
 
 
 def is_elementwise(op: Op) -> bool:

@@ -15,7 +15,7 @@ from onerank.lower.passes.losses.row_views import (
     is_elementwise,
     takes_all,
 )
-from onerank.lower.passes.losses.terms import ROWS, Shape, has_rows, is_wide, require, view_of, width_of
+from onerank.lower.passes.losses.terms import ROWS, Shape, expanded, has_rows, is_wide, require, view_of, width_of
 from onerank.lower.passes.losses.window import tensors_of
 from onerank.ops.basic import CLEAR_UNLESS
 
@@ -52,14 +52,14 @@ def restated(chunk: Chunk, op: Op) -> list[Rows]:
     if op.target is CLEAR_UNLESS:
         term = terms.where(chunk.source(chunk.flag(op.args[1])), chunk.matrix(result))
     elif name in FILLS:
-        term = terms.full((ROWS, width_of(result)), arguments(op).get("fill_value", FILLS[name]), result.dtype)
+        term = terms.full(arguments(op).get("fill_value", FILLS[name]), result.dtype, width_of(result))
     elif is_elementwise(op):
         term = elementwise(chunk, op, has_width=True)
     elif op.target in PRODUCTS:
         term = _product(chunk, op)
     elif op.target is aten.slice_backward.default:
         return [_slice_gradient(chunk, op)]
-    elif op.target in (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default):
+    elif op.target is aten.nll_loss_backward.default:
         term = _loss_gradient(chunk, op)
     elif op.target is aten.index.Tensor:
         term = terms.chosen(chunk.matrix(op.args[0]), _labels(chunk, op))
@@ -159,7 +159,7 @@ def _put(chunk: Chunk, op: Op) -> Rows:
         given = given and _corner(given, index.shape)
         labels, values = (
             chunk.matrix(index),
-            chunk.matrix(given) if given else terms.full((), named["value"], matrix.dtype),
+            chunk.matrix(given) if given else terms.full(named["value"], matrix.dtype),
         )
     if width_of(labels) == 1:
         found = terms.put(matrix, labels, values, adds)
@@ -193,9 +193,10 @@ def _labels(chunk: Chunk, op: Op) -> Value:
 
 def _loss_gradient(chunk: Chunk, op: Op) -> Value:
     gradient, scores, target, weights, reduction, ignored, total = op.args
-    require(len(target.shape) == len(scores.shape) - 1 and target.dtype == torch.int64)
+    require(target.dtype == torch.int64)
     terms, labels, wide = chunk.terms, chunk.column(target), wide_dtype(scores.dtype)
-    share = terms.cast(chunk.term(gradient, target.shape, has_width=False), wide)
+    share = chunk.term(gradient, target.shape, has_width=False)
+    share = terms.cast(share if has_rows(share) else expanded(share, 1), wide)  # an op on scalars would not be fused
     if reduction == MEAN:
         share = terms.each(aten.div.Tensor, share, terms.cast(chunk.source(total), wide))
     if weights:

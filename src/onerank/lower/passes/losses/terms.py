@@ -112,13 +112,13 @@ class Terms:
     def reduced(self, target: Any, term: Value) -> Value:
         return self.add(target, term, [1], True, like=self.matrix(1, term.dtype))[0]
 
-    def full(self, shape: Shape, number: Any, dtype: torch.dtype) -> Value:
-        like = dense(shape, dtype, self.device)
-        return self.add(aten.full.default, list(shape), number, like=like, **options_of(like))[0]
+    def full(self, number: Any, dtype: torch.dtype, width: Size = 1) -> Value:
+        like = self.matrix(width, dtype)
+        return self.add(aten.full.default, [ROWS, width], number, like=like, **options_of(like))[0]
 
     def where(self, mask: Value, term: Value) -> Value:
         """Zero elsewhere, even in the place of a NaN."""
-        return self.each(aten.where.self, mask, term, self.full((), 0, term.dtype))
+        return self.each(aten.where.self, mask, term, self.full(0, term.dtype))
 
     def changed(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value:
         """What an op that writes to its first argument leaves there."""
@@ -182,8 +182,10 @@ def view_of(source: Value, shape: Shape, strides: Shape, target: Any, *args: Any
     return view
 
 
-def expanded(column: Value, width: Size) -> Value:
-    return view_of(column, (ROWS, width), (column.strides[0], 0), aten.expand.default, [ROWS, width])
+def expanded(term: Value, width: Size) -> Value:
+    """Of a column, or of one number."""
+    strides = term.strides[0] if has_rows(term) else 0, 0
+    return view_of(term, (ROWS, width), strides, aten.expand.default, [ROWS, width])
 
 
 def transposed(matrix: Value) -> Value:

@@ -12,7 +12,6 @@ from onerank.lower.passes.losses.terms import Shape, dense, require, transposed,
 from onerank.ops.chunks import ADD_PART, ADD_PRODUCT
 
 aten = torch.ops.aten
-LOSSES = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 _REDUCTIONS = {  # of a row, and of all rows' results
     "sum": (aten.sum.dim_IntList, aten.sum.default),
     "mean": (aten.mean.dim, aten.mean.default),
@@ -27,7 +26,7 @@ def loss(chunk: Chunk, op: Op) -> Value | None:
     Gives the term of a loss that is not reduced.
     """
     (scores, target, weights, reduction, ignored), (result, count) = op.args, op.results
-    require(len(target.shape) == len(scores.shape) - 1 and target.dtype == torch.int64)
+    require(target.dtype == torch.int64)
     terms, labels, wide = chunk.terms, chunk.column(target), wide_dtype(scores.dtype)
     losses = terms.each(aten.neg.default, terms.cast(terms.chosen(chunk.matrix(scores), labels, ignored), wide))
     if weights:
