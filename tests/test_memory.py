@@ -87,7 +87,7 @@ SHARDED_LOSSES = {
     "weighted rows": (True, torch.float32, lambda *args: F.cross_entropy(*args, reduction="none").square().mean() / 9),
     "bfloat16": (True, torch.bfloat16, F.cross_entropy),
     "cast": (True, torch.bfloat16, lambda logits, labels: F.cross_entropy(logits.float(), labels)),
-    "logits used again": (False, torch.float32, lambda logits, labels: F.cross_entropy(logits, labels) + logits.mean()),
+    "logits used again": (True, torch.float32, lambda logits, labels: F.cross_entropy(logits, labels) + logits.mean()),
 }
 
 

@@ -94,10 +94,8 @@ class _Rewrite:
         """Logits that the step returns exist anyway, and only what follows them is computed in chunks."""
         terms, found = self._terms, self._returned
         _, behind = terms.needed_for(each.term for each in found.values())
-        require(
-            not found
-            or (behind.isdisjoint(terms.reductions) and any(op.target is aten.amax.default for op in terms.ops))
-        )
+        has_softmax = any(op.target is aten.amax.default for op in terms.ops)  # else little is saved
+        require(not found or (has_softmax and behind.isdisjoint(terms.reductions)))
         return {
             rows.term: Source(base, math.inf, base.shape, rows.cuts)
             for base, rows in found.items()

@@ -92,12 +92,11 @@ class LogitFollower:
             return True
         else:
             made = rules.restated(chunk, turned)
-        self._define(
-            op, [each if width_of(each.term) == 1 else dataclasses.replace(each, dim=rows.dim) for each in made]
-        )
+        made = [each if width_of(each.term) == 1 else dataclasses.replace(each, dim=rows.dim) for each in made]
+        self._define(op, made)
         if any(each.is_wide for each in made):
             return False
-        require(not op.written and (rows.dim == -1 or all(width_of(each.term) == 1 for each in made)))
+        require(not op.written and all(each.dim == -1 for each in made))
         for value, each in zip(op.results, made):
             if isinstance(value, Value):
                 chunk.cuts = each.cuts

@@ -8,17 +8,7 @@ from typing import Any
 import torch
 
 from onerank.graph.ir import Formula, Op, Value, map_leaves
-from onerank.lower.passes.losses.terms import (
-    ROWS,
-    Cut,
-    Shape,
-    Size,
-    expanded,
-    has_wide_rows,
-    require,
-    view_of,
-    width_of,
-)
+from onerank.lower.passes.losses.terms import ROWS, Cut, Shape, expanded, has_wide_rows, require, view_of, width_of
 from onerank.lower.passes.losses.window import tensors_of
 
 aten = torch.ops.aten
@@ -100,7 +90,7 @@ def takes_all(named: dict[str, Any]) -> bool:
     return named["start"] in (None, 0) and named["end"] in (None, sys.maxsize) and named["step"] == 1
 
 
-def are_alike(first: Sequence[Size], second: Sequence[Size]) -> bool:
+def are_alike(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """For sizes that an op holds to be equal. Two that vary keep their own names until the trace learns that."""
     pairs = zip(first, second)
     return len(first) == len(second) and all(a == b or type(a) is type(b) is Formula for a, b in pairs)

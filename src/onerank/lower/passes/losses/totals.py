@@ -78,12 +78,11 @@ def gradient_product(chunk: Chunk, op: Op) -> None:
         return
     require(is_left == is_transposed)
     x = other if is_left else transposed(other)
-    first, second = (chunk.masked(term, gradient.shape[:1]), chunk.source(x, x.shape, x.shape[1]))[
-        :: 1 if is_left else -1
-    ]
+    term, x = chunk.masked(term, gradient.shape[:1]), chunk.source(x, x.shape, x.shape[1])
+    factors = (transposed(term), x) if is_left else (transposed(x), term)
     wide = wide_dtype(result.dtype)
     total = result if result.dtype == wide else dense(result.shape, wide, result.device)
-    chunk.give(total, transposed(first), second, is_total=True, combine=ADD_PRODUCT)
+    chunk.give(total, *factors, is_total=True, combine=ADD_PRODUCT)
     if total is not result:
         _finish(chunk, result, total)
 
