@@ -64,11 +64,18 @@ def is_cast(op: Op) -> bool:
 
 
 def _is_known(op: Op) -> bool:
-    if op.is_barrier or op.sizes or any(each.view for each in op.values):
+    if op.is_barrier or op.sizes or any(each.view for each in op.values) or _pins(op):
         return False
     if op.traits:
         return op.traits.is_stock and not op.traits.changes_view and op.traits.family != "require_no_offset"
     return op.target is IN_CHUNKS or bool(op.collective and not op.collective.is_point_to_point)
+
+
+def _pins(op: Op) -> bool:
+    """Its result may be its operand, and a copy to the GPU may read it long after that op has returned."""
+    is_to_host = op.definition.name == "_to_copy" and any(each.device == "cpu" for each in op.values)
+    is_asked_for = op.kwargs.get("pin_memory") or (is_to_host and op.kwargs.get("non_blocking"))
+    return bool(is_asked_for) or op.definition.name in ("pin_memory", "_pin_memory")
 
 
 def _is_strided(value: Value) -> bool:
