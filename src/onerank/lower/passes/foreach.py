@@ -94,5 +94,6 @@ def _scaling(uses: Uses, at: int) -> int | None:
     counts = collections.Counter(e.base for e in (*scaling.operands, *update.operands) if isinstance(e, Value))
     is_once_in_each = set(gradients) <= set(scaling.args[0]) and all(counts[each.base] == 2 for each in gradients)
     is_plain = all(each.dtype == torch.float32 and not each.base.alias for each in (*gradients, scaling.args[1]))
+    is_plain &= scaling.args[1].device == gradients[0].device  # a GPU's kernel would be given the host's address
     is_quiet = not any(op.is_opaque or op.is_barrier for op in uses.ops[before:at])
     return before if is_plain and is_quiet and is_once_in_each else None
