@@ -39,6 +39,8 @@ def _cast_and_softmax(uses: Uses, loss: Op) -> tuple[Op, Op] | None:
     cast = uses.makers.get(wide := softmax.args[0])
     if not cast or not is_cast(cast) or cast.args[0].dtype not in (torch.bfloat16, torch.float16):
         return None
+    if wide.dtype != scores.dtype:  # a GPU's kernel widens float16 itself
+        return None
     is_written = uses.writers[scores] or uses.writers[wide]
     is_plain = scores.strides == wide.strides == (scores.shape[1], 1) and not is_written
     is_worth_it = softmax.origin.phase == Phase.FORWARD and typical_bytes(scores) >= _FEWEST_BYTES
