@@ -6,6 +6,7 @@ import torch
 
 from onerank._torch.ops import UNCHECKED_INDEX_PUT
 from onerank.graph.ir import Graph, Op, Phase, Value
+from onerank.lower.passes.losses.terms import dense
 from onerank.lower.passes.uses import Uses, has_layout, is_cast, is_whole
 from onerank.ops.basic import SENT_ALONE_BYTES
 from onerank.ops.chunks import IN_CHUNKS
@@ -59,12 +60,11 @@ def _with_lookups_added(wide: Value, total: Op, uses: Uses) -> Replacements:
     if is_scaled or tokens.dtype != torch.int64 or not tokens.shape or not isinstance(padding, int):
         return {}
     earlier = _making(wide, total.args[0], total, uses)
-    if not earlier or max(map(uses.places.__getitem__, earlier)) > uses.places[lookups]:
+    if not earlier or max(map(uses.places.__getitem__, earlier)) >= uses.places[lookups]:
         return {}
     ops, rows = [cast], cast.values[0]
     if padding >= 0:
-        is_padding = Value(tokens.shape, tokens.strides, torch.bool, tokens.device)
-        column = Value((*tokens.shape, 1), (*tokens.strides, 1), torch.bool, tokens.device)
+        is_padding, column = (dense((*tokens.shape, *last), torch.bool, tokens.device) for last in ((), (1,)))
         column.view = Op(aten.unsqueeze.default, (is_padding, -1), results=[column])
         ops.append(Op(aten.eq.Scalar, (tokens, padding), results=[is_padding], origin=cast.origin))
         ops.append(Op(aten.masked_fill_.Scalar, (rows, column, 0), {}, [None], written=(rows,), origin=cast.origin))
@@ -79,5 +79,5 @@ def _widened(lookups: Op) -> Op | None:
     rows, tokens = lookups.args[:2]
     if not is_whole(rows) or not is_whole(tokens):
         return None
-    result = Value(rows.shape, rows.strides, torch.float32, rows.device)
+    result = dense(rows.shape, torch.float32, rows.device)  # an input's own strides may overlap
     return Op(aten._to_copy.default, (rows,), {"dtype": result.dtype}, [result], origin=lookups.origin)
