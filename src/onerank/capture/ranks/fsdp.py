@@ -336,7 +336,13 @@ class ShardedModules:
         use.gathered_in = autograd.current_pass()
         block.check_part()
         may_differ = self.last_write((*block.sharded, *use.gathered)) >= use.gathered_at
-        places = range(len(use.gathered)) if may_differ else block.worth_gathering_again()
+        places = block.worth_gathering_again()
+        # Others may be written to: by the caller before its backward pass, or here, perhaps by only some ranks.
+        places = [
+            at
+            for at, pair in enumerate(zip(block.sharded, use.gathered))
+            if at in places or self.is_callers_pass() or (may_differ and self.last_write(pair) >= use.gathered_at)
+        ]
         for old, new in zip((use.gathered[at] for at in places), block.gather(places)):
             recorder.rebind(torch_tensors.local_of(old), torch_tensors.local_of(new))
             if may_differ:
