@@ -5,8 +5,11 @@ import torch
 import torch.distributed as dist
 from cluster import on_ranks
 from graphs import BACKWARD, BLOCK, DRAW, GATHER, Builder, aten, steps
-from support import assert_matches_eager, peak_bytes
+from support import assert_matches_eager, gradients, line, own_data, peak_bytes
+from torch import nn
+from torch.distributed.fsdp import fully_shard
 
+from onerank.capture.ranks import fsdp_blocks
 from onerank.graph import ir
 from onerank.graph.ir import Op
 from onerank.graph.verifier import verify
@@ -91,6 +94,16 @@ def test_an_all_reduce_overwrites_only_what_nothing_else_reads(obstacle):
     assert op.kwargs.get("may_overwrite", False) == (not obstacle)
 
 
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_a_result_is_never_left_within_a_buckets_buffer(is_returned):
+    build = Builder()
+    first, _ = (build.all_reduce(each) for each in (build.x, build.y))
+    reduced = build.all_reduce(build.all_reduce(first, None), None)
+    found = after(share_buffers, bucket_collectives(build.graph(reduced if is_returned else build.add(CLONE, reduced))))
+    bucket, *others = (op.kwargs for op in found.ops if op.collective)
+    assert bucket["may_share"] and [each["may_overwrite"] for each in others] == [True, not is_returned]
+
+
 @pytest.mark.parametrize("is_written", [False, True])
 def test_a_bucket_casts_as_it_packs(is_written):
     build = Builder()
@@ -132,6 +145,34 @@ def test_buckets_give_the_same_whichever_tensors_go_alone():
                 sums = group.all_reduce_bucket(shards, "sum", True, may_share).wait()
                 torch.testing.assert_close(sums, [sum(each.chunk(2)) for each in means])
                 assert (len({each.untyped_storage().data_ptr() for each in sums}) == 1) == may_share
+
+
+@pytest.mark.parametrize("writer", ["every rank", "one rank", "the caller"])
+@on_ranks(2)
+def test_a_backward_pass_sees_writes_to_a_block_whose_tiny_parameters_stay_gathered(writer):
+    def scenario(compile):
+        def write(parameter):
+            parameter.detach().to_local().data.mul_(2)
+
+        def step(x):
+            y = model(x)
+            if writer == "every rank" or dist.get_rank() == 0:
+                write(block[0 if writer == "every rank" else 1].weight)
+            y.square().sum().backward()
+
+        block = fully_shard(nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 20)), mesh=line())
+        model = fully_shard(nn.Sequential(nn.Linear(6, 6), block), mesh=line())
+        if writer == "the caller":
+            y = compile(model)(own_data(3, 6))
+            write(block[0].weight)
+            y.square().sum().backward()
+        else:
+            compile(step)(own_data(3, 6))
+        return gradients(model)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fsdp_blocks, "_NEGLIGIBLE", 8)
+        assert_matches_eager(scenario, programs=None)
 
 
 def swap(a, b):
