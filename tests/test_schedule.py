@@ -1,10 +1,14 @@
-"""Where collectives start and are awaited, on small graphs."""
+"""Where collectives start and are awaited: on small graphs, and on real ranks whose programs differ."""
 
 import random
 
 import pytest
 import torch
+import torch.distributed as dist
+from cluster import on_ranks
 from graphs import BACKWARD, BLOCK, DRAW, GATHER, Builder, aten, steps
+from support import assert_matches_eager, gradients, grid, own_data
+from torch.distributed.fsdp import fully_shard
 
 from onerank.graph import ir
 from onerank.graph.ir import Formula, Op, Value
@@ -147,3 +151,35 @@ def test_drawn_graphs_keep_their_ops_and_every_order_that_matters(seed):
             (footprint := ir.Footprint()).add(later)
             ties = (op for op in graph.ops[:at] if footprint.conflicts(op) or op.is_barrier or later.is_barrier)
             assert all(places[op] < places[later] for op in ties)
+
+
+@torch.library.custom_op("schedule::total", mutates_args=())
+def total_of_replicas(x: torch.Tensor) -> torch.Tensor:
+    dist.all_reduce(x := x.clone(), group=grid().get_group("dp"))
+    return x
+
+
+total_of_replicas.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize("kind", ["receive", "custom op"])
+@on_ranks()
+def test_a_reduction_that_is_held_back_starts_before_anything_waits_for_a_peer(kind):
+    def step(model, x):
+        rank, got = dist.get_rank(), torch.zeros(4)  # ranks 0 and 2 are replicas
+        work = dist.irecv(got, 2) if kind == "receive" and rank == 0 else None
+        model(x).square().mean().backward()
+        sums = model.weight.grad.to_local().sum(0)
+        if kind == "custom op":
+            return total_of_replicas(sums if rank == 0 else got) * 2
+        if rank == 2:
+            dist.send(sums, 0)
+        if work:
+            work.wait()
+        return got * 2
+
+    def scenario(compile):
+        model = fully_shard(torch.nn.Linear(4, 4), mesh=grid())
+        return compile(step)(model, own_data(2, 4)), gradients(model)
+
+    assert_matches_eager(scenario, programs=None)

@@ -27,8 +27,7 @@ class Cover:
         self._largest = max(map(self._bytes_held, self._room))
 
     def run(self) -> list[Op]:
-        for earlier, later in itertools.pairwise(self._room):
-            later.before.add(earlier)
+        _keep_order_of_communication(self._tasks)
         for each in self._tasks:
             if each.collective and not self._follows_a_reduction(each):
                 self._run_before(each)
@@ -125,6 +124,16 @@ class Cover:
             return 0
         unused = costs.typical_bytes(*(each for each in op.values if each not in used))
         return unused + costs.bytes_sent(op) * costs.inputs_held(op)
+
+
+def _keep_order_of_communication(tasks: list[Task]) -> None:
+    """Whatever may wait for a peer follows the start of each collective before it, which that peer may need first."""
+    last: list[Task] = []
+    for each in tasks:
+        awaits_a_message = any(other.collective and other.collective.is_point_to_point for other in each.before)
+        if each.collective or awaits_a_message or each.op.runs_a_custom_op:
+            each.before.update(last)
+        last = [each] if each.collective else last
 
 
 def _from_each_collective_to_the_next(tasks: list[Task]) -> list[list[Task]]:
