@@ -80,7 +80,7 @@ def test_a_gradients_product_gives_float32_itself(obstacle):
     build.ops.append(Op(aten.mm.default, (build.x, build.x), results=[narrow]))
     wide = build.cast(narrow, torch.float32, origin=ir.Origin() if obstacle == "forward" else origin)
     found = after(widen_gradients, build.graph(wide, *[narrow] * (obstacle == "used again")))
-    assert steps(found) == ("mm _to_copy" if obstacle else "mm")
+    assert steps(found) == ("mm _to_copy" if obstacle else "wide_mm")
 
 
 @pytest.mark.parametrize("obstacle", [None, "an input", "used later", "used before", "returned"])

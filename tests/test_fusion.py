@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 import onerank
 from onerank.lower.codegen import kernels
-from onerank.lower.passes import fusible, regions
+from onerank.lower.passes import fusible, needless_copies, regions
 from onerank.ops import aten as definitions
 
 FINITE = [0.0, -0.0, 1e-30, -1e-30, 1e-6, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -3.0, 20.0, -20.0, 100.0, -100.0, 1e4]
@@ -122,6 +122,7 @@ def compare(cases, values, dtype, tolerance, monkeypatch):
         return {name: [each.clone() for each in found] for name, found in results.items()}  # a lone op is not fused
 
     monkeypatch.setattr(regions, "fusible_ops", noting)
+    monkeypatch.setattr(needless_copies, "_is_needless", lambda *_: False)  # the clones must stay
     a, b = (each.contiguous() for each in torch.meshgrid(*[torch.tensor(values).to(dtype)] * 2, indexing="ij"))
     got, wrong = onerank.compile(step, fullgraph=True)(a, b), []
     with torch.backends.mkldnn.flags(enabled=False):  # oneDNN's GELU of infinity is NaN, and PyTorch's own is not

@@ -1,6 +1,6 @@
 """What each pass must leave alone. A program that the pass does change is edited in one place, and then it must not.
 
-Programs are only traced, so a case costs milliseconds.
+Programs are only traced, so a case costs milliseconds. Many edited losses still run in chunks, so those are run too.
 """
 
 import collections
@@ -12,24 +12,23 @@ from unittest import mock
 
 import pytest
 import torch
-from onerank.lower.passes.sharded_losses import chunk_sharded_losses
+from drawn_losses import assert_close, loops_in, small_chunks
 from support import replayed
 
 from onerank.graph import ir
 from onerank.graph.verifier import verify
 from onerank.lower.passes.fusible import is_fusible
-from onerank.lower.passes.losses import chunk_losses
 from onerank.lower.passes.recompute import recompute
 from onerank.lower.passes.regions import cut_regions, group_regions
 from onerank.ops.basic import SUSPEND
 
 aten = torch.ops.aten
-N = 2048
+N = 128
 
 
 @torch.library.custom_op("obstacles::reduce", mutates_args=())
 def reduce(x: torch.Tensor, how: str) -> torch.Tensor:
-    """Becomes an all-reduce once it is traced."""
+    """Stands for an all-reduce, and becomes one in a graph that is only traced."""
     return x.clone()
 
 
@@ -113,10 +112,10 @@ LOSS = """
 HALF = "(bias, x, w.t()) -> (bias.half(), x := x.half(), (w := w.half()).t())"
 CAST = "torch.addmm(bias, x, w.t()) -> torch.addmm(bias.bfloat16(), x := x.bfloat16(), (w := w.bfloat16()).t()).float()"
 CAST += " && return -> g = g.bfloat16(); return"
-LOSS_OBSTACLES = f"""
+LOSS_EDITS = f"""
     i, None, 1 -> i, bias, 1
     None, 1, -100 -> None, 0, -100 && (one, -> (bias,
-    , i, -> , j, && kept = None -> kept = None; j = i.int()
+    , i, -> , j, && kept = None -> kept = None; j = i.flip(0)
     log_softmax(1) -> log_softmax(0)
     scores, 1, scores.dtype -> scores, 0, scores.dtype
     logits.log_softmax -> logits.t().log_softmax
@@ -157,7 +156,7 @@ LOSS_OBSTACLES = f"""
     [0], True -> [0], True, dtype=torch.float64
     g.sum([0], True) -> g.amax([0], True)
     {HALF} && log_softmax(1) -> float().log_softmax(1) && return -> g = g.half(); return
-    {CAST} && .float() -> .double()
+    {CAST} && .float() -> .double() && (one, -> (one.double(),
     {CAST} && logits = torch -> logits = (kept := torch && ).float() -> )).add(1).float()
     {CAST} && logits = torch -> logits = (h := torch && ).float() -> )).float(); kept = h + 1
     {CAST} && g.bfloat16() -> g.t().bfloat16()
@@ -166,34 +165,38 @@ LOSS_OBSTACLES = f"""
 """
 
 
-def loss_graph(edit):
-    return traced(edited(LOSS, edit), "x, w, bias, i, one", ((N, 16), (N, 16), (N,), (N,), ()))
+def run_in_chunks(source, parameters, shapes):
+    """How many loops it has. Whatever that number, its results and its arguments must end as in eager."""
+
+    def outcome(step):
+        torch.manual_seed(0)
+        arguments = [
+            torch.randint(N - 1, shape) if name == "i" else torch.rand(shape) + 0.5 * (len(shape) < 2)
+            for name, shape in zip(parameters.split(", "), shapes, strict=True)
+        ]
+        return [*step(*arguments), *arguments]
+
+    exec(f"def step({parameters}):\n{textwrap.indent(textwrap.dedent(source), '    ')}", scope := dict(NAMES))
+    wanted = outcome(scope["step"])
+    with small_chunks() as graphs:
+        got = outcome(replayed(scope["step"]))
+    for ours, theirs in zip(got, wanted, strict=True):
+        assert_close(ours, theirs, 0.06 if "float16" in source or "half" in source else 1e-4)
+    return len(loops_in(graphs[0]))
 
 
-def is_chunked(edit):
-    return "linear_cross_entropy" in added(chunk_losses, loss_graph(edit))
+def loops_of_loss(edit):
+    return run_in_chunks(edited(LOSS, edit), "x, w, bias, i, one", ((N, 16), (N, 16), (N,), (N,), ()))
 
 
 @pytest.mark.parametrize("edit", ["", CAST])
-def test_a_loss_is_chunked(edit):
-    assert is_chunked(edit)
+def test_a_loss_takes_one_loop(edit):
+    assert loops_of_loss(edit) == 1
 
 
-@pytest.mark.parametrize("edit", lines(LOSS_OBSTACLES))
-def test_a_loss_is_not_chunked(edit):
-    assert not is_chunked(edit)
-
-
-@pytest.mark.parametrize("change", [{"shape": (N, ir.Formula("n"))}, {"device": "cuda"}])
-def test_a_loss_is_not_chunked_if_its_width_varies_or_its_logits_change_device(change):
-    head = next(op for op in loss_graph(CAST).ops if op.target is aten.addmm.default)
-    with mock.patch.multiple(head.args[1] if "shape" in change else head.values[0], **change):
-        assert not is_chunked(CAST)
-
-
-@pytest.mark.parametrize(("edit", "shape"), [("", (N, 1)), ("g @ w -> w.t() @ g.t()", (1, N))])
-def test_ignored_labels_mask_the_rows_of_the_inputs_gradient(edit, shape):
-    assert next(op for op in chunk_losses(loss_graph(edit)).ops if op.target is aten.ne.Scalar).args[0].shape == shape
+@pytest.mark.parametrize("edit", lines(LOSS_EDITS))
+def test_an_edited_loss_is_right(edit):
+    assert loops_of_loss(edit) <= 2
 
 
 SHARDED_LOSS = """
@@ -211,7 +214,7 @@ SHARDED_LOSS = """
 FORWARD = "g @ w, g.t() @ x, -> None,"
 NARROWED = "x @ w.t() -> ((x := x.bfloat16()) @ (w := w.bfloat16()).t()).float() && * scale -> * scale.bfloat16()"
 NARROWED += " && shifted - log_total -> (shifted - log_total).to(x.dtype) && updates) -> updates.bfloat16())"
-SHARDED_OBSTACLES = f"""
+SHARDED_EDITS = f"""
     amax([1] -> amax([0]
     amax([1], True) -> amax([1])
     "max" -> "sum"
@@ -248,7 +251,7 @@ SHARDED_OBSTACLES = f"""
     (torch.arange(N), i) -> (torch.arange(N),)
     zeros.index_put_((torch.arange(N), i) -> aten.index_put_(zeros, (None, i)
     torch.arange(N) -> i
-    torch.arange(N) -> torch.arange(1, N + 1)
+    torch.arange(N) -> torch.arange(-1, N - 1)
     zeros.index_put_((torch.arange(N) -> (rows := torch.arange(N)).zero_(); zeros.index_put_((rows
     updates) -> updates[0])
     N), i) -> N), i[:1])
@@ -261,19 +264,18 @@ SHARDED_OBSTACLES = f"""
 """
 
 
-def is_chunked_when_sharded(edit):
-    graph = traced(edited(SHARDED_LOSS, edit), "x, w, i, updates, scale", ((N, 16), (N, 16), (N,), (N,), (N, 1)))
-    return "logit_totals" in added(chunk_sharded_losses, graph)
+def loops_of_sharded_loss(edit):
+    return run_in_chunks(edited(SHARDED_LOSS, edit), "x, w, i, updates, scale", ((N, 16), (N, 16), (N,), (N,), (N, 1)))
 
 
 @pytest.mark.parametrize("edit", ["", NARROWED, FORWARD])
 def test_a_sharded_loss_is_chunked(edit):
-    assert is_chunked_when_sharded(edit)
+    assert loops_of_sharded_loss(edit)
 
 
-@pytest.mark.parametrize("edit", lines(SHARDED_OBSTACLES))
-def test_a_sharded_loss_is_not_chunked(edit):
-    assert not is_chunked_when_sharded(edit)
+@pytest.mark.parametrize("edit", lines(SHARDED_EDITS))
+def test_an_edited_sharded_loss_is_right(edit):
+    assert loops_of_sharded_loss(edit) <= 3
 
 
 STEP = """

@@ -43,6 +43,7 @@ PARTS = {
         Part("flex", restarts=True),
         Part("fully_sharded", ranks=2, restarts=True),
         Part("mixed_precision", ranks=2),
+        Part("large_tensors", ranks=2),
         Part("tensor_parallel", ranks=2),
         Part("ddp", ranks=2),
         Part("collectives", ranks=2, shrinks=True),

@@ -24,6 +24,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import onerank
+from onerank import settings
+from onerank.lower.passes import wide_gradients
+from onerank.lower.passes.losses import chunking, loops
+from onerank.runtime import packing
 
 RANK, RANKS = (int(os.environ.get(name, usual)) for name, usual in (("RANK", 0), ("WORLD_SIZE", 1)))
 MAY_COMPILE = os.environ.get("ONERANK_COMPILE") != "never"
@@ -120,6 +124,25 @@ def mixed_precision():
     mesh = join()
     wanted = trained(shard(small_model()), train_step, splits_batch=True)
     compare_training(shard, wanted=wanted, tolerance=5e-2, splits_batch=True)
+
+
+def large_tensors():
+    """All that only large tensors get, on small ones: a loss in chunks, float32 gradients, and unpacked messages."""
+
+    def model():
+        torch.manual_seed(0)
+        decoder.VOCABULARY, decoder.LENGTH = 96, 66
+        model = decoder.Decoder(1, 16, 24).cuda()
+        model.scores.weight = model.tokens.weight
+        return in_blocks(model, mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+
+    mesh, step = join(), onerank.compile(train_step, fullgraph=True)
+    packing.SENT_ALONE_BYTES = wide_gradients.SENT_ALONE_BYTES = 768
+    chunking._FEWEST_BYTES, loops._FEWEST_ROWS["cuda"] = 1, 64
+    got, wanted = (trained(model(), each, splits_batch=True, fused=True) for each in (step, train_step))
+    compare(got, wanted, 5e-2)
+    code = b"".join(path.read_bytes() for path in settings.cache_dir().glob("*.onerank"))
+    assert all(each in code for each in (b"in_chunks(", b"wide_mm", b"grad_scale=")), "a pass did not apply"
 
 
 def tensor_parallel():

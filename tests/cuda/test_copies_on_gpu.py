@@ -38,7 +38,7 @@ def randn(*shape):
 
 # A use of a weight, and the last op of its gradient, which is a cast where that is not widened.
 LOOKUPS = {
-    "product": (lambda w, t: F.linear(w.detach()[t], w), "mm.dtype"),
+    "product": (lambda w, t: F.linear(w.detach()[t], w), "onerank.wide_mm.default"),
     "alone": (lambda w, t: F.embedding(t, w, 3, scale_grad_by_freq=True), "embedding_dense_backward.default"),
     "tied": (lambda w, t: F.linear(F.embedding(t, w, 3), w), "_index_put_impl_.default"),
     "tied twice": (lambda w, t: F.linear(F.embedding(t, w) * F.embedding(t + 1, w, 3), w), "_index_put_impl_.default"),

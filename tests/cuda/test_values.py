@@ -132,9 +132,9 @@ def test_without_our_watchdog_a_lone_compile_ends_the_job(tmp_path):
         job(tmp_path, HERE / "parts.py", "lone_compile", TORCH_FR_BUFFER_SIZE="0", **quickly)
 
 
-@pytest.mark.parametrize(("ranks", "count"), [(1, 4), (2, 2)])
-def test_drawn_programs_match_eager(ranks, count):
-    with Workers(ranks, Settings(device="cuda")) as workers:
+@pytest.mark.parametrize(("ranks", "count", "mode"), [(1, 4, "reduce-overhead"), (2, 2, None)])
+def test_drawn_programs_match_eager(ranks, count, mode):
+    with Workers(ranks, Settings(device="cuda", mode=mode)) as workers:
         for seed in range(count):
             assert not (verdict := workers.verdict(Program.drawn(seed, ranks))).is_failure, (seed, verdict)
 

@@ -14,6 +14,7 @@ def parse():
     parser.add_argument("count", type=int, nargs="?", default=100)
     parser.add_argument("--backend", choices=["eager", "inductor"], default="eager")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda also works under tests/cuda/run")
+    parser.add_argument("--mode", help="such as reduce-overhead")
     parser.add_argument("--ranks", type=int, default=1, help="above 1, wrappers are drawn too")
     parser.add_argument("--deep", action="store_true", help="only deep models, in which one block may differ")
     parser.add_argument("--verify", action="store_true", help="run under ONERANK_VERIFY, which must raise no alarm")
@@ -46,7 +47,8 @@ def main():
         return print(*(f"# {label}: {each}\n{each.source()}" for label, each in programs.items()), sep="\n\n")
     check_allocations()
     has_failed = False
-    with Workers(options.ranks, Settings(options.backend, options.verify, options.device), options.timeout) as workers:
+    settings = Settings(options.backend, options.verify, options.device, options.mode)
+    with Workers(options.ranks, settings, options.timeout) as workers:
         for label, program in programs.items():
             verdict = workers.verdict(program)
             counts[verdict.kind] += 1

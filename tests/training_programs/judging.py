@@ -27,6 +27,7 @@ class Settings:
     backend: str = "eager"
     verify: bool = False
     device: str = "cpu"  # "cuda" needs a GPU for each rank, or the stand-in
+    mode: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +50,7 @@ def judge(program, settings, folder):
     os.environ.update(ONERANK_CACHE_DIR=str(Path(folder, "cache")), ONERANK_VERIFY=str(5 * settings.verify))
 
     def compile(fn):
-        steps.append(onerank.compile(fn, backend=settings.backend, **{"fullgraph": True} if program.is_whole else {}))
+        steps.append(onerank.compile(fn, backend=settings.backend, mode=settings.mode, fullgraph=program.is_whole))
         return steps[-1]
 
     try:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from onerank.graph.ir import Formula, Op, Value
+from onerank.ops.basic import WIDE_MM
 
 aten = torch.ops.aten
 _TYPICAL_SIZE = 256  # of a dimension that varies
 _HOST = 8  # a group of up to so many ranks is likely to share one
-_LEFT_FACTORS = {aten.mm.default: 0, aten.mm.dtype: 0, aten.bmm.default: 0, aten.addmm.default: 1}
+_LEFT_FACTORS = {aten.mm.default: 0, WIDE_MM: 0, aten.bmm.default: 0, aten.addmm.default: 1}
 
 
 @dataclasses.dataclass(frozen=True)

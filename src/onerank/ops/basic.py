@@ -40,6 +40,15 @@ def _take(items: list[Any]) -> list[Any]:
     return taken
 
 
+def widens_products(dtype: torch.dtype) -> bool:
+    """Whether this GPU's product can give float32 from factors of `dtype`."""
+    return dtype != torch.bfloat16 or torch.cuda.get_device_capability() >= (8, 0)
+
+
+def _wide_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return torch.mm(a, b, torch.float32) if widens_products(a.dtype) else (a @ b).float()
+
+
 def _require_no_offset(tensor: torch.Tensor) -> None:
     """`as_strided` counts from the start of the storage, where a trace takes every input to start."""
     if tensor.storage_offset():
@@ -66,3 +75,11 @@ CLEAR_UNLESS = define(
 LARGE_MM = define("large_mm", large_mm, shape_rule=torch.mm, is_pure=True)
 SET_KERNEL_FLAGS = define("set_kernel_flags", flags.set_kernel_flags)
 define_operator("require_no_offset(Tensor tensor) -> ()", _require_no_offset, lambda _: None, is_pure=False)
+define_operator(
+    "wide_mm(Tensor a, Tensor b) -> Tensor",
+    _wide_mm,
+    lambda a, b: a.new_empty((a.size(0), b.size(1)), dtype=torch.float32),
+    is_continuous=True,
+    is_capturable=True,
+)
+WIDE_MM = torch.ops.onerank.wide_mm.default

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from onerank._torch.tensors import large_mm_into
-from onerank.ops.basic import conform
+from onerank.ops.basic import conform, widens_products
 from onerank.ops.definition import define
 
 Tensor = torch.Tensor
@@ -73,9 +73,9 @@ def _accumulate_product(total: Tensor, a: Tensor, b: Tensor, start: int) -> None
         large_mm_into(total, a, b, None)
     elif total.dtype == a.dtype:
         total.addmm_(a, b)
-    elif total.is_cuda:
+    elif total.is_cuda and widens_products(a.dtype):
         torch.addmm(total, a, b, total.dtype, beta=int(start > 0), out=total)
-    else:  # a CPU has no product that widens
+    else:
         _accumulate(total, a @ b, start)
 
 

@@ -8,7 +8,7 @@ from onerank._torch.ops import UNCHECKED_INDEX_PUT
 from onerank.graph.ir import Graph, Op, Phase, Value
 from onerank.lower.passes.losses.terms import dense
 from onerank.lower.passes.uses import Uses, has_layout, is_cast, is_whole
-from onerank.ops.basic import SENT_ALONE_BYTES
+from onerank.ops.basic import SENT_ALONE_BYTES, WIDE_MM
 from onerank.ops.chunks import IN_CHUNKS
 
 aten = torch.ops.aten
@@ -43,7 +43,7 @@ def _making(wide: Value, narrow: Value, user: Op, uses: Uses) -> Replacements:
     if wide.device != "cuda" or (wide.nbytes or 0) < SENT_ALONE_BYTES:
         return {}
     if maker.target is aten.mm.default:
-        return {maker: [dataclasses.replace(op, target=aten.mm.dtype, args=(*maker.args, wide.dtype))]}
+        return {maker: [dataclasses.replace(op, target=WIDE_MM)]}
     if maker.target is aten.embedding_dense_backward.default and (cast := _widened(maker)):
         return {maker: [cast, dataclasses.replace(op, args=(*cast.values, *maker.args[1:]))]}
     if maker.target is aten.add.Tensor and not maker.kwargs and all(isinstance(each, Value) for each in maker.args):

@@ -2,7 +2,7 @@
 
 import torch
 
-from onerank.graph.ir import Op, Phase, Value
+from onerank.graph.ir import Op, Value
 from onerank.graph.renamer import Renamer
 from onerank.lower.passes.losses.chunk import Chunk
 from onerank.lower.passes.losses.formulas import wide_dtype
@@ -69,7 +69,7 @@ def gradient_product(chunk: Chunk, op: Op) -> None:
     """The gradient of a head's input, or of its weight."""
     (left, right), result = op.args, op.values[0]
     gradient, other = (left, right) if chunk.computes_wide(left) else (right, left)
-    require(op.origin.phase == Phase.BACKWARD and not chunk.computes_wide(other))
+    require(not chunk.computes_wide(other))
     is_left, is_transposed = gradient is left, chunk.rows_of(gradient).dim != -1
     gradient = transposed(gradient) if is_transposed else gradient
     require((term := chunk.matrix(gradient)).dtype != torch.float16 or term.device == "cuda")
