@@ -69,10 +69,10 @@ def _accumulate(total: Tensor, part: Tensor, start: int) -> None:
 def _accumulate_product(total: Tensor, a: Tensor, b: Tensor, start: int) -> None:
     if not a.numel():  # there are no rows, which oneDNN rejects
         total.zero_()
-    elif start == 0 and total.dtype == a.dtype:
+    elif start == 0 and total.dtype == a.dtype and a.is_contiguous():  # oneDNN would copy a transposed chunk
         large_mm_into(total, a, b, None)
     elif total.dtype == a.dtype:
-        total.addmm_(a, b)
+        total.addmm_(a, b, beta=int(start > 0))
     elif total.is_cuda and widens_products(a.dtype):
         torch.addmm(total, a, b, total.dtype, beta=int(start > 0), out=total)
     else:

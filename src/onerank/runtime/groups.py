@@ -62,8 +62,14 @@ class Group:
         rows = torch.atleast_1d(tensor).contiguous()
         return self._start(releases.all_gather_single, rows.new_empty((self._size * len(rows), *rows.shape[1:])), rows)
 
-    def reduce_scatter_tensor(self, tensor: Tensor, reduction: str) -> Pending:
-        return self._scatter_into(tensor.new_empty((len(tensor) // self._size, *tensor.shape[1:])), tensor, reduction)
+    def reduce_scatter_tensor(self, tensor: Tensor, reduction: str, out: Tensor | None = None) -> Pending:
+        shape = (len(tensor) // self._size, *tensor.shape[1:])
+        if reduction in ("sum", "avg") and self._goes_direct(tensor):
+            reduce = torch.sum if reduction == "sum" else torch.mean
+            parts = self.all_to_all_single(tensor)
+            return parts.unpacked(lambda parts: reduce(parts.view(self._size, *shape), 0, out=out))
+        out = tensor.new_empty(shape) if out is None else out
+        return self._start(releases.reduce_scatter_single, out, tensor.contiguous(), _operation(reduction))
 
     def all_to_all_single(self, tensor: Tensor, incoming: Any = None, outgoing: Any = None) -> Pending:
         out = tensor.new_empty(tensor.shape if incoming is None else (sum(incoming), *tensor.shape[1:]))
@@ -128,18 +134,11 @@ class Group:
         packing = Packing([(len(each) // self._size, *each.shape[1:]) for each in tensors])
         parts = packing.views(flat := tensors[0].new_empty(packing.length, dtype=dtype))
         alone, packed, start = packing.divided(self._size * dtype.itemsize)
-        started = [self._scatter_into(parts[at], tensors[at].to(dtype), reduction) for at in alone]
+        started = [self.reduce_scatter_tensor(tensors[at].to(dtype), reduction, parts[at]) for at in alone]
         if packed:
             rows = side_by_side([tensors[at] for at in packed], self._size, dtype)
-            started.append(self._scatter_into(flat[None, start:], rows, reduction).freeing(rows))
+            started.append(self.reduce_scatter_tensor(rows, reduction, flat[None, start:]).freeing(rows))
         return _together(started).then(lambda _: packing.results(flat, may_share))
-
-    def _scatter_into(self, out: Tensor, tensor: Tensor, reduction: str) -> Pending:
-        if reduction in ("sum", "avg") and self._goes_direct(tensor):
-            reduce = torch.sum if reduction == "sum" else torch.mean
-            parts = self.all_to_all_single(tensor)
-            return parts.unpacked(lambda parts: reduce(parts.view(self._size, *out.shape), 0, out=out))
-        return self._start(releases.reduce_scatter_single, out, tensor.contiguous(), _operation(reduction))
 
     def _start(self, collective: Callable[..., Any], out: Tensor, *args: Any, **kwargs: Any) -> Pending:
         return Pending([collective(out, *args, group=self._group, async_op=True, **kwargs)], lambda: out)

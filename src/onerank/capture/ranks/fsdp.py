@@ -71,6 +71,7 @@ class ShardedModules:
         self._blocks: dict[int, ShardedBlock] = {}
         self._running: set[ShardedBlock] = set()
         self._last_use: _Use | None = None
+        self._last_gathered: tuple[Tensor, ...] = ()  # for a forward pass
         self._passed: dict[ShardedBlock, tuple[_Use, int]] = {}  # the last use that a backward pass met, and that pass
         self._hooks: list[Callable[[], None]] = []  # which autograd's nodes hold weakly
         self._backward: _Backward | None = None
@@ -127,6 +128,7 @@ class ShardedModules:
 
     def note_gathered(self, block: ShardedBlock) -> None:
         block.gathered_at, block.keeps_a_part = len(self.fakes.recorder.ops), False
+        self._last_gathered = block.gathered or self._last_gathered
         for each in block.gathered:
             self._gathered[id(each)] = each, block
             self._storages[torch_tensors.storage_id(torch_tensors.local_of(each))] = block
@@ -336,7 +338,8 @@ class ShardedModules:
         use.gathered_in = autograd.current_pass()
         block.check_part()
         may_differ = self.last_write((*block.sharded, *use.gathered)) >= use.gathered_at
-        places = block.worth_gathering_again()
+        is_next = use.gathered is self._last_gathered  # its backward pass follows its forward pass at once
+        places = [] if is_next else block.worth_gathering_again()
         # Others may be written to: by the caller before its backward pass, or here, perhaps by only some ranks.
         places = [
             at
