@@ -33,4 +33,6 @@ def test_a_chunk_of_cross_entropy_takes_three_products_a_lookup_and_one_kernel()
 
     with small_chunks():
         fewer, more = counts(2), counts(3)
-    assert [more[each] - fewer[each] for each in ("products", "launches", "triton", "syncs")] == [3, 1, 1, 0]
+    assert [more[each] - fewer[each] for each in ("products", "triton", "syncs")] == [3, 1, 0]
+    # The lookup also clears a count, by a kernel or by a memset according to the release.
+    assert sum(more[each] - fewer[each] for each in ("launches", "copies")) == 2
