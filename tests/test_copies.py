@@ -158,10 +158,13 @@ def test_a_backward_pass_sees_writes_to_a_block_whose_tiny_parameters_stay_gathe
             y = model(x)
             if writer == "every rank" or dist.get_rank() == 0:
                 write(block[0 if writer == "every rank" else 1].weight)
+            if writer == "every rank":
+                write(last.weight)
             y.square().sum().backward()
 
         block = fully_shard(nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 20)), mesh=line())
-        model = fully_shard(nn.Sequential(nn.Linear(6, 6), block), mesh=line())
+        last = fully_shard(nn.Linear(20, 3), mesh=line())  # which stays gathered as a whole
+        model = fully_shard(nn.Sequential(nn.Linear(6, 6), block, last), mesh=line())
         if writer == "the caller":
             y = compile(model)(own_data(3, 6))
             write(block[0].weight)
