@@ -5,7 +5,6 @@ import contextlib
 import pytest
 from cluster import on_ranks
 
-from onerank._torch import fingerprints
 from onerank.errors import Refusal
 from onerank.program import sources
 from onerank.signature.arguments import Arguments, parameters_of
@@ -29,7 +28,7 @@ def leaf(): return torch.ones(2, 3, requires_grad=True)
 def node(tensor): return torch.autograd.graph.get_gradient_edge(tensor).node
 def step(a, b=None): return o
 a, b, o = torch.ones(2, 3), torch.ones(2, 3), None
-unread, reads, varying, replaced = (), (), (), ()
+unread, reads, varying = (), (), ()
 """
 ADAM = "w = leaf(); o = torch.optim.Adam([w]); w.grad = torch.ones(2, 3); o.step(); w.grad = None"
 CACHE = "x = 1; o = functools.cache(lambda: [x]); reads = [MemoisedCall('script::o', '((), {{}})', {})]"
@@ -96,7 +95,7 @@ CHANGES = {
     "new attribute": ("o = leaf()", "o.scale = 2"),
     "changed attribute": ("o = b.clone(); o.scale = 2", "o.scale = 3"),
     "history given in place": ("o = leaf() * 2", "o.detach_().requires_grad_()"),
-    "replaced by no tensor": ("o = [b.clone()]; replaced = ['script::o[0]']", "o[0] = None"),
+    "replaced by no tensor": ("o = [b.clone()]", "o[0] = None"),
     # Containers and objects.
     "longer list": ("o = [1]", "o.append(1)"),
     "item moved between lists": ("o = [1], []", "o[1].append(o[0].pop())"),
@@ -252,20 +251,17 @@ def assert_guarded(setup, change):
     with contextlib.ExitStack() as stack:
         exec(HEADER + setup, script := {"__name__": "script", "enter": stack.enter_context})
         before = walked(script)
-        fast = FastCheck(before, script["varying"], script["replaced"])
-        assert fast.match(arguments_of(script)) is not None
+        fast = FastCheck.of(before, script["varying"], ())
+        assert fast.match(arguments_of(script).args, {}) is not None
         assert guards(walked(script), script) == guards(before, script)
         exec(change, script)
-        assert fast.match(arguments_of(script)) is None, change
+        assert fast.match(arguments_of(script).args, {}) is None, change
         with contextlib.suppress(Refusal):
             assert guards(walked(script), script) != guards(before, script), change
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_is_seen(name, monkeypatch):
-    assert_guarded(*CHANGES[name])
-    monkeypatch.setattr(fingerprints, "of_tensors", lambda tensors: None)
-    monkeypatch.setattr(fingerprints, "of_dicts", lambda dicts: None)
+def test_a_change_is_seen(name):
     assert_guarded(*CHANGES[name])
 
 

@@ -15,7 +15,6 @@ from support import assert_same, logged, mlp, replayed
 from torch import nn
 
 import onerank
-from onerank._torch import fingerprints
 
 SCALE = 2.0
 OPTIONS = argparse.Namespace(shift=1, unread=0)
@@ -185,11 +184,7 @@ def test_code_made_by_exec_has_its_globals_watched():
     assert step(torch.ones(())).item() == 10.0
 
 
-@pytest.mark.parametrize("fingerprinted", [True, False])
-def test_changes_to_a_lasting_tensor_are_seen(fingerprinted, monkeypatch):
-    if not fingerprinted:
-        monkeypatch.setattr(fingerprints, "of_tensors", lambda tensors: None)
-        monkeypatch.setattr(fingerprints, "of_dicts", lambda dicts: None)
+def test_changes_to_a_lasting_tensor_are_seen():
     table = {"weight": torch.randn(3, 3)}
 
     def fn():

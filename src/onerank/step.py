@@ -17,14 +17,13 @@ from onerank.job.in_parts import InParts
 from onerank.parts import Parts
 from onerank.program.program import Verdict
 from onerank.report import log
-from onerank.runtime.binding import Binding, Progress
+from onerank.runtime.binding import Progress
 from onerank.runtime.derivatives import Forward
-from onerank.runtime.fast_path import FastPath, FastPaths
+from onerank.runtime.fast_path import FastPaths, Prepared
 from onerank.runtime.options import Options
 from onerank.runtime.resolver import Resolver, Stats
 from onerank.signature.arguments import Arguments, parameters_of
 from onerank.signature.code import definition_line
-from onerank.signature.tensors import FirstState
 from onerank.signature.topology import own_rank
 from onerank.signature.walk import CompiledCallable
 
@@ -180,21 +179,18 @@ class Step(CompiledCallable, Generic[Params, Result]):
             if progress.is_finished:
                 return result
 
-    def _prepare(self, arguments: Arguments, progress: Progress) -> tuple[Binding, Callable[[Progress], Any]]:
+    def _prepare(self, arguments: Arguments, progress: Progress) -> Prepared:
         """Check the signature, and return what runs the call's next segment."""
-        for fast_path in self._fast_paths.after(progress):
-            if run := fast_path.prepare(arguments):
-                self._resolver.fallback.admit(fast_path.binding)
-                return fast_path.binding, run
+        if prepared := self._fast_paths.prepare(arguments, progress):
+            self._resolver.fallback.admit(prepared[0])
+            return prepared
+        arguments.paths()  # a call that the function does not take is the caller's error alone
         found = self._resolver.resolve(arguments, progress)
-        inputs = map(found.fit.signature.objects.get, found.binding.entry.inputs)
         if found.binding.program.verdict and (progress.answers or not found.is_repeat):
             self._fast_paths.clear()  # it overrules the programs that led up to it
         elif found.is_repeat and self._resolver.runs_programs:
-            with process.one_at_a_time():
-                is_settled = not any(isinstance(each, FirstState) for each in inputs)
-                earlier = self._fast_paths.after(progress)
-                self._fast_paths.update(progress, FastPath(found.binding, found.fit, earlier) if is_settled else None)
+            with process.one_at_a_time(), process.without_collections():
+                self._fast_paths.add(arguments, progress, found.binding, found.fit)
         self._resolver.fallback.admit(found.binding)
         return found.binding, functools.partial(found.binding.run_fit, found.fit)
 

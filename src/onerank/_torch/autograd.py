@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from onerank._torch.overrides import Overrides
 
 _native: Any = torch._C._autograd
+_TABLES = "onerank hook tables"  # in a node's metadata
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +40,26 @@ def accumulators_of(leaves: Sequence[torch.Tensor]) -> list[Accumulator]:
         with register(print) as handle:  # a node shows its table only to a new hook
             return handle.hooks_dict_ref()
 
+    def tables(node: Any) -> tuple[dict[int, Any], dict[int, Any]]:
+        if _TABLES not in (kept := node.metadata):
+            kept[_TABLES] = table(node.register_prehook), table(node.register_hook)
+        return kept[_TABLES]
+
     with torch.inference_mode(False), torch.enable_grad():
         anchor = _Edges.apply(*leaves)
     nodes = [node for node, _ in anchor.grad_fn.next_functions] if leaves else []
-    return [
-        Accumulator(node, *((table(node.register_prehook), table(node.register_hook)) if node else ({}, {})))
-        for node in nodes
-    ]
+    return [Accumulator(node, *(tables(node) if node else ({}, {}))) for node in nodes]
+
+
+def accumulation_hooks(leaf: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    (found,) = accumulators_of([leaf])
+    return found.before, found.after
+
+
+def have_accumulation_hooks(leaves: Iterable[torch.Tensor]) -> bool:
+    """A node holds its leaf, so a leaf that only Python holds has none."""
+    held = [each for each in leaves if each._use_count() > 1]
+    return bool(held) and any(each.before or each.after for each in accumulators_of(held))
 
 
 def saved_tensor_hooks() -> tuple[Any, Any] | None:

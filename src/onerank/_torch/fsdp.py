@@ -94,8 +94,7 @@ class Unit:
 
     @property
     def is_running(self) -> bool:
-        """Within its own hooks, where the module holds gathered parameters like any other's."""
-        return self.state._training_state.name in ("FORWARD", "PRE_BACKWARD")
+        return is_running(self.state)
 
     @property
     def may_be_root(self) -> bool:
@@ -227,6 +226,15 @@ def unit_of(module: torch.nn.Module) -> Unit | None:
     states = sys.modules.get(_STATE_MODULE)
     state = states and states._get_module_fsdp_state(module)
     return Unit(state) if state else None
+
+
+def is_running(state: Any) -> bool:
+    """Within its own hooks, where the module holds gathered parameters like any other's."""
+    return state._training_state.name in ("FORWARD", "PRE_BACKWARD")
+
+
+def switches_and_gradients(state: Any) -> tuple[Any, ...]:
+    return (unit := Unit(state)).switches(), unit.eager_gradients()
 
 
 def has_hooks(tensor: Any) -> bool:

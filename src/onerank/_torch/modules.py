@@ -59,6 +59,10 @@ def is_bookkeeping(attribute: str) -> bool:
     return attribute.startswith(_BOOKKEEPING)
 
 
+def hook_options(module: Any) -> list[list[int]]:
+    return [list(vars(module).get(name, ())) for name in HOOK_OPTIONS]
+
+
 def is_scheduler_wrapper(value: Any) -> bool:
     return hasattr(value, "_wrapped_by_lr_sched")
 

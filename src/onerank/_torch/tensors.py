@@ -41,7 +41,13 @@ add_to_each = torch._foreach_add_
 copy_each = torch._foreach_copy_
 chunks_side_by_side = torch._chunk_cat
 without_autocast = torch._C._DisableAutocast
+without_function_overrides = torch._C.DisableTorchFunction
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
+
+
+def is_dense(local: torch.Tensor) -> bool:
+    """Whether its sizes and strides say all about how it holds its values."""
+    return type(local) in PLAIN_TYPES and local.layout == torch.strided and not (local.is_nested or local.is_conj())
 
 
 def make_spec(
@@ -97,6 +103,11 @@ def dynamic_dims(tensor: torch.Tensor) -> frozenset[int]:
     """The dimensions marked with `mark_dynamic`."""
     marked = vars(tensor).get("_dynamo_dynamic_indices", ())
     return frozenset(dim % tensor.ndim for dim in marked)
+
+
+def gradient_and_hooks(leaf: torch.Tensor) -> tuple[bool, bool, bool]:
+    """Whether it lacks a gradient, and each of `HOOK_TABLES`."""
+    return leaf.grad is None, not leaf._backward_hooks, not leaf._post_accumulate_grad_hooks
 
 
 def same_metadata(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

@@ -16,8 +16,8 @@ from onerank.job.patience import waiting_for_compiles
 from onerank.job.watchdog import Watchdog
 from onerank.ops.seeds import draw_gpu_seed, draw_seed
 from onerank.program.program import BACKWARD, MAIN, Derivative, Program
-from onerank.program.results import SetGradient
-from onerank.program.sources import GPU_SEED, SEED
+from onerank.program.results import SetGradient, parts_of
+from onerank.program.sources import GPU_SEED, SEED, Object
 from onerank.runtime.backups import Backups
 from onerank.runtime.builder import ResultBuilder, Surroundings
 from onerank.runtime.debugging import LoadedCode
@@ -81,6 +81,14 @@ class Binding:
         self._has_run, self.ambient = False, ambient.ambient_state()
         self._written = {*self.entry.mutated, *(self.entry.branch.written if self.entry.branch else ())}
         self.calls_verified = self.ways_verified = 0
+
+    @functools.cached_property
+    def paths(self) -> set[str]:
+        """Of the objects that a run needs."""
+        entries, link = self.program.entries.values(), self.entry.differentiable
+        paths = {path for entry in entries for path in (*entry.inputs, *entry.mutated, *entry.objects_needed)}
+        named = (part.path for part in parts_of(link) if isinstance(part, Object))
+        return paths | {*link.inputs, *link.rewritten, *named} if link else paths
 
     def _bucketing(self, group: str) -> Callable[[], bool]:
         channel = next((each for each in self.channels if group in each.groups), None)

@@ -1,90 +1,124 @@
 """The fast path, for a call that is like an earlier one."""
 
 import collections
-import contextlib
-import gc
+import dataclasses
+import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from onerank._torch import tensors as torch_tensors
-from onerank.program.sources import Number
+from onerank.program.sources import Number, Object
 from onerank.runtime.binding import Binding, Progress
 from onerank.signature.arguments import Arguments
 from onerank.signature.fast_check import FastCheck
 from onerank.signature.fit import Fit, failed_conditions
+from onerank.signature.tensors import FirstState
 
-_MOST_FAST_PATHS = 4  # for each segment of a step
+_MOST_PER_BINDING = 4
+
+Prepared = tuple[Binding, Callable[[Progress], Any]]  # the second runs the call's next segment
 
 
 class FastPath:
-    """A binding with all that stays the same from call to call laid out in advance."""
+    """A binding with the check that leads to it. It holds no object of any call."""
 
-    def __init__(self, binding: Binding, fit: Fit, earlier: Iterable["FastPath"]) -> None:
-        self.binding, entry, guards = binding, binding.entry, binding.program.guards
-        signature = fit.signature
-        self._homes = {path: slot for path, slot in signature.tensor_homes.items() if path in signature.dynamic}
-        self._replaced: set[str] = {
-            path for other in earlier for path in self._homes if other._has_replaced(path, signature.objects[path])
-        }
-        self.check = FastCheck(fit.signature, guards.varying, self._replaced)
-        kept = self.check.objects
-        self._inputs = [torch_tensors.local_of(kept[path]) if path in kept else None for path in entry.inputs]
-        self._new_inputs = [(position, path) for position, path in enumerate(entry.inputs) if path not in kept]
-        self._mutated = [kept[path] for path in entry.mutated if path in kept]
-        self._new_mutated = [path for path in entry.mutated if path not in kept]
-        self._values = fit.values
-        self._symbols = {source.path: name for name, source in guards.symbols.items() if isinstance(source, Number)}
+    def __init__(self, binding: Binding, fit: Fit) -> None:
+        self.binding, entry, symbols = binding, binding.entry, binding.program.guards.symbols
+        objects = fit.signature.objects
+        self._numbers = {source.path: name for name, source in symbols.items() if isinstance(source, Number)}
+        self._objects = {source.path: name for name, source in symbols.items() if isinstance(source, Object)}
+        self._values = {name: each for name, each in fit.values.items() if name not in self._objects.values()}
+        wanted = [path for path in sorted({*binding.paths, *self._objects}) if path in objects]
+        self.check = FastCheck.of(fit.signature, self._numbers, wanted)
+        self._indirect = [  # seeds and DTensors
+            (at, path)
+            for at, path in enumerate(entry.inputs)
+            if path not in objects or torch_tensors.local_of(objects[path]) is not objects[path]
+        ]
 
-    def _has_replaced(self, path: str, tensor: torch.Tensor) -> bool:
-        """Whether the tensor has taken the place of the one that was there, as in a growing cache."""
-        if path in self._replaced or path not in self._homes:
-            return path in self._replaced
-        with contextlib.suppress(IndexError):
-            return self._homes[path].get() is tensor and self.check.objects.get(path) is not tensor
-        return False
-
-    def prepare(self, arguments: Arguments) -> Callable[[Progress], Any] | None:
-        """What runs this call, if it differs from the first only in its tensors' data and its input numbers."""
-        if (found := self.check.match(arguments)) is None:
+    def prepare(self, arguments: Arguments) -> Prepared | None:
+        if (found := self.check.match(arguments.args, arguments.kwargs)) is None:
             return None
-        fresh, numbers = found
-        values = {**self._values, **{self._symbols[path]: number for path, number in numbers.items()}}
-        if failed_conditions(self.binding.program.guards, values):
-            return None
+        (objects, numbers), values = found, self._values
+        if self._numbers or self._objects:
+            values = values | {name: objects[path] for path, name in self._objects.items()}
+            for path, number in numbers.items():
+                values[self._numbers[path]] = number
+            if failed_conditions(self.binding.program.guards, values):
+                return None
+        return self.binding, functools.partial(self._run, objects, values)
 
-        def run(progress: Progress) -> Any:
-            inputs = self._inputs.copy()
-            for position, path in self._new_inputs:
-                inputs[position] = self.binding.input_at(path, fresh, progress.seeds)
-            mutated = [*self._mutated, *(fresh[path] for path in self._new_mutated)]
-            return self.binding.run(inputs, mutated, values, collections.ChainMap(fresh, self.check.objects), progress)
+    def _run(self, objects: dict[str, Any], values: dict[str, Any], progress: Progress) -> Any:
+        binding = self.binding
+        inputs = list(map(objects.get, binding.entry.inputs))
+        for at, path in self._indirect:
+            inputs[at] = binding.input_at(path, objects, progress.seeds)
+        return binding.run(inputs, list(map(objects.__getitem__, binding.entry.mutated)), values, objects, progress)
 
-        return run
+
+@dataclasses.dataclass
+class _Candidates:
+    owner: weakref.ref[torch.nn.Module] | None = None
+    paths: list[FastPath] = dataclasses.field(default_factory=list)  # the last used first
+    misses: collections.Counter[Binding] = dataclasses.field(default_factory=collections.Counter)  # since each's hit
+
+    def prepare(self, arguments: Arguments) -> tuple[FastPath, Prepared] | None:
+        for path in (paths := self.paths):
+            if prepared := path.prepare(arguments):
+                if path is not paths[0]:
+                    self.paths = [path, *(each for each in paths if each is not path)]
+                if self.misses:
+                    self.misses.pop(path.binding, None)
+                return path, prepared
+        return None
+
+    def add(self, path: FastPath) -> None:
+        paths = [path, *(each for each in self.paths if not each.check.is_stale)]
+        dropped = [each for each in paths if each.binding is path.binding][_MOST_PER_BINDING:]
+        self.paths = [each for each in paths if each not in dropped]
 
 
 class FastPaths:
-    """They hold the model, and are cheap to make again. So only a cycle keeps them, which `gc.collect()` frees."""
+    """Those of one step. Each module that it takes first has its own list, so that none searches the others'."""
 
     def __init__(self) -> None:
-        self._table: Callable[[], Any] = lambda: None
+        self._table: dict[tuple[Any, ...], _Candidates] = {}
 
-    def after(self, progress: Progress) -> list[FastPath]:
-        return (self._table() or {}).get((progress.answers, progress.ops_hash), [])
+    def prepare(self, arguments: Arguments, progress: Progress) -> Prepared | None:
+        own = self._candidates(arguments.args, progress)
+        with torch_tensors.without_function_overrides():
+            found = own.prepare(arguments)
+            if not found and own.owner and (found := self._candidates((), progress).prepare(arguments)):
+                own.add(found[0])
+        return found[1] if found else None
+
+    def add(self, arguments: Arguments, progress: Progress, binding: Binding, fit: Fit) -> None:
+        """Where new fast paths keep failing, they are made ever more rarely."""
+        if any(isinstance(fit.signature.objects.get(path), FirstState) for path in binding.paths):
+            return
+        own = self._candidates(arguments.args, progress)
+        own.misses[binding] += 1
+        if own.misses[binding] <= _MOST_PER_BINDING or own.misses[binding].bit_count() == 1:
+            with torch_tensors.without_function_overrides():
+                own.add(path := FastPath(binding, fit))
+            if own.owner:
+                self._candidates((), progress).add(path)
 
     def clear(self) -> None:
-        (self._table() or {}).clear()
+        self._table.clear()
 
-    def update(self, progress: Progress, new: FastPath | None) -> None:
-        if (table := self._table()) is None:
-            table = _Table()
-            self._table, table.itself = weakref.ref(table), table
-            gc.collect(1)  # makes it old, so that the frequent small collections pass it over
-        valid = [each for each in self.after(progress) if not each.check.stale]
-        table[progress.answers, progress.ops_hash] = [*filter(None, [new]), *valid][:_MOST_FAST_PATHS]
+    def _candidates(self, args: tuple[Any, ...], progress: Progress) -> _Candidates:
+        module = args[0] if args and issubclass(type(args[0]), torch.nn.Module) else None
+        key = id(module), progress.answers, progress.ops_hash
+        if (found := self._table.get(key)) is None:
+            forget = functools.partial(_forget, weakref.ref(self), key)
+            found = self._table[key] = _Candidates(None if module is None else weakref.ref(module, forget))
+        return found
 
 
-class _Table(dict[Any, list[FastPath]]):
-    itself: Any
+def _forget(owner: weakref.ref[FastPaths], key: tuple[Any, ...], _: Any) -> None:
+    if paths := owner():
+        paths._table.pop(key, None)

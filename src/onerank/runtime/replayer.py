@@ -67,7 +67,7 @@ class Replayer:
             *(inputs[at].data_ptr() for at in self._in_place),
             *(values[name] for name in self._symbols),
             *(each.may_bucket for each in self._channels),
-            *flags.kernel_flags().values(),
+            *flags.kernel_flag_values(),
         )
 
     def _new_capture(self, key: Hashable) -> CapturedCall | None:

@@ -2,9 +2,9 @@
 
 import contextlib
 import copy
-import functools
 import inspect
 import itertools
+import operator
 import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, Self
@@ -23,8 +23,9 @@ from onerank.program import sources
 from onerank.program.program import digest
 from onerank.signature import code, memoised, registrations
 from onerank.signature.arguments import Arguments, Flattened
-from onerank.signature.holders import ABSENT, Fields, Measured, Selected, Slot
+from onerank.signature.holders import ABSENT, Fields, Measured, Selected
 from onerank.signature.reach import scheduler_reach
+from onerank.signature.routes import Link, Probe
 from onerank.signature.tensors import ALL, Dims, FirstState, TensorInfo, describe
 from onerank.signature.topology import Topology, world_size
 from onerank.signature.values import indexed_device, is_number, plain_text, script_text
@@ -41,7 +42,6 @@ class Signature(Walk):
         self.arguments = Flattened()
         self.argument_containers: list[str] = []  # their paths, in the order in which they were met
         self.indices: dict[str, str] = {}  # for a container of which one item is read, the path of its index
-        self.selected: list[Slot] = []  # those items, unless they are among the arguments
         self.varying: set[str] = set()  # numbers that are expected to change
         self.sizes: set[str] = set()  # the numbers that are sizes or strides
         self.infos: dict[str, TensorInfo] = {}
@@ -57,7 +57,7 @@ class Signature(Walk):
         self._state_keys: dict[str, str] = {}  # of those whose state has been visited
         self._storages: dict[int, str] = {}
         self._infos_with_accumulators = 0
-        self._given: list[Arguments] = []
+        self.given: list[Arguments] = []
         self._has_fixed_sizes = False  # within an optimizer or a gradient
         self._unfinished: list[Callable[[], None]] | None = None  # within a tree of modules
 
@@ -75,7 +75,7 @@ class Signature(Walk):
             case sources.Settings():
                 self._settings_of_kernels()
             case sources.Contents(unread):
-                self._arguments(self._given[0].flattened(lambda _, path: path in unread), " contents")
+                self._arguments(self.given[0].flattened(lambda _, path: path in unread), " contents")
                 super().read(what)
             case sources.Length(path):
                 if path in self.unread and path in self.objects:
@@ -109,7 +109,7 @@ class Signature(Walk):
         """Visit a call."""
         self.notes.update({name: str(value) for name, value in ambient.ambient_state().items()})
         self.notes["world size"] = str(world_size())
-        self._given.append(arguments)
+        self.given.append(arguments)
         self._arguments(arguments.flattened(lambda value, _: self._is_left_out_of_key(value)))
         self.visit(fn, "<step>")
         body = inspect.unwrap(getattr(fn, "__func__", fn))
@@ -118,10 +118,11 @@ class Signature(Walk):
             for name in code.global_names(body.__code__):
                 super().read(sources.Global(module, name))
         for name, table in ambient.GLOBAL_HOOKS.items():
+            self.pinned.append(table)
             self._hooks(table, name)
-        self.visit(tuple(meshes.entered_meshes()), "entered meshes")
-        if modes := ambient.function_modes():
-            self.visit(modes, "function modes")
+        self._follow(None, lambda: tuple(meshes.entered_meshes()), "entered meshes")
+        if modes := self._link(None, ambient.function_modes, "function modes"):
+            self._enter(modes, "function modes")
         self._states()
 
     def _arguments(self, flat: Flattened, suffix: str = "") -> None:
@@ -137,7 +138,7 @@ class Signature(Walk):
         leaves = {path: leaf for path, leaf in flat.leaves.items() if path not in known.leaves}
         self.varying.update(path for path, leaf in leaves.items() if isinstance(leaf, float))
         for path in sorted(leaves, key=lambda path: self._goes_last(leaves[path])):
-            self.visit(leaves[path], path)
+            self._enter(leaves[path], path)
 
     def _argument_containers(self, containers: dict[str, Any]) -> None:
         for path, container in containers.items():
@@ -156,18 +157,18 @@ class Signature(Walk):
     def _item(self, path: str, index: str) -> None:
         """It is named by the number's path, so that equal blocks which each have their own item share a program."""
         self.indices[path], name = index, f"{path}[{index}]"
-        holder = Fields(Selected(self.objects[path], self.numbers[index]), ("item",))
-        if (value := holder.get("item")) is ABSENT:
+        holder = Fields(Selected(self.objects[path], self.numbers[index], index), ("item",))
+        if (value := holder.get("item")) is not ABSENT and path not in self.arguments.containers:
+            return self._entry(holder, "item", value, name)
+        self.links.append(Link(holder, "item", value, name))
+        if value is ABSENT:
             self.notes[name] = "absent"
-        elif path in self.arguments.containers:
+        else:
             (flat := self.arguments.copy()).add(value, name, lambda _, path: path in self.unread)
             self._arguments(flat)
-        else:
-            self.selected.append(Slot(holder, "item", name))
-            self._entry(holder, "item", value, name)
 
     def _settings_of_kernels(self) -> None:
-        self.probes += [flags.kernel_flags, devices.current_device]
+        self.probes += Probe(flags.kernel_flag_values), Probe(devices.current_device)
         self.notes.update({f"the flag {name}": str(value) for name, value in flags.kernel_flags().items()})
         own = self.accelerator
         self.notes.update(
@@ -183,12 +184,11 @@ class Signature(Walk):
         except KeyError:
             return
         path = f"{what.path}({what.arguments})"
+        self.pinned += function, *args, *kwargs.values()
         if what.is_cached:
-            self.probes.append(lambda: id(function(*args, **kwargs)))
-            self.results[what] = function(*args, **kwargs)
-            self.visit(self.results[what], path)
+            self.results[what] = self._follow(function, lambda each: each(*args, **kwargs), path)
         else:
-            self.probes.append(lambda: function.cache_info().misses)
+            self.probes.append(Probe(lambda each: each.cache_info().misses, function))
             self.notes[path] = "cached" if memoised.is_cached(function, args, kwargs) else "not cached"
 
     def _gradients(self) -> None:
@@ -198,9 +198,8 @@ class Signature(Walk):
                 self._gradient(self.objects[path], path)
         for path, unit in self.units.items():
             self._backward_switches(unit, path)
-        self.probes.append(autograd.saved_tensor_hooks)
-        if hooks := autograd.saved_tensor_hooks():
-            self.visit(hooks, "saved-tensor hooks")
+        if hooks := self._link(None, autograd.saved_tensor_hooks, "saved-tensor hooks"):
+            self._enter(hooks, "saved-tensor hooks")
 
     def _backward_switches(self, unit: fsdp.Unit, path: str) -> None:
         for number, group in enumerate(unit.groups):
@@ -210,10 +209,10 @@ class Signature(Walk):
         if tensor.is_leaf and tensor.grad is not None:
             self.gradients[path] = f"{path}.grad"
             with self._fixed_sizes():
-                self.visit(tensor.grad, f"{path}.grad")
+                self._follow(tensor, operator.attrgetter("grad"), f"{path}.grad")
         for table in torch_tensors.HOOK_TABLES if tensor.is_leaf else ():
-            if hooks := getattr(tensor, table):
-                self._hooks(hooks, f"{path}.{table}")
+            if getattr(tensor, table):
+                self._hooks(self._link(tensor, operator.attrgetter(table)), f"{path}.{table}")
 
     def _accumulators(self) -> None:
         """Visit the hooks on the nodes that accumulate gradients, as data parallelism written by hand has them."""
@@ -223,7 +222,9 @@ class Signature(Walk):
         paths = [path for path, info in new if info.requires_grad and info.is_leaf]
         self._infos_with_accumulators = len(self.infos)
         for path, each in zip(paths, autograd.accumulators_of([self.objects[path] for path in paths])):
-            if path not in self.arguments.leaves or each.before or each.after:  # an argument must not be kept
+            if each.before or each.after:
+                self._link(self.objects[path], autograd.accumulation_hooks)
+            if path not in self.arguments.leaves or each.before or each.after:
                 self.accumulators[path] = each
                 self._hooks(each.before, f"{path} hooks before accumulation")
                 self._hooks(each.after, f"{path} hooks after accumulation")
@@ -248,6 +249,7 @@ class Signature(Walk):
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
         if isinstance(value, LRScheduler):  # what capture decides about it rests on this code
+            self.pinned.append(value)
             self._note_since_version_3(f"the functions of {path}", f"with hash {scheduler_reach(value).code_hash()}")
         if not isinstance(value, torch.nn.Module | torch.optim.Optimizer):
             return super()._object(value, path)
@@ -267,12 +269,7 @@ class Signature(Walk):
         if torch.nn.parameter.is_lazy(tensor):
             raise Refusal(f"`{path}` has no shape yet. Call its lazy module once before you compile it.")
         local = torch_tensors.local_of(tensor)
-        if (
-            type(local) not in torch_tensors.PLAIN_TYPES
-            or local.layout != torch.strided
-            or local.is_nested
-            or local.is_conj()
-        ):
+        if not torch_tensors.is_dense(local):
             raise Refusal(
                 f"`{path}` is a {type(local).__name__} with layout {local.layout}. "
                 "Pass a dense tensor, or a DTensor of one, with any conjugation resolved."
@@ -316,6 +313,8 @@ class Signature(Walk):
         """The attributes of a module or an optimizer, but for the `special` ones."""
         table = vars(owner)
         self.containers.append((table, path))
+        if any(map(table.get, modules.HOOK_OPTIONS.values())):
+            self.probes.append(Probe(modules.hook_options, owner))
         for name, value in sorted(table.items()):
             if name in special or modules.is_bookkeeping(name):
                 continue
@@ -336,7 +335,8 @@ class Signature(Walk):
         if isinstance(module, torch.jit.ScriptModule):
             return self._script_module(module, path)
         if unit := fsdp.unit_of(module):
-            self.probes.append(lambda unit=unit: unit.is_running)  # type: ignore[misc]
+            self.pinned += module, unit.state
+            self.probes.append(Probe(fsdp.is_running, unit.state))
             if unit.is_running:
                 unit = None
             else:
@@ -345,7 +345,8 @@ class Signature(Walk):
         if isinstance(module, DistributedDataParallel):
             if option := ddp.unsupported_option(module):
                 raise Refusal(f"`{path}` uses {option}, which a whole step cannot. Compile the module that it wraps.")
-            self.probes.append(functools.partial(ddp.switches, module))
+            self.pinned.append(module)
+            self.probes.append(Probe(ddp.switches, module))
             self._note_since_version_3(f"{path} reducer", ddp.reducer_text(module))
             skipped = vars(module).keys() - {*ddp.SETTINGS, *modules.HOOK_TABLES, *modules.HOOK_OPTIONS}
 
@@ -366,15 +367,16 @@ class Signature(Walk):
                 each()
 
     def _script_module(self, module: torch.jit.ScriptModule, path: str) -> None:
-        def attributes() -> str:
-            found = modules.script_attributes(module)
+        def attributes(subject: torch.jit.ScriptModule) -> str:
+            found = modules.script_attributes(subject)
             if any(isinstance(each, torch.Tensor) for each in found.values()):
                 raise Refusal(
                     f"`{path}` is a TorchScript module with tensors, which cannot be traced. Pass the original."
                 )
             return str(found)
 
-        self._probe(f"{path} attributes", attributes)
+        self.pinned.append(module)
+        self._probe(f"{path} attributes", attributes, module)
         self.notes.update(
             {f"{path}.{name}": script_text(each) for name, each in modules.script_methods(module).items()}
         )
@@ -382,7 +384,7 @@ class Signature(Walk):
     def _sharded(self, unit: fsdp.Unit, path: str) -> None:
         if option := unit.unsupported_option():
             raise Refusal(f"`{path}` uses {option}, which a compiled step does not support. Leave it at its default.")
-        self.probes.append(unit.switches)
+        self.probes.append(Probe(fsdp.switches_and_gradients, unit.state))
         self.units[path] = unit
         if self.has_gradients:
             self._backward_switches(unit, path)
@@ -392,7 +394,6 @@ class Signature(Walk):
         if unit.keeps_a_part:
             self._note_since_version_3(f"{path} fully_shard after forward", "keeps a part of the parameters")
         options = set()
-        self.probes.append(unit.eager_gradients)
         for number, each in enumerate(unit.parameters()):
             with self._fixed_sizes():
                 self._fields(each.unreduced, (fsdp.UNREDUCED,), f"{path} fully_shard parameter {number}")
@@ -409,12 +410,14 @@ class Signature(Walk):
     def _fields(self, owner: Any, names: tuple[str, ...], path: str) -> None:
         """Some attributes of an object of PyTorch's own, which a step may change."""
         self._paths[id(owner)], self.objects[path] = path, owner
+        self.pinned.append(owner)
         self._entries(Fields(owner, names), path, lambda name: f"{path}.{name}")
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, path: str) -> None:
         if "param_groups" not in vars(optimizer):  # it only forwards to another
             return self._attributes(optimizer, path, ())
-        wrapped = ("step",) if modules.is_scheduler_wrapper(optimizer.step) else ()
+        self.probes.append(probe := Probe(lambda each: modules.is_scheduler_wrapper(each.step), optimizer))
+        wrapped = ("step",) if probe.result() else ()
         self._attributes(optimizer, path, ("state", "param_groups", "defaults", *wrapped))
         self.varying.add(f"{path}.defaults['lr']")
         self._settings(optimizer.defaults, f"{path}.defaults")
@@ -446,10 +449,11 @@ class Signature(Walk):
     def _whole_state(self, optimizer: Any, path: str) -> str:
         """Returns which keys it has. That is a fact only for a step that looks at the state itself."""
         names: dict[int, str] = {}
+        self._link(optimizer, lambda each: tuple(tuple(group["params"]) for group in each.param_groups))
 
         def name(key: Any) -> str:
             if (found := plain_text(key) or self.path_of(key)) is None:
-                self.visit(key, found := f"{path} parameter {len(names)}")
+                self._enter(key, found := f"{path} parameter {len(names)}")
             return names.setdefault(id(key), f"{path}.state[{found}]")
 
         for group in optimizer.param_groups:
@@ -471,7 +475,7 @@ class Signature(Walk):
 
     def _settings(self, table: dict[str, Any], path: str) -> None:
         if self._paths.setdefault(id(table), path) != path:
-            self.visit(table, path)  # only notes where it was met first
+            self._enter(table, path)  # only notes where it was met first
             return
         self.objects[path] = table
         self.containers.append((table, path))

@@ -49,6 +49,7 @@ class Selected:
 
     container: Any
     key: Any
+    key_path: str = ""
 
     @property
     def item(self) -> Any:

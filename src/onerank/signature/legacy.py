@@ -20,6 +20,7 @@ from onerank.program.program import Guards, Program
 from onerank.signature import code
 from onerank.signature.call import Signature
 from onerank.signature.own import ORIGINAL, attribute_ids, class_attributes, is_ours
+from onerank.signature.routes import Probe
 from onerank.signature.tensors import Dims
 from onerank.signature.values import VIEWS_OF_DICTS, buffer_text
 
@@ -74,7 +75,7 @@ def refuse_known_faults(program: Program) -> None:
 
 
 class _BeforeVersion3(Signature):
-    _enum_value = "value"
+    pins_all, _enum_value = True, "value"
 
     def _skip(self, *_: Any, **__: Any) -> None:
         """That release did not look there."""
@@ -100,7 +101,7 @@ class _BeforeVersion3(Signature):
 class _Version2(_BeforeVersion3):
     def _class(self, kind: type) -> str:
         if ORIGINAL in vars(kind) and id(kind) not in self._paths:
-            self.probes.append(functools.partial(attribute_ids, kind))
+            self.probes.append(Probe(attribute_ids, kind))
             kind = _class_in_version_2(kind)
         return super()._class(kind)
 
@@ -137,12 +138,11 @@ class _Version1(_BeforeVersion3):
             case functools.partialmethod():
                 self.visit(value.func, f"{path}()")
             case contextvars.ContextVar():
-                self.probes.append(lambda: id(value.get(None)))
-                self.visit(value.get(None), f"{path}.get()")
+                self._follow(value, lambda each: each.get(None), f"{path}.get()")
             case types.MappingProxyType():
                 self.visit(tuple(value.items()), f"{path}.items()")
             case np.ndarray() | bytearray() | array.array():
-                self._probe(path, functools.partial(buffer_text, value))
+                self._probe(path, buffer_text, value)
             case _ if isinstance(value, (*VIEWS_OF_DICTS, memoryview)):
                 self._instance(value, path)
             case _:

@@ -27,5 +27,5 @@ def class_attributes(kind: type) -> dict[str, Any]:
     return {name: each for name, each in vars(kind).items() if not name.startswith("_onerank") and not is_ours(each)}
 
 
-def attribute_ids(kind: type) -> list[tuple[str, int]]:
-    return [(name, id(each)) for name, each in class_attributes(kind).items()]
+def attribute_ids(kind: type) -> tuple[Any, ...]:
+    return *vars(kind), *map(id, vars(kind).values())

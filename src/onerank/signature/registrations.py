@@ -11,6 +11,7 @@ import torch
 from onerank._torch import registrations
 from onerank.program import sources
 from onerank.signature import code, patches
+from onerank.signature.routes import Probe
 from onerank.signature.walk import Walk
 
 _MOST_WRAPPERS = 4  # that PyTorch puts around a rule
@@ -19,12 +20,12 @@ _MOST_WRAPPERS = 4  # that PyTorch puts around a rule
 def read_rules(walk: Walk, what: sources.OperatorRules | sources.ShardingRules) -> None:
     if isinstance(what, sources.ShardingRules):
         tables = registrations.sharding_tables()
-        walk.probes.append(lambda: [list(table.values()) for table in tables])
+        walk.probes.append(Probe(lambda: [list(table.values()) for table in tables]))
         for op in filter(None, map(registrations.operator_named, what.operators)):
             for number, table in enumerate(tables):
                 _visit_parts(walk, table.get(op), f"the sharding rule {number} of {op}")
     elif custom := registrations.operator_named(what.operator):
-        walk.probes.append(functools.partial(registrations.rules_of, custom))
+        walk.probes.append(Probe(functools.partial(registrations.rules_of, custom)))
         for name, rule in registrations.rules_of(custom).items():
             if isinstance(rule, str | types.BuiltinFunctionType):
                 walk.visit(rule, f"the {name} of {custom}")

@@ -119,10 +119,11 @@ def opaque_text(value: Any) -> str:
     """What tells apart two native callables of one type, such as `Tensor.add` and `Tensor.mul`."""
     if isinstance(value, torch.jit.ScriptFunction):
         return f"with source code hash {short_hash(str(value.code).encode())}"
-    if not callable(value):
-        return ""
-    names = (getattr(value, attribute, None) for attribute in ("__module__", "__qualname__", "__name__"))
-    return " ".join(module_name(name) for name in names if isinstance(name, str))
+    return " ".join(module_name(name) for name in names_of(value) if isinstance(name, str)) if callable(value) else ""
+
+
+def names_of(value: Any) -> tuple[Any, ...]:
+    return getattr(value, "__module__", None), getattr(value, "__qualname__", None), getattr(value, "__name__", None)
 
 
 def buffer_text(value: Any) -> str:

@@ -32,6 +32,7 @@ from onerank.program.program import digest
 from onerank.signature import code, limits, own, patches
 from onerank.signature.holders import ABSENT, Fields, Slot, attributes_of, items_of
 from onerank.signature.memoised import is_memoised
+from onerank.signature.routes import Computed, Link, Probe
 from onerank.signature.values import (
     VIEWS_OF_DICTS,
     behind_proxy,
@@ -41,6 +42,7 @@ from onerank.signature.values import (
     is_extended,
     is_inert,
     is_number,
+    names_of,
     opaque_text,
     pickled_text,
     plain_text,
@@ -49,6 +51,7 @@ from onerank.signature.values import (
 
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _POSTPONED = (dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque)
+_MODELS = torch.nn.Module, torch.optim.Optimizer
 _BOOKKEEPING = ("_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_", "func", "args", "keywords")
 
 
@@ -63,8 +66,13 @@ class CompiledCallable:
 
 
 class Walk:
-    """A change to the facts needs a new format version, and a way to give the old ones in `legacy`."""
+    """A change to the facts needs a new format version, and a way to give the old ones in `legacy`.
 
+    The fast path takes an object for its like if their types, links, probes and walked containers agree. So each fact
+    must follow from those, or else its object must be pinned.
+    """
+
+    pins_all = False
     _transparent: tuple[str, ...] = ("argparse", "collections", "contextlib", "weakref")  # standard, yet walked
     _enum_value = "_value_"
 
@@ -85,7 +93,9 @@ class Walk:
         self.lookups: list[Slot] = []  # single entries of other containers
         self.homes: dict[str, Slot] = {}  # of numbers and tuples, whose identity says nothing
         self.tensor_homes: dict[str, Slot] = {}
-        self.probes: list[Callable[[], Any]] = []
+        self.links: list[Link] = []
+        self.probes: list[Probe] = []
+        self.pinned: list[Any] = []  # objects that no other can stand for
         self.instances: list[Any] = []  # whose class and `__dict__` may be swapped
         self.lazy: list[str] = []  # the paths of what counts only as far as it is read
         self.opaque: set[str] = set()  # the paths of objects whose insides cannot be seen
@@ -112,17 +122,13 @@ class Walk:
                     self._look_up(holder, name, f"{path}.{name}")
             case sources.AttributeNames(path):
                 if path in self.objects:
-                    table = attributes_of(self.objects[path])
-                    self._probe(f"{path}.__dict__", lambda: str(list(table)))
+                    self._probe(f"{path}.__dict__", lambda each: str(list(attributes_of(each))), self.objects[path])
             case sources.Import(module):
                 if self.namespace(module) is not None:
                     self.visit(sys.modules.get(module), f"import {module}")
             case sources.CachedCall(path, args):
                 if path in self.objects:
-                    call = functools.partial(self.objects[path], *args)
-                    self.probes.append(lambda: id(call()))
-                    self.results[what] = call()
-                    self.visit(self.results[what], f"{path}{args}")
+                    self.results[what] = self._follow(self.objects[path], lambda each: each(*args), f"{path}{args}")
             case sources.Contents(unread):
                 postponed, self._postponed, self.unread = self._postponed, None, set(unread)
                 for path in postponed or ():
@@ -131,14 +137,13 @@ class Walk:
                 self._library_names(module, owner, names)
             case sources.LogLevel(path, name):
                 if logger := self.objects.get(path) if path else logging.getLogger(name):
-                    self._probe(
-                        f"the level of the logger {name!r}",
-                        lambda: str([logger.getEffectiveLevel(), logger.disabled, logging.root.manager.disable]),
-                    )
+                    self.pinned.append(logger)
+                    self._probe(f"the level of the logger {name!r}", _level_text, logger)
             case sources.Identity(path):
                 self.notes[f"id({path})"] = str(id(self.objects.get(path)))
+                self.probes += [Probe(id, self.objects[path])] if path in self.objects else []
             case sources.Environment(name):
-                self.probes.append(getter := functools.partial(os.environ.get, name))
+                self.probes.append(Probe(getter := functools.partial(os.environ.get, name)))
                 self.notes[f"os.environ[{name!r}]"] = "unset" if getter() is None else f"hash {digest(getter())}"
             case sources.SourceFile(module):
                 self.notes[f"source of {module}"] = code.source_hash(module) + code.edits_since_import(module)
@@ -161,10 +166,26 @@ class Walk:
         return None if found is None else name
 
     def visit(self, value: Any, path: str) -> None:
+        """For a value that no link leads to."""
+        self.pinned.append(value)
+        self._enter(value, path)
+
+    def _follow(self, owner: Any, function: Callable[..., Any], path: str) -> Any:
+        """Visit what `function` gives for `owner`, or for no argument if that is None."""
+        self._enter(value := self._link(owner, function, path), path)
+        return value
+
+    def _link(self, owner: Any, function: Callable[..., Any], path: str = "") -> Any:
+        self.links.append(link := Link(Computed(owner), function, Probe(function, owner).result(), path))
+        return link.value
+
+    def _enter(self, value: Any, path: str) -> None:
         self._depth += 1
         limits.check_extent(len(self.notes), self._depth, path)
-        self._visit(unswitched(value := self._behind(value)), path)
-        self._extension(value, path)
+        if (real := unswitched(self._behind(value))) is not value:
+            self.pinned += value, real
+        self._visit(real, path)
+        self._extension(real, path)
         self._depth -= 1
 
     def _behind(self, value: Any) -> Any:
@@ -196,7 +217,7 @@ class Walk:
         elif isinstance(value, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
             self._method(value, path)
         elif isinstance(value, CompiledCallable):
-            self.visit(value.fn, path)
+            self._follow(value, operator.attrgetter("fn"), path)
         else:
             self._paths[id(value)], self.objects[path] = path, value
             self._object(value, path)
@@ -218,7 +239,7 @@ class Walk:
     def _insides(self, value: Any, path: str) -> None:
         match value:
             case _ if isinstance(value, VIEWS_OF_DICTS):
-                self.visit(gc.get_referents(value)[0], f"{path}.mapping")
+                self._follow(value, lambda view: gc.get_referents(view)[0], f"{path}.mapping")
             case dict() | list() | collections.deque() | set():
                 if is_left_out_of_key(value):
                     self.postponed_paths.add(path)
@@ -228,42 +249,41 @@ class Walk:
                     self._contents(value, path)
             case types.ModuleType():
                 self.notes[path] = f"module {code.module_name(value.__name__)}"
+                self.pinned.append(value)
                 if not code.is_library(value.__name__):
                     self.lazy.append(path)
             case types.SimpleNamespace() | threading.local():
                 self._entries(vars(value), path, lambda name: f"{path}.{name}")
             case functools.partial() | functools.partialmethod():
-                self.visit((value.func, value.args, value.keywords), f"{path}.partial")
+                self._follow(value, operator.attrgetter("func", "args", "keywords"), f"{path}.partial")
                 self._own_attributes(value, path)
             case staticmethod() | classmethod():
-                self.visit(value.__func__, f"{path}()")
+                self._follow(value, operator.attrgetter("__func__"), f"{path}()")
             case functools.cached_property():
-                self.visit(value.func, f"{path}()")
+                self._follow(value, operator.attrgetter("func"), f"{path}()")
             case property():
-                self.visit((value.fget, value.fset), f"{path}()")
+                self._follow(value, operator.attrgetter("fget", "fset"), f"{path}()")
             case weakref.ref():
-                self.visit(value(), f"{path}()")
+                self._follow(value, operator.call, f"{path}()")
             case contextvars.ContextVar():
-                self.probes.append(lambda: id(current_value(value)))
-                self.visit(current_value(value), f"{path}.get()")
+                self._follow(value, current_value, f"{path}.get()")
             case np.ndarray() if value.dtype.hasobject:
-                self._probe(f"{path}.shape", lambda: str(value.shape))
-                self.probes.append(value.tobytes)  # the addresses of its items
-                self.visit(tuple(value.flat), f"{path}.flat")
+                self._probe(f"{path}.shape", lambda each: str(each.shape), value)
+                self._follow(value, lambda each: tuple(each.flat), f"{path}.flat")
             case np.ndarray() | bytearray() | array.array() | memoryview():
                 self._own_attributes(value, path)
-                self._probe(path, functools.partial(buffer_text, value))
+                self._probe(path, buffer_text, value)
             case _:
                 self._instance(value, path)
 
     def _own_attributes(self, value: Any, path: str) -> None:
         """Those that are not its base class's bookkeeping."""
-        names = tuple(name for name in getattr(value, "__dict__", ()) if name not in _BOOKKEEPING)
-        self._entries(Fields(value, names), path, lambda name: f"{path}.{name}")
+        self.probes.append(Probe(_own_names, value))
+        self._entries(Fields(value, _own_names(value)), path, lambda name: f"{path}.{name}")
 
     def _contents(self, container: Any, path: str) -> None:
         if path in self.unread:
-            return
+            return self.probes.append(Probe(is_left_out_of_key, container))
         limits.check_length(container, path)
         if isinstance(container, set):
             self.containers.append((container, path))
@@ -285,12 +305,15 @@ class Walk:
             self.homes[path] = Slot(holder, key, path)
         elif isinstance(value, torch.Tensor):
             self.tensor_homes[path] = Slot(holder, key, path)
-        self.visit(value, path)
+        self.links.append(Link(holder, key, value, path))
+        self._enter(value, path)
 
     def _entries(self, holder: Any, path: str, name: Callable[[Any], str]) -> None:
         self.containers.append((holder, path))
         for key, value in items_of(holder):
-            if value is not ABSENT:
+            if value is ABSENT:
+                self.links.append(Link(holder, key, value, ""))
+            else:
                 self._entry(holder, key, value, name(key))
 
     def _dict(self, mapping: dict[Any, Any], path: str) -> None:
@@ -298,7 +321,7 @@ class Walk:
         if all(plain_text(key) is not None for key in mapping):
             return self._entries(mapping, path, lambda key: f"{path}[{plain_text(key)}]")
         self.containers.append((mapping, path))
-        self.visit(tuple(items_of(mapping)), f"{path}.items()")
+        self._follow(mapping, lambda each: tuple(items_of(each)), f"{path}.items()")
         self._find_homes(mapping, f"{path}.items()")
 
     def _find_homes(self, mapping: dict[Any, Any], path: str) -> None:
@@ -307,15 +330,18 @@ class Walk:
             if is_number(value) or isinstance(value, tuple):
                 home = f"{path}[{index}][1]"
                 self.homes[home] = Slot(mapping, key, home)
+                self.links.append(Link(mapping, key, value, home))
 
     def _members(self, members: Any, path: str) -> None:
         """Visit a set in an order that every process shares."""
         self.int_keys.update(each for each in members if type(each) is int)
         if all(plain_text(each) is not None for each in members):
             self.notes[f"{path} members"] = plain_text(str(sorted(map(str, map(plain_text, members))))) or ""
+            self._link(members, tuple)
         else:
-            ordered = sorted(members, key=lambda each: self.path_of(each) or plain_text(each) or _rough_name(each))
-            self.visit(tuple(ordered), f"{path} members")
+            names = [self.path_of(each) or plain_text(each) or _rough_name(each) for each in members]
+            order = sorted(range(len(names)), key=names.__getitem__)
+            self._follow(members, functools.partial(_in_order, order), f"{path} members")
 
     def _immutable(self, value: Any, path: str) -> None:
         limits.check_length(value, path)
@@ -323,7 +349,7 @@ class Walk:
         if isinstance(value, frozenset):
             return self._members(value, path)
         for index, item in enumerate(value):
-            self.visit(item, f"{path}[{index}]")
+            self._enter(item, f"{path}[{index}]")
 
     def _look_up(self, holder: Any, name: str, path: str) -> None:
         if path in self.notes:
@@ -331,12 +357,13 @@ class Walk:
         self.lookups.append(slot := Slot(holder, name, path))
         if (value := slot.get()) is ABSENT:
             self.notes[path] = "absent"
+            self.links.append(Link(holder, name, value, ""))
         else:
             self._entry(holder, name, value, path)
 
-    def _probe(self, path: str, describe_now: Callable[[], str]) -> None:
-        self.probes.append(describe_now)
-        self.notes[path] = describe_now()
+    def _probe(self, path: str, describe: Callable[..., str], subject: Any = None) -> None:
+        self.probes.append(probe := Probe(describe, subject))
+        self.notes[path] = probe.result()
 
     # Code and objects.
 
@@ -344,18 +371,16 @@ class Walk:
         if not own.is_ours(function):
             return self._hashed_function(function, path)
         self.notes[path] = own.function_text(function)
-        self.visit(getattr(function, "__wrapped__", None), f"{path}.__wrapped__")
+        self._follow(function, lambda each: getattr(each, "__wrapped__", None), f"{path}.__wrapped__")
 
     def _hashed_function(self, function: types.FunctionType, path: str) -> None:
         module, body = code.module_name(function.__globals__.get("__name__")), stock_code(function)
         self.notes[path] = f"function {body.co_qualname} with source code hash {code.code_hash(body)}"
         if code.is_library(module):
             self.notes[path] += f" in {module}"
-            self.probes.append(functools.partial(getattr, function, "__defaults__"))
-            self.visit(function.__defaults__, f"{path}.__defaults__")
+            self._follow(function, operator.attrgetter("__defaults__"), f"{path}.__defaults__")
         else:
             self.hashed.add(body)
-            self.probes.append(functools.partial(getattr, function, "__code__"))
             while self.namespaces.setdefault(module, function.__globals__) is not function.__globals__:
                 module += "'"
             self._entries(Fields(function, ("__defaults__", "__kwdefaults__")), path, lambda name: f"{path}.{name}")
@@ -369,10 +394,12 @@ class Walk:
         owner = method.__self__
         self.notes[path] = f"method {opaque_text(method)}"
         if fsdp.is_state(owner) or isinstance(owner, types.ModuleType):
-            return
+            return self.pinned.append(method)
+        self.probes.append(Probe(names_of, method))
         if isinstance(method, types.MethodType):
-            self.visit(method.__func__, f"{path}.__func__")
-        self.visit(owner, "self" if path == "<step>" and "self" not in self.notes else f"{path}.__self__")
+            self._follow(method, operator.attrgetter("__func__"), f"{path}.__func__")
+        is_self = path == "<step>" and "self" not in self.notes
+        self._follow(method, operator.attrgetter("__self__"), "self" if is_self else f"{path}.__self__")
 
     def _library_names(self, module: str, qualified_name: str, names: tuple[str, ...]) -> None:
         if (owner := patches.owner_named(module, qualified_name)) is None:
@@ -384,11 +411,11 @@ class Walk:
             elif other := patches.other_name(value, name):
                 self.notes[path] = f"the function {other}"
         if present := [name for name in names if patches.look_up(owner, name) is not None]:
-            self.probes.append(functools.partial(operator.attrgetter(*present), owner))
+            self.probes.append(Probe(functools.partial(operator.attrgetter(*present), owner)))
 
     def _class(self, kind: type) -> str:
         if own.ORIGINAL in vars(kind) and id(kind) not in self._paths:
-            self.probes.append(functools.partial(own.attribute_ids, kind))
+            self.probes.append(Probe(own.attribute_ids, kind))
         name = class_name(kind)
         if all(map(self._is_library_class, kind.__mro__)):
             if issubclass(kind, torch.nn.Module) and id(kind) not in self._paths:  # its `forward` may be patched
@@ -418,12 +445,13 @@ class Walk:
             name for name, value in self._class_attributes(kind).items() if not name.startswith("__") or callable(value)
         ]
         self.notes[path] = f"attributes with hash {digest(sorted(names))}"
-        self.probes += [vars(kind).__len__, functools.partial(getattr, kind, "__bases__")]
+        self.probes.append(Probe(lambda each: (*vars(each), each.__bases__), kind))
 
     def _instance(self, value: Any, path: str) -> None:
         kind = type(value)
         if is_memoised(value):
-            self.visit(value.__wrapped__, f"{path}.__wrapped__")
+            self.pinned.append(value)
+            self._follow(value, operator.attrgetter("__wrapped__"), f"{path}.__wrapped__")
             return None
         package = kind.__module__.partition(".")[0]
         is_standard = (
@@ -434,6 +462,7 @@ class Walk:
         )
         if is_standard or is_native(kind) or is_internal:
             self.notes[path] += f" {opaque_text(value)}"
+            self.pinned += [value] * callable(value)
             return self._opaque(value, path)
         slots = [name for base in kind.__mro__ for name, each in vars(base).items() if _is_slot(name, each)]
         if slots:
@@ -441,9 +470,9 @@ class Walk:
         if not kind.__dictoffset__:
             return None
         self.instances.append(value)
-        for name, attribute in list(attributes_of(value).items()):
-            if isinstance(attribute, torch.nn.Module | torch.optim.Optimizer):  # these tell pipeline stages apart
-                self.read(sources.Attribute(path, name))
+        self.probes.append(Probe(_names_of_models, value))
+        for name in _names_of_models(value):  # these tell pipeline stages apart
+            self.read(sources.Attribute(path, name))
         self.lazy.append(path)
 
     def _opaque(self, value: Any, path: str) -> None:
@@ -456,9 +485,10 @@ class Walk:
             self.lazy.append(path)
         elif pickled_text(value) is None:
             self.opaque.add(path)
+            self.pinned.append(value)
         else:
             self.pickled.add(path)
-            self._probe(f"{path} state", lambda: pickled_text(value) or "unknown")
+            self._probe(f"{path} state", lambda each: pickled_text(each) or "unknown", value)
 
     def _subclass_attributes(self, value: Any, path: str) -> None:
         if (table := getattr(value, "__dict__", value)) is not value:
@@ -468,9 +498,23 @@ class Walk:
 def is_left_out_of_key(container: Any) -> bool:
     """A step may only write to it, which shows once it is traced. Modules stay in: they tell pipeline stages apart."""
     items = container.values() if isinstance(container, dict) else container
-    return type(container) in _POSTPONED and not isinstance(
-        next(iter(items), None), torch.nn.Module | torch.optim.Optimizer
-    )
+    return type(container) in _POSTPONED and not isinstance(next(iter(items), None), _MODELS)
+
+
+def _names_of_models(owner: Any) -> list[str]:
+    return [name for name, attribute in list(attributes_of(owner).items()) if isinstance(attribute, _MODELS)]
+
+
+def _own_names(value: Any) -> tuple[str, ...]:
+    return tuple(name for name in getattr(value, "__dict__", ()) if name not in _BOOKKEEPING)
+
+
+def _in_order(order: list[int], members: Any) -> tuple[Any, ...] | None:
+    return tuple(map(list(members).__getitem__, order)) if len(members) == len(order) else None
+
+
+def _level_text(logger: logging.Logger) -> str:
+    return str([logger.getEffectiveLevel(), logger.disabled, logging.root.manager.disable])
 
 
 def is_native(kind: type) -> bool:
