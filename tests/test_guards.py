@@ -251,7 +251,7 @@ def assert_guarded(setup, change):
     with contextlib.ExitStack() as stack:
         exec(HEADER + setup, script := {"__name__": "script", "enter": stack.enter_context})
         before = walked(script)
-        fast = FastCheck.of(before, script["varying"], ())
+        fast = FastCheck.of(before, script["varying"], (), pins_code=True)
         assert fast.match(arguments_of(script).args, {}) is not None
         assert guards(walked(script), script) == guards(before, script)
         exec(change, script)

@@ -86,7 +86,8 @@ def _compiling_replacements(original: Any, step: Step[..., Any]) -> dict[str, An
 
     @functools.wraps(original.__call__)
     def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        compile_own(self)
+        if "forward" in self.__dict__:
+            compile_own(self)
         return original.__call__(self, *args, **kwargs)
 
     @functools.wraps(original.__setattr__)

@@ -6,6 +6,9 @@ from pathlib import Path
 
 from onerank.errors import Error
 
+_SET_VARIABLES = os.environ._data.keys()  # type: ignore[attr-defined]
+_FOR_EACH_CALL = set(map(os.environ.encodekey, ("TORCH_COMPILE_DISABLE", "ONERANK_COMPILE", "ONERANK_VERIFY")))
+
 
 def as_path(text: str | os.PathLike[str], what: str) -> Path:
     try:
@@ -33,6 +36,11 @@ def _compile_mode() -> str:
 def may_compile() -> bool:
     """False where a miss must be an error."""
     return _compile_mode() != "never"
+
+
+def may_change_calls() -> bool:
+    """Whether `turned_off_by` or `calls_to_verify` need be asked. A miss in `os.environ` costs a microsecond."""
+    return not _SET_VARIABLES.isdisjoint(_FOR_EACH_CALL)
 
 
 def turned_off_by() -> str | None:

@@ -74,7 +74,7 @@ class Step(CompiledCallable, Generic[Params, Result]):
         return self._resolver.stats
 
     def __call__(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Result:
-        if self.is_traced() or _is_turned_off():
+        if self.is_traced() or (settings.may_change_calls() and _is_turned_off()):
             return self.fn(*args, **kwargs)
         found = calls.call_with(None, self._whole, args, kwargs) if calls.depth() else self._whole(args, kwargs)
         return self._in_parts(found, args, kwargs) if isinstance(found, InParts) else found
@@ -135,7 +135,7 @@ class Step(CompiledCallable, Generic[Params, Result]):
         try:
             if self._is_disabled:
                 self._refuse_disabled()
-            if (count := settings.calls_to_verify()) and resolver.runs_programs:
+            if settings.may_change_calls() and (count := settings.calls_to_verify()) and resolver.runs_programs:
                 from onerank.verify.checked import check
 
                 check(resolver, self._prepare, self._run, arguments, count)

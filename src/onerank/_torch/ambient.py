@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.autograd import profiler
 from torch.distributed.tensor import DTensor
 from torch.nn.modules import module as nn_module
 from torch.optim import optimizer as optim_module
@@ -14,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from onerank._torch.flags import kernel_flags, set_kernel_flags
 
+_native: Any = torch._C
 _handlers = DTensor._op_dispatcher._custom_op_handlers
 _LOG_SOFTMAX = torch.ops.aten._log_softmax.default
 
@@ -25,26 +27,35 @@ GLOBAL_HOOKS: dict[str, Any] = {
     "global optimizer pre-hooks": optim_module._global_optimizer_pre_hooks,
     "global optimizer post-hooks": optim_module._global_optimizer_post_hooks,
 }
+_NAMES = (
+    *("grad mode", "inference mode", "cpu autocast", "cuda autocast", "default dtype", "default device"),
+    *("deterministic algorithms", "loss_parallel", "implicit replication", "attention kernels"),
+)
 
 
 def ambient_state() -> dict[str, Any]:
-    return {
-        "grad mode": torch.is_grad_enabled(),
-        "inference mode": torch.is_inference_mode_enabled(),
-        "cpu autocast": torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
-        "cuda autocast": torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
-        "default dtype": torch.get_default_dtype(),
-        "default device": getattr(_device.CURRENT_DEVICE, "type", "cpu"),
-        "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
-        "loss_parallel": _LOG_SOFTMAX in _handlers,
-        "implicit replication": torch._C._get_dtensor_allow_implicit_replication(),
-        "attention kernels": (
-            torch._C._get_flash_sdp_enabled(),
-            torch._C._get_mem_efficient_sdp_enabled(),
-            torch._C._get_cudnn_sdp_enabled(),
-            torch._C._get_math_sdp_enabled(),
+    return dict(zip(_NAMES, ambient_values(), strict=True))
+
+
+def ambient_values() -> tuple[Any, ...]:
+    casts = _native._is_any_autocast_enabled()
+    return (
+        _native.is_grad_enabled(),
+        _native.is_inference_mode_enabled(),
+        casts and torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        casts and torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        _native.get_default_dtype(),
+        "cpu" if _device.CURRENT_DEVICE is None else _device.CURRENT_DEVICE.type,
+        _native._get_deterministic_algorithms(),
+        _LOG_SOFTMAX in _handlers,
+        _native._get_dtensor_allow_implicit_replication(),
+        (
+            _native._get_flash_sdp_enabled(),
+            _native._get_mem_efficient_sdp_enabled(),
+            _native._get_cudnn_sdp_enabled(),
+            _native._get_math_sdp_enabled(),
         ),
-    }
+    )
 
 
 @contextlib.contextmanager
@@ -69,8 +80,9 @@ def function_modes() -> tuple[Any, ...]:
     return tuple(each for each in _get_current_function_mode_stack() if not isinstance(each, _device.DeviceContext))
 
 
-def is_profiling() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
+def is_watched() -> bool:
+    """By a profiler, or for NaNs."""
+    return profiler._is_profiler_enabled or (torch.is_anomaly_enabled() and checks_for_nans())
 
 
 def checks_for_nans() -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, KeysView, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Sequence
 from typing import Any
 
 import torch
@@ -56,10 +56,16 @@ def accumulation_hooks(leaf: torch.Tensor) -> tuple[dict[int, Any], dict[int, An
     return found.before, found.after
 
 
-def have_accumulation_hooks(leaves: Iterable[torch.Tensor]) -> bool:
+def have_accumulation_hooks(leaves: Iterable[Any]) -> bool:
     """A node holds its leaf, so a leaf that only Python holds has none."""
     held = [each for each in leaves if each._use_count() > 1]
     return bool(held) and any(each.before or each.after for each in accumulators_of(held))
+
+
+def apply_of(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply`, without the Python that prepares for `torch.func`'s transforms unless one is running."""
+    native = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return lambda *args: (function.apply if torch._C._are_functorch_transforms_active() else native)(*args)
 
 
 def saved_tensor_hooks() -> tuple[Any, Any] | None:
@@ -244,6 +250,13 @@ def is_efficient_zero(tensor: torch.Tensor) -> bool:
 
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions_of(tensors: Collection[torch.Tensor]) -> list[int]:
+    try:
+        return [each._version for each in tensors]
+    except RuntimeError:  # an inference tensor has none
+        return list(map(version_of, tensors))
 
 
 def function_of(node: Any) -> type | None:

@@ -17,6 +17,11 @@ def current_device() -> torch.device | None:
     return torch.device("cuda", 0) if torch.cuda.is_available() else None
 
 
+def current_index() -> int:
+    """All of `current_device` that can change."""
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+
 def override_addresses(
     overrides: Overrides, asked: Callable[[str], None], exported: Callable[[str], None], messages: dict[int, str]
 ) -> None:

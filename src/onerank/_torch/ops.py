@@ -19,6 +19,30 @@ UNCHECKED_INDEX_PUT = torch.ops.aten._index_put_impl_.default  # if its last arg
 
 _STOCK_NAMESPACES = ("aten", "prim", "prims", "onerank")
 _ONLY_READ_STATISTICS = ("backward", "no_training", "no_update", "functional")
+_METHODS = "view.default t.default transpose.int permute.default unsqueeze.default expand.default"
+_FUNCTIONS = "mm.default addmm.default bmm.default add.Tensor mul.Tensor"
+# The commonest ops, whose Python bindings take their schema's arguments and always choose that overload.
+_BINDINGS = {
+    f"aten.{name}": getattr(owner, name.partition(".")[0])
+    for owner, names in ((torch._C.TensorBase, _METHODS), (torch._C._VariableFunctions, _FUNCTIONS))
+    for name in names.split()
+}
+
+
+class NativeOperators:
+    """Has `add.Tensor` like `torch.ops.aten`, but as a native function, which saves a third of a small op's time."""
+
+    def __init__(self, behind: Any = torch.ops.aten) -> None:
+        self._behind = behind
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._behind, name)
+        native = _BINDINGS.get(str(found), found._op) if type(found) is OpOverload else NativeOperators(found)
+        setattr(self, name, native)
+        return getattr(self, name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._behind(*args, **kwargs)
 
 
 class DispatchMode(TorchDispatchMode):

@@ -134,15 +134,15 @@ class Overrides(contextlib.ExitStack):
 
     def switch(self, replacement: Function, original: Function) -> Function:
         """A function that calls `replacement` on this thread until exit, and otherwise `original`."""
-        threads = {threading.get_ident()}
-        self.callback(threads.clear)  # a module that is first imported meanwhile may keep the switch
+        by_thread = {threading.get_ident(): replacement}
+        self.callback(by_thread.clear)  # a module that is first imported meanwhile may keep the switch
 
         def switch(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() not in threads or _suspension.active:
+            if (ours := by_thread.get(threading.get_ident())) is None or _suspension.active:
                 return original(*args, **kwargs)
             if kwargs:
-                args = _completed(args, kwargs, original, replacement)
-            return replacement(*args, **kwargs)
+                args = _completed(args, kwargs, original, ours)
+            return ours(*args, **kwargs)
 
         functools.update_wrapper(switch, original, ("__module__", "__name__", "__qualname__"), ())
         switch.original = original  # type: ignore[attr-defined]

@@ -1,9 +1,8 @@
 """The insides of tensors, DTensors and placements."""
 
-import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, assert_never
 
 import torch
@@ -21,6 +20,7 @@ from onerank.program import results
 Spec = DTensorSpec
 StridedShard = _StridedShard
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor, AsyncCollectiveTensor)
+_UNWRAPPED = frozenset([torch.Tensor, torch.nn.Parameter])
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _BOOKKEEPING = ("_is_param", "_is_buffer", "_is_hf_", "_dynamo_", "_has_dynamo_", "_specialize_on", "_fsdp_")
 _FAKE_BOOKKEEPING = ("_", "constant", "fake_", "real_tensor", "pytype", "dispatch_keys")
@@ -32,6 +32,8 @@ inner_of = operator.attrgetter("_local_tensor")
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor that holds this rank's data, with any pending collective finished."""
+    if type(tensor) in _UNWRAPPED:
+        return tensor
     if isinstance(tensor, DTensor):
         tensor = tensor._local_tensor
     return tensor.trigger_wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
@@ -43,6 +45,16 @@ chunks_side_by_side = torch._chunk_cat
 without_autocast = torch._C._DisableAutocast
 without_function_overrides = torch._C.DisableTorchFunction
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
+
+
+def are_local(tensors: list[Any]) -> bool:
+    """Whether `local_of` would give each as it is."""
+    return _UNWRAPPED.issuperset(map(type, tensors))
+
+
+def storage_ids(tensors: list[torch.Tensor]) -> list[int]:
+    """Of their local tensors."""
+    return list(map(storage_id, tensors if are_local(tensors) else map(local_of, tensors)))
 
 
 def is_dense(local: torch.Tensor) -> bool:
@@ -110,10 +122,14 @@ def gradient_and_hooks(leaf: torch.Tensor) -> tuple[bool, bool, bool]:
     return leaf.grad is None, not leaf._backward_hooks, not leaf._post_accumulate_grad_hooks
 
 
-def same_metadata(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A native test that tensors still have these types, dtypes, devices, sizes, strides and `requires_grad`."""
+def same_metadata(tensors: Sequence[torch.Tensor], free: Mapping[int, Collection[int]]) -> Callable[..., bool]:
+    """A native test for these types, dtypes, devices, sizes, strides and `requires_grad`.
+
+    `free` has some dimensions by a tensor's position. Their sizes, and all its strides, may be any.
+    """
     guards: Any = torch._C._dynamo.guards
-    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    sizes = [[None if dim in free.get(at, ()) else n for dim, n in enumerate(t.shape)] for at, t in enumerate(tensors)]
+    strides = [[None if at in free else stride for stride in t.stride()] for at, t in enumerate(tensors)]
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
@@ -160,11 +176,25 @@ def build_placement(described: results.PlacementRef, mask: torch.Tensor | None =
     assert_never(described)
 
 
-@contextlib.contextmanager
-def replaying() -> Iterator[None]:
+class replaying:
     """Run recorded ops as they are: autograd, autocast and function modes have had their say during capture."""
-    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
-        yield
+
+    __slots__ = ("_autocast", "_functions", "_had_gradients")
+
+    def __enter__(self) -> None:
+        self._functions = without_function_overrides()
+        self._functions.__enter__()
+        self._autocast = without_autocast() if torch._C._is_any_autocast_enabled() else None
+        if self._autocast:
+            self._autocast.__enter__()
+        self._had_gradients = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        torch._C._set_grad_enabled(self._had_gradients)
+        if self._autocast:
+            self._autocast.__exit__(*error)
+        self._functions.__exit__(*error)
 
 
 def stock_grouped_mm(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:

@@ -55,7 +55,7 @@ class _Printer:
             case basic.CHECK:
                 return f"check({arguments[0]}, {arguments[0]!r})"
             case basic.CONFORM:
-                return f"conform({arguments[0]}, *{self.text((op.args[0].strides, op.args[0].dtype))})"
+                return f"conform({arguments[0]}, {self.text(op.args[0].strides)}, {op.args[0].dtype})"
             case ir.Collective(kind, group):
                 function = f"{group}.{kind}"
             case ir.Call(callee):

@@ -25,7 +25,7 @@ def restrided(tensor: torch.Tensor, strides: Sequence[int], dtype: torch.dtype |
 
 def conform(tensor: Any, strides: tuple[int, ...], dtype: torch.dtype) -> Any:
     """A real kernel may lay its result out otherwise than its shape rule said, and later code relies on the rule."""
-    if tensor is None or (tensor.stride() == strides and tensor.dtype == dtype):
+    if tensor is None or (tensor.stride() == strides and tensor.dtype is dtype):
         return tensor
     if tensor.ndim != len(strides) or not tensor.numel():  # a placeholder that only the op's own backward reads
         return tensor

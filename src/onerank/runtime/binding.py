@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -19,10 +19,10 @@ from onerank.program.program import BACKWARD, MAIN, Derivative, Program
 from onerank.program.results import SetGradient, parts_of
 from onerank.program.sources import GPU_SEED, SEED, Object
 from onerank.runtime.backups import Backups
-from onerank.runtime.builder import ResultBuilder, Surroundings
+from onerank.runtime.builder import Builder, Outputs
 from onerank.runtime.debugging import LoadedCode
 from onerank.runtime.groups import Group
-from onerank.runtime.replay import replay
+from onerank.runtime.replay import replay_of
 from onerank.runtime.replayer import Replayer
 from onerank.signature.fit import Fit
 from onerank.signature.position import find_group, find_mesh
@@ -74,12 +74,18 @@ class Binding:
         no_backward = (
             f"a backward pass reached an output of the compiled step `{program.name}`, and cannot pass: {reason}"
         )
-        self._surroundings = Surroundings(topology, self.device, no_backward)
+        self._builder = builder = Builder(topology, self.device, no_backward)
+        self._effects = {name: [replay_of(e, builder) for e in each.effects] for name, each in program.entries.items()}
+        self._results = {
+            name: (builder.of_gradients if name == BACKWARD else builder.of)(each.result)
+            for name, each in program.entries.items()
+        }
         unread = {*program.facts, *program.guards.read_facts} - set(self.entry.inputs) - self.entry.objects_needed
         replaced = [effect.path for effect in self.entry.effects if isinstance(effect, SetGradient)]
         self._unread_gradients = [path for path in replaced if f"{path}.grad" in unread]
         self._has_run, self.ambient = False, ambient.ambient_state()
         self._written = {*self.entry.mutated, *(self.entry.branch.written if self.entry.branch else ())}
+        self._exchanges = any(each.op == "exchange" for each in self.entry.collectives)
         self.calls_verified = self.ways_verified = 0
 
     @functools.cached_property
@@ -89,6 +95,18 @@ class Binding:
         paths = {path for entry in entries for path in (*entry.inputs, *entry.mutated, *entry.objects_needed)}
         named = (part.path for part in parts_of(link) if isinstance(part, Object))
         return paths | {*link.inputs, *link.rewritten, *named} if link else paths
+
+    @functools.cached_property
+    def tensor_paths(self) -> list[str]:
+        """Of the inputs of its entry points that the call itself has."""
+        paths = dict.fromkeys(path for entry in self.program.entries.values() for path in entry.inputs)
+        return [path for path in paths if path not in (SEED, GPU_SEED)]
+
+    @functools.cached_property
+    def _connection(self) -> Any:
+        from onerank.runtime.gradients import Connection  # a whole step has no use for it
+
+        return self.entry.differentiable and Connection(self.program, self.entry.differentiable, self._builder)
 
     def _bucketing(self, group: str) -> Callable[[], bool]:
         channel = next((each for each in self.channels if group in each.groups), None)
@@ -100,8 +118,17 @@ class Binding:
         for path in self.entry.inputs:
             if isinstance(pending := objects.get(path), FirstState):
                 objects[path] = pending.create()
-        inputs = [self.input_at(path, objects, progress.seeds) for path in self.entry.inputs]
-        return self.run(inputs, [objects[path] for path in self.entry.mutated], fit.values, objects, progress)
+        return self.run_on(objects, fit.values, progress)
+
+    def run_on(self, objects: Mapping[str, Any], values: Mapping[str, Any], progress: Progress) -> Any:
+        mutated = self.entry.mutated and list(map(objects.__getitem__, self.entry.mutated))
+        return self.run(self.inputs_of(MAIN, objects, progress.seeds), mutated, values, objects, progress)
+
+    def inputs_of(self, name: str, objects: Mapping[str, Any], seeds: dict[str, torch.Tensor]) -> list[Any]:
+        paths = self.program.entries[name].inputs
+        if torch_tensors.are_local(inputs := list(map(objects.get, paths))):
+            return inputs
+        return [self.input_at(path, objects, seeds) for path in paths]
 
     def input_at(self, path: str, objects: Mapping[str, Any], seeds: dict[str, torch.Tensor]) -> torch.Tensor:
         if path not in (SEED, GPU_SEED):
@@ -113,7 +140,7 @@ class Binding:
     def run(
         self,
         inputs: list[Any],
-        mutated: list[Any],
+        mutated: Sequence[Any],
         values: Mapping[str, Any],
         objects: Mapping[str, Any],
         progress: Progress,
@@ -124,7 +151,8 @@ class Binding:
         if (entry.branch or entry.differentiable) and not progress.derivatives:
             self._back_up(inputs, progress)
         forward = progress.record(self, values, objects, progress) if entry.differentiable and progress.record else None
-        torch.autograd.graph.increment_version(mutated)
+        if mutated:
+            torch.autograd.graph.increment_version(mutated)
         outputs = self._call(MAIN, inputs, values, progress.carried)
         if progress.on_outputs:
             progress.on_outputs(self.program, outputs, objects)
@@ -140,18 +168,15 @@ class Binding:
             progress.carried = dict(zip(entry.branch.kept, outputs[1:]))
             return None
         progress.is_finished = True
-        builder = ResultBuilder(outputs, objects, self._surroundings)
-        if link := entry.differentiable:
-            from onerank.runtime.gradients import connect  # a whole step has no use for it
-
-            saved = outputs[len(outputs) - len(link.saved) :]
+        given = Outputs(outputs, objects)
+        if entry.differentiable:
             run_backward = functools.partial(self._run_backward, values, progress.seeds)
-            connect(self.program, link, builder, saved, run_backward, forward, progress.written)
-        return self._finish(MAIN, builder)
+            self._connection.connect(given, run_backward, forward, progress.written)
+        return self._finish(MAIN, given)
 
     def _back_up(self, inputs: list[Any], progress: Progress) -> None:
         """For a call that may be run again, in parts or for a derivative."""
-        if any(each.op == "exchange" for each in self.entry.collectives):
+        if self._exchanges:
             progress.backups.obstacle = "sent or received a message"
         if self._written:
             written = {path: each for path, each in zip(self.entry.inputs, inputs) if path in self._written}
@@ -165,18 +190,18 @@ class Binding:
         objects: dict[str, Any],
         carried: dict[str, Any],
     ) -> Any:
-        inputs = [self.input_at(path, objects, seeds) for path in self.program.entries[BACKWARD].inputs]
-        return self._finish(
-            BACKWARD, ResultBuilder(self._call(BACKWARD, inputs, values, carried), objects, self._surroundings)
-        )
+        inputs = self.inputs_of(BACKWARD, objects, seeds)
+        return self._finish(BACKWARD, Outputs(self._call(BACKWARD, inputs, values, carried), objects))
 
     def _call(self, name: str, inputs: list[Any], values: Mapping[str, Any], carried: dict[str, Any]) -> list[Any]:
         """Empties `carried`."""
         for channel in self.channels:
             channel.history.position += channel.counts[name]
-        taken = [carried[each] for each in self.program.entries[name].carried]
-        carried.clear()
-        symbols = [*map(values.__getitem__, self.program.guards.symbols), *[taken] * bool(taken)]
+        symbols = list(map(values.__getitem__, self.program.guards.symbols)) if values else []
+        if carried:
+            if taken := list(map(carried.__getitem__, self.program.entries[name].carried)):
+                symbols.append(taken)
+            carried.clear()
         histories = [each.history for each in self.channels]
         if self._watchdog:
             self._watchdog.before_program(histories)
@@ -190,10 +215,9 @@ class Binding:
                 return replayer.call(inputs, values, [*symbols, *self._groups])
             return self._code(*inputs, *symbols, *self._groups, entry=name)
 
-    def _finish(self, name: str, builder: ResultBuilder) -> Any:
-        entry = self.program.entries[name]
-        for effect in entry.effects:
-            replay(effect, builder)
-        if entry.raises:
-            raise builder.build(entry.result)
-        return builder.build(entry.result)
+    def _finish(self, name: str, outputs: Outputs) -> Any:
+        for replay in self._effects[name]:
+            replay(outputs)
+        if self.program.entries[name].raises:
+            raise self._results[name](outputs)
+        return self._results[name](outputs)

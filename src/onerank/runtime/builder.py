@@ -1,11 +1,13 @@
-"""Builds a call's result from a program's outputs."""
+"""Turns a program's description of a result into a function that builds it from each call's outputs."""
 
 import collections
 import dataclasses
 import functools
 import importlib
 import logging
-from collections.abc import Mapping
+import operator
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any, assert_never
 
 import torch
@@ -34,134 +36,187 @@ class _NoBackward(torch.autograd.Function):
 
 
 @functools.cache
-def shown_as(grad_fn: str) -> Any:
-    """A function whose node has this name, for a tensor's text."""
+def _shown_as(grad_fn: str) -> Any:
     function = type(grad_fn, (_NoBackward,), {})
     autograd.node_class_of(function).__name__ = grad_fn
     return function
 
 
-@dataclasses.dataclass
-class Surroundings:
-    """What stays the same for all calls of a binding."""
+def with_grad_fn(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    """With a node of that name, for its text."""
+    with torch.enable_grad():
+        return _shown_as(name).apply(tensor, [tensor.detach()], "")
+
+
+class Outputs:
+    """What one run of an entry point gave, and what has been built of it."""
+
+    __slots__ = ("objects", "shared", "tensors", "values")
+
+    def __init__(self, values: list[Any], objects: Mapping[str, Any]) -> None:
+        self.values, self.objects = values, objects
+        self.tensors: dict[int, torch.Tensor] = {}  # by position
+        self.shared: dict[int, Any] = {}
+
+
+Build = Callable[[Outputs], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Builder:
+    """Has what stays the same for all calls of a binding."""
 
     topology: Topology
     device: torch.device | None
     no_backward: str  # the message for a backward pass that reaches an output which keeps no graph
-    specs: dict[int, Any] = dataclasses.field(default_factory=dict)  # of DTensors, by their layouts' ids
 
-
-class ResultBuilder:
-    """For one call's outputs."""
-
-    def __init__(self, outputs: list[Any], objects: Mapping[str, Any], surroundings: Surroundings) -> None:
-        self._outputs, self.objects, self._around = outputs, objects, surroundings
-        self.tensors: dict[int, torch.Tensor] = {}  # by position
-        self._shared: dict[int, Any] = {}
-
-    def build(self, result: results.Result) -> Any:
+    def of(self, result: results.Result) -> Build:
         match result:
             case results.Tensor(position, history, layout):
-                if position not in self.tensors:
-                    self.tensors[position] = self.tensor(position, history, layout)
-                return self.tensors[position]
+                return functools.partial(_once, position, self.tensor(position, history, layout))
             case results.Constant(value):
-                return value
+                return _always(value)
             case Object(path):
-                return self.objects[path]
+                return lambda outputs: outputs.objects[path]
             case results.Output(position):
-                return self._outputs[position]
+                return lambda outputs: outputs.values[position]
             case results.TupleOf(items):
-                return tuple(map(self.build, items))
+                return self._collection(tuple, items)
             case results.ListOf(items):
-                return list(map(self.build, items))
+                return self._collection(list, items)
             case results.DictOf(items):
-                return dict(map(self.build, items))
+                return self._collection(dict, items)
             case results.Instance(kind, items, attributes):
-                return self._instance(self.build(kind), list(map(self.build, items)), attributes)
-            case results.Class(module, name):
-                return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+                parts = self.of(kind), self._collection(list, items), {n: self.of(a) for n, a in attributes.items()}
+                return functools.partial(_instance, *parts)
+            case results.Class(module, name):  # on each call, since `sys.stdout` is one
+                find = operator.attrgetter(name)
+                return lambda _: find(sys.modules.get(module) or importlib.import_module(module))
             case results.EnumMember(kind, name):
-                return self.build(kind)[name]
+                members = self.of(kind)
+                return lambda outputs: members(outputs)[name]
             case results.Float(text):
-                return float(text)
+                return _always(float(text))
             case results.TorchName(name):
-                return getattr(torch, name)
+                return _always(getattr(torch, name))
             case results.Device(device):
-                return self._around.device if device == "cuda" else torch.device(device)
+                return _always(self.device if device == "cuda" else torch.device(device))
             case results.Placement(placement):
-                return torch_tensors.build_placement(placement)
+                return lambda _: torch_tensors.build_placement(placement)
             case results.Mesh(mesh):
-                return find_mesh(self._around.topology, mesh)
+                return lambda _: find_mesh(self.topology, mesh)
             case results.Shared(number, value):
-                if number not in self._shared:
-                    self._shared[number] = self.build(value)
-                return self._shared[number]
-            case results.Text(parts):
-                return "".join(map(self.build, parts))
-            case results.Formatted(value, conversion, spec, grad_fn):
-                shown = self.build(value)
-                with torch.enable_grad():
-                    shown = shown_as(grad_fn).apply(shown, [shown.detach()], "") if grad_fn else shown
-                return repr(shown) if conversion == "r" else spec % shown if conversion else format(shown, spec)
+                return functools.partial(_shared, number, self.of(value))
+            case results.Text(texts):
+                return self._collection("".join, texts)
+            case results.Formatted(value):
+                return functools.partial(_formatted, result, self.of(value))
             case results.Logger(name):
-                return logging.getLogger(name)
+                return lambda _: logging.getLogger(name)
             case results.IdOf(path):
-                return id(self.objects[path])
+                return lambda outputs: id(outputs.objects[path])
         assert_never(result)
 
-    def tensor(self, position: int, history: str, layout: results.Layout | None) -> torch.Tensor:
-        tensor = self._outputs[position].detach()
-        if layout:
-            tensor = torch_tensors.wrap(tensor, self.spec(layout, tensor.dtype))
+    def of_gradients(self, result: results.Result) -> Build:
+        """Only autograd gets these, so plain ones need not be detached."""
+        items = getattr(result, "items", ())
+        if not items or not all(type(e) is results.Tensor and e.history == "none" and not e.layout for e in items):
+            return self.of(result)
+        positions = [each.position for each in items]
+        return lambda outputs: list(map(outputs.values.__getitem__, positions))
+
+    def _collection(self, kind: Callable[[list[Any]], Any], items: tuple[results.Result, ...]) -> Build:
+        builds = list(map(self.of, items))
+        return lambda outputs: kind([build(outputs) for build in builds])
+
+    def tensor(self, position: int, history: str, layout: results.Layout | None) -> Build:
+        """It gives a new tensor each time."""
+        spec = layout and self.spec(layout)
+
+        def build(outputs: Outputs) -> torch.Tensor:
+            tensor = outputs.values[position].detach()
+            if spec:
+                tensor = torch_tensors.wrap(tensor, spec(outputs, tensor.dtype))
+            return tensor if history == "none" else self._with_history(tensor, history)
+
+        return build
+
+    def _with_history(self, tensor: torch.Tensor, history: str) -> torch.Tensor:
         if history.endswith("parameter"):
             return torch.nn.Parameter(tensor, requires_grad=history == "parameter")
-        if history != "computed":
-            return tensor.requires_grad_() if history == "leaf" else tensor
+        if history == "leaf":
+            return tensor.requires_grad_()
         with torch.enable_grad():
-            return _NoBackward.apply(torch.empty(0, requires_grad=True), [tensor], self._around.no_backward)
+            return _NoBackward.apply(torch.empty(0, requires_grad=True), [tensor], self.no_backward)
 
-    def spec(self, layout: results.Layout, dtype: torch.dtype) -> torch_tensors.Spec:
-        if spec := self._around.specs.get(id(layout)):
+    def spec(self, layout: results.Layout) -> Callable[[Outputs, torch.dtype], torch_tensors.Spec]:
+        masks = [(each, self.of(mask)) for each, mask in layout.placements]
+        shape, strides, kept = self.of(layout.shape), self.of(layout.strides), list[torch_tensors.Spec]()
+        varies = any(isinstance(part, results.Output | results.Tensor | Object) for part in results.parts_of(layout))
+
+        def build(outputs: Outputs, dtype: torch.dtype) -> torch_tensors.Spec:
+            if kept:
+                return kept[0]
+            placements = [torch_tensors.build_placement(each, mask(outputs)) for each, mask in masks]
+            mesh = find_mesh(self.topology, layout.mesh)
+            spec = torch_tensors.make_spec(mesh, placements, shape(outputs), strides(outputs), dtype)
+            kept.extend(() if varies else [spec])
             return spec
-        placements = [torch_tensors.build_placement(each, self.build(mask)) for each, mask in layout.placements]
-        mesh, shape, strides = (
-            find_mesh(self._around.topology, layout.mesh),
-            self.build(layout.shape),
-            self.build(layout.strides),
-        )
-        spec = torch_tensors.make_spec(mesh, placements, shape, strides, dtype)
-        if not any(isinstance(part, results.Output | results.Tensor | Object) for part in results.parts_of(layout)):
-            self._around.specs[id(layout)] = spec
-        return spec
 
-    def _instance(self, kind: Any, items: list[Any], attributes: dict[str, results.Result]) -> Any:
-        """Made without running the class's constructor, which has had its effect in the trace."""
-        if issubclass(kind, BaseException):
-            instance: Any = kind.__new__(kind, *items)
-            if issubclass(kind, SystemExit):  # only this sets its `code`
-                SystemExit.__init__(instance, *items)
-        elif kind.__module__ == "numpy":
-            instance = kind(*items)
-        elif scalar := next((each for each in (int, float, str) if issubclass(kind, each)), None):
-            instance = scalar.__new__(kind, *items)
-        elif issubclass(kind, collections.deque):
-            instance = kind(items, self.build(attributes["maxlen"]))
-            attributes = {name: each for name, each in attributes.items() if name != "maxlen"}
-        elif issubclass(kind, tuple | frozenset):
-            instance = tuple.__new__(kind, items) if hasattr(kind, "_make") else kind(items)
+        return build
+
+
+def _always(value: Any) -> Build:
+    return lambda _: value
+
+
+def _once(position: int, build: Build, outputs: Outputs) -> torch.Tensor:
+    if (tensor := outputs.tensors.get(position)) is None:
+        tensor = outputs.tensors[position] = build(outputs)
+    return tensor
+
+
+def _shared(number: int, build: Build, outputs: Outputs) -> Any:
+    if number not in outputs.shared:
+        outputs.shared[number] = build(outputs)
+    return outputs.shared[number]
+
+
+def _formatted(how: results.Formatted, build: Build, outputs: Outputs) -> str:
+    shown = build(outputs)
+    if how.grad_fn:
+        shown = with_grad_fn(shown, how.grad_fn)
+    return repr(shown) if how.conversion == "r" else how.spec % shown if how.conversion else format(shown, how.spec)
+
+
+def _instance(build_kind: Build, build_items: Build, attributes: dict[str, Build], outputs: Outputs) -> Any:
+    """Made without running the class's constructor, which has had its effect in the trace."""
+    kind, items = build_kind(outputs), build_items(outputs)
+    if issubclass(kind, BaseException):
+        instance: Any = kind.__new__(kind, *items)
+        if issubclass(kind, SystemExit):  # only this sets its `code`
+            SystemExit.__init__(instance, *items)
+    elif kind.__module__ == "numpy":
+        instance = kind(*items)
+    elif scalar := next((each for each in (int, float, str) if issubclass(kind, each)), None):
+        instance = scalar.__new__(kind, *items)
+    elif issubclass(kind, collections.deque):
+        instance = kind(items, attributes["maxlen"](outputs))
+        attributes = {name: each for name, each in attributes.items() if name != "maxlen"}
+    elif issubclass(kind, tuple | frozenset):
+        instance = tuple.__new__(kind, items) if hasattr(kind, "_make") else kind(items)
+    else:
+        bases = collections.OrderedDict, dict, list, set
+        base: Any = next((each for each in bases if issubclass(kind, each)), object)
+        instance = kind() if kind.__name__ == "SimpleNamespace" else base.__new__(kind)
+        if issubclass(base, dict):
+            for key, value in items:
+                base.__setitem__(instance, key, value)
+        elif items:
+            base.__init__(instance, items)
+    for name, build in attributes.items():
+        if hasattr(instance, "__dict__") and not hasattr(getattr(kind, name, None), "__set__"):
+            vars(instance)[name] = build(outputs)
         else:
-            bases = collections.OrderedDict, dict, list, set
-            base: Any = next((each for each in bases if issubclass(kind, each)), object)
-            instance = kind() if kind.__name__ == "SimpleNamespace" else base.__new__(kind)
-            if issubclass(base, dict):
-                for key, value in items:
-                    base.__setitem__(instance, key, value)
-            elif items:
-                base.__init__(instance, items)
-        for name, result in attributes.items():
-            if hasattr(instance, "__dict__") and not hasattr(getattr(kind, name, None), "__set__"):
-                vars(instance)[name] = self.build(result)
-            else:
-                object.__setattr__(instance, name, self.build(result))
-        return instance
+            object.__setattr__(instance, name, build(outputs))
+    return instance

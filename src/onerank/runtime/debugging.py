@@ -46,15 +46,16 @@ class LoadedCode:
     def __init__(self, artifact: Artifact, namespace: dict[str, Any]) -> None:
         self._namespace, self._program = namespace, artifact.program
         self._source, self._origins = artifact.members[CODE], artifact.members.get(ORIGINS)
+        self._checking_entries = {name for name, entry in artifact.program.entries.items() if entry.checks_for_nans}
 
     def function(self, name: str) -> Any:
         return self._namespace[name]
 
     def is_observed(self, entry: str) -> bool:
-        return bool(self._origins) and (self._checks_nans(entry) or ambient.is_profiling())
+        return (entry in self._checking_entries or ambient.is_watched()) and bool(self._origins)
 
     def _checks_nans(self, entry: str) -> bool:
-        return self._program.entries[entry].checks_for_nans or ambient.checks_for_nans()
+        return entry in self._checking_entries or ambient.checks_for_nans()
 
     def __call__(self, *arguments: Any, entry: str = MAIN, replaced: Mapping[str, Any] | None = None) -> list[Any]:
         """`replaced` has what the entry point calls in the place of some of the program's functions."""

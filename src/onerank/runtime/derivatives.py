@@ -29,11 +29,10 @@ if TYPE_CHECKING:
     from onerank.runtime.resolver import Resolver
 
 
-@dataclasses.dataclass(frozen=True)
-class _Weak:
+class _Weak(weakref.ref[Any]):
     """An argument that may come to hold an output. No collection could free that cycle, which runs through autograd."""
 
-    get: weakref.ref[Any]
+    __slots__ = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +61,10 @@ class _Entry:
 class Forward:
     """One call, as it was before its last program ran."""
 
+    _derivatives: tuple[Derivative, ...] = ()  # that it gives in the place of its result
+    _entries: Sequence[_Entry] = ()
+    _keys: Sequence[tuple[results.Update, set[Any]]] = ()
+
     def __init__(
         self,
         resolver: Resolver,
@@ -71,31 +74,32 @@ class Forward:
         objects: Mapping[str, Any],
         progress: Progress,
     ) -> None:
-        self._binding, self._name = binding, resolver.name
-        self._resolver = _Weak(weakref.ref(resolver)) if hasattr(resolver.fn, "__self__") else self._loosely(resolver)
-        self._numbers = {name: each for name, each in values.items() if isinstance(each, int | float)}
-        self._start = Progress(progress.answers, progress.ops_hash, seeds=progress.seeds, backups=progress.backups)
-        self._tensors: dict[str, torch.Tensor] = {}
+        self._binding, self._name, self._place = binding, resolver.name, (progress.answers, progress.ops_hash)
+        self._seeds, self._backups = progress.seeds, progress.backups
         self._obstacle = progress.backups.obstacle and f"has {progress.backups.obstacle}"
         if autograd.saved_tensor_hooks():  # which are there to keep its inputs out of memory
             self._obstacle = "ran under an activation checkpoint or other saved-tensor hooks"
             return
-        paths = (path for entry in binding.program.entries.values() for path in entry.inputs)
-        self._tensors = progress.inputs | {path: objects[path] for path in paths if path in objects}
-        self._versions = list(map(autograd.version_of, self._tensors.values()))
-        self._arguments: Any = _mapped(self._loosely, (arguments.args, arguments.kwargs))
-        self._entries = list(self._replaced(objects))
-        self._keys = [(effect, set(table)) for effect, table in self._tables_with_built_keys(objects)]
+        self._resolver = _Weak(resolver) if hasattr(resolver.fn, "__self__") else self._loosely(resolver)
+        self._numbers = values and {name: each for name, each in values.items() if isinstance(each, int | float)}
+        self._tensors = progress.inputs | {path: objects[path] for path in binding.tensor_paths}
+        self._versions = autograd.versions_of(self._tensors.values())
+        self._arguments = _mapped(self._loosely, arguments.args), _mapped(self._loosely, arguments.kwargs)
+        if binding.entry.effects:
+            self._entries = list(self._replaced(objects))
+            self._keys = [(effect, set(table)) for effect, table in self._tables_with_built_keys(objects)]
 
     def release(self) -> None:
-        self._tensors, self._arguments, self._entries, self._start = {}, None, [], Progress()
-        self._keys = []
-        self._resolver, self._obstacle = None, "has had its backward pass already"
+        self.__dict__ = {
+            "_binding": self._binding,
+            "_name": self._name,
+            "_obstacle": "has had its backward pass already",
+        }
 
     def _loosely(self, value: Any) -> Any:
-        may_hold_outputs = isinstance(value, torch.nn.Module) or self._binding.entry.effects
-        is_object = type(value).__weakrefoffset__ and not isinstance(value, torch.Tensor)
-        return _Weak(weakref.ref(value)) if may_hold_outputs and is_object else value
+        may_hold_outputs = self._binding.entry.effects or isinstance(value, torch.nn.Module)
+        is_object = may_hold_outputs and type(value).__weakrefoffset__ and not isinstance(value, torch.Tensor)
+        return _Weak(value) if is_object else value
 
     def _tables_with_built_keys(self, objects: Mapping[str, Any]) -> Iterator[tuple[results.Update, dict[Any, Any]]]:
         """The dicts that the call writes to under a key that is no literal, such as a shape."""
@@ -129,20 +133,19 @@ class Forward:
         self._check()
         resolver = self._firmly(self._resolver)
         later = copy.copy(self)  # for the next derivative, which is of this one's result
-        order = len(self._start.derivatives)
-        later._start = dataclasses.replace(self._start, derivatives=(*self._start.derivatives, wanted))
+        order, later._derivatives = len(self._derivatives), (*self._derivatives, wanted)
         given = {given_path(order, at): _as_traced(each, specs[at]) for at, each in present.items()}
         later._tensors = self._tensors | given
-        later._versions = [*self._versions, *map(autograd.version_of, given.values())]
+        later._versions = [*self._versions, *autograd.versions_of(given.values())]
         with ambient.as_in(self._binding.ambient), autograd.without_saved_tensor_hooks():
             return calls.call_with(None, later._run, resolver.for_derivatives)
 
     def _check(self) -> None:
-        program = self._binding.program
-        link, written = program.main.differentiable, self._start.backups.paths
-        assert link
         if self._obstacle:
             self._refuse(self._obstacle)
+        program = self._binding.program
+        link, written = program.main.differentiable, self._backups.paths
+        assert link
         if link.rewritten or link.leaves or any(f"{path} storage" in program.facts for path in written):
             self._refuse("writes to an input that has a history or an alias, or lets out a new leaf")
         if program.entries[BACKWARD].effects:
@@ -154,11 +157,12 @@ class Forward:
     def _run(self, resolver: Resolver) -> dict[Any, torch.Tensor | None]:
         args, kwargs = _mapped(self._firmly, self._arguments)
         arguments = Arguments(parameters_of(resolver.fn), args, kwargs)
-        progress = dataclasses.replace(self._start, record=lambda *_: self, carried={}, inputs={})
+        progress = Progress(*self._place, seeds=self._seeds, backups=self._backups, derivatives=self._derivatives)
+        progress.record = lambda *_: self
         resolver.begin_call()
         with self._as_it_was(resolver, arguments):
             found = resolver.resolve(arguments, progress)
-            copies = self._start.backups.fresh_copies()
+            copies = self._backups.fresh_copies()
             objects, binding = found.fit.signature.objects | self._tensors, found.binding
             inputs = [
                 copies[path] if path in copies else binding.input_at(path, objects, progress.seeds)
@@ -169,14 +173,14 @@ class Forward:
             return binding.run(inputs, [], found.fit.values, objects, progress)
 
     def _firmly(self, value: Any) -> Any:
-        if isinstance(value, _Weak) and value.get() is None:
+        if isinstance(value, _Weak) and value() is None:
             self._refuse("needs an object that no longer exists")
-        return value.get() if isinstance(value, _Weak) else value
+        return value() if isinstance(value, _Weak) else value
 
     @contextlib.contextmanager
     def _as_it_was(self, resolver: Resolver, arguments: Arguments) -> Iterator[None]:
         """Put back what the call's effects or its caller have replaced, and show that its program fits again."""
-        program, position = self._binding.program, Progress(self._start.answers, self._start.ops_hash)
+        program, position = self._binding.program, Progress(*self._place)
 
         def put(slot: holders.Slot | None, value: Any) -> None:
             if slot and (now := slot.get()) is not value:
@@ -223,9 +227,11 @@ def _slot(effect: Any, key: Any, objects: Mapping[str, Any]) -> holders.Slot | N
 
 def _mapped(function: Any, tree: Any) -> Any:
     """Plain containers are copied, since the call or its caller may change them."""
-    if type(tree) is dict:
-        return {key: _mapped(function, each) for key, each in tree.items()}
-    return type(tree)(_mapped(function, each) for each in tree) if type(tree) in (list, tuple) else function(tree)
+    if (kind := type(tree)) is dict:
+        return {key: _mapped(function, each) for key, each in tree.items()} if tree else {}
+    if kind is tuple or kind is list:
+        return kind([_mapped(function, each) for each in tree])
+    return tree if kind is torch.Tensor else function(tree)
 
 
 def _as_traced(gradient: torch.Tensor, spec: Any) -> torch.Tensor:

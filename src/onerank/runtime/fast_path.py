@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from onerank._torch import tensors as torch_tensors
 from onerank.program.sources import Number, Object
 from onerank.runtime.binding import Binding, Progress
 from onerank.signature.arguments import Arguments
@@ -25,19 +24,14 @@ Prepared = tuple[Binding, Callable[[Progress], Any]]  # the second runs the call
 class FastPath:
     """A binding with the check that leads to it. It holds no object of any call."""
 
-    def __init__(self, binding: Binding, fit: Fit) -> None:
-        self.binding, entry, symbols = binding, binding.entry, binding.program.guards.symbols
+    def __init__(self, binding: Binding, fit: Fit, pins_code: bool) -> None:
+        self.binding, symbols = binding, binding.program.guards.symbols
         objects = fit.signature.objects
         self._numbers = {source.path: name for name, source in symbols.items() if isinstance(source, Number)}
         self._objects = {source.path: name for name, source in symbols.items() if isinstance(source, Object)}
         self._values = {name: each for name, each in fit.values.items() if name not in self._objects.values()}
         wanted = [path for path in sorted({*binding.paths, *self._objects}) if path in objects]
-        self.check = FastCheck.of(fit.signature, self._numbers, wanted)
-        self._indirect = [  # seeds and DTensors
-            (at, path)
-            for at, path in enumerate(entry.inputs)
-            if path not in objects or torch_tensors.local_of(objects[path]) is not objects[path]
-        ]
+        self.check = FastCheck.of(fit.signature, self._numbers, wanted, pins_code)
 
     def prepare(self, arguments: Arguments) -> Prepared | None:
         if (found := self.check.match(arguments.args, arguments.kwargs)) is None:
@@ -49,14 +43,7 @@ class FastPath:
                 values[self._numbers[path]] = number
             if failed_conditions(self.binding.program.guards, values):
                 return None
-        return self.binding, functools.partial(self._run, objects, values)
-
-    def _run(self, objects: dict[str, Any], values: dict[str, Any], progress: Progress) -> Any:
-        binding = self.binding
-        inputs = list(map(objects.get, binding.entry.inputs))
-        for at, path in self._indirect:
-            inputs[at] = binding.input_at(path, objects, progress.seeds)
-        return binding.run(inputs, list(map(objects.__getitem__, binding.entry.mutated)), values, objects, progress)
+        return self.binding, functools.partial(self.binding.run_on, objects, values)
 
 
 @dataclasses.dataclass
@@ -89,10 +76,9 @@ class FastPaths:
 
     def prepare(self, arguments: Arguments, progress: Progress) -> Prepared | None:
         own = self._candidates(arguments.args, progress)
-        with torch_tensors.without_function_overrides():
-            found = own.prepare(arguments)
-            if not found and own.owner and (found := self._candidates((), progress).prepare(arguments)):
-                own.add(found[0])
+        found = own.prepare(arguments)
+        if not found and own.owner and (found := self._candidates((), progress).prepare(arguments)):
+            own.add(found[0])
         return found[1] if found else None
 
     def add(self, arguments: Arguments, progress: Progress, binding: Binding, fit: Fit) -> None:
@@ -102,8 +88,7 @@ class FastPaths:
         own = self._candidates(arguments.args, progress)
         own.misses[binding] += 1
         if own.misses[binding] <= _MOST_PER_BINDING or own.misses[binding].bit_count() == 1:
-            with torch_tensors.without_function_overrides():
-                own.add(path := FastPath(binding, fit))
+            own.add(path := FastPath(binding, fit, pins_code=own.misses[binding] <= 2))
             if own.owner:
                 self._candidates((), progress).add(path)
 

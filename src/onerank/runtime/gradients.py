@@ -1,6 +1,5 @@
 """Joins a program's two entry points for autograd, so that gradients pass through it like any other op's."""
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -12,8 +11,7 @@ from torch.distributed.tensor import DTensor
 from onerank._torch import autograd
 from onerank._torch import tensors as torch_tensors
 from onerank.program.program import BACKWARD, Differentiable, Program, presence_name, tangent_name
-from onerank.program.results import Layout
-from onerank.runtime.builder import ResultBuilder
+from onerank.runtime.builder import Builder, Outputs
 from onerank.runtime.derivatives import Forward
 from onerank.runtime.output_nodes import Gradients, Nodes
 
@@ -21,18 +19,18 @@ from onerank.runtime.output_nodes import Gradients, Nodes
 RunBackward = Callable[[dict[str, Any], dict[str, Any]], Any]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class _Node:
     """What the node is made from."""
 
+    connection: "Connection"
     types: list[tuple[torch.Size, torch.dtype, torch.device]]  # of its outputs
-    values: dict[str, Any]  # that the forward pass computed for the backward pass
+    numbers: dict[str, Any]  # that the forward pass computed for the backward pass
     objects: dict[str, Any]  # that the backward pass needs, by path
-    saved_paths: list[str]  # of the tensors among those that must not change meanwhile
+    saved_names: tuple[str, ...]  # of the tensors that the forward pass computed for it
+    saved_paths: list[str]  # of the tensors that it needs, and that must not change meanwhile
     specs: list[Any]
-    sources: tuple[tuple[int, ...], ...]
     run: RunBackward
-    paths: tuple[str, ...]  # of its inputs
     forward: Forward | None
 
 
@@ -40,52 +38,125 @@ class CompiledStep(torch.autograd.Function):
     """It saves through `save_for_backward`, so version checks, saved-tensor hooks and outer checkpoints work."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Node, output: Callable[[], torch.Tensor], *_: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, given: tuple[_Node, list[Any], Callable[[], torch.Tensor]], *_: Any) -> torch.Tensor:
+        ctx.call, saved, output = given
         ctx.set_materialize_grads(False)
-        ctx.call, ctx.saved_names = call, [name for name, each in call.values.items() if isinstance(each, torch.Tensor)]
-        ctx.save_for_backward(*map(call.values.pop, ctx.saved_names), *map(call.objects.pop, call.saved_paths))
+        ctx.save_for_backward(*saved)
         return output()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[Any, ...]:
-        if gradient is None or not ctx.call.sources:
+        if gradient is None or not ctx.call.connection.link.sources:
             return (None,) * len(ctx.needs_input_grad)
-        return None, None, *_pass_back(ctx, [gradient], is_last=True)
+        return None, *_pass_back(ctx, [gradient], is_last=True)
+
+
+_apply = autograd.apply_of(CompiledStep)
+
+
+class Connection:
+    """Gives a program's differentiable outputs their node, on each call."""
+
+    def __init__(self, program: Program, link: Differentiable, builder: Builder) -> None:
+        self.link, entry = link, program.entries[BACKWARD]
+        self.gradient_names = [(tangent_name(at), presence_name(at)) for at in range(len(link.outputs))]
+        self._outputs = [builder.tensor(each.position, "none", each.layout) for each in link.outputs]
+        self._specs = [builder.spec(layout) if layout else None for layout in link.tangents]
+        self._leaves = list(map(builder.of, link.leaves))
+        self._needed = list(dict.fromkeys((*entry.inputs, *entry.objects_needed)))
+        # What the step itself writes, such as running statistics, eager changes without counting that as a change.
+        written = {*program.main.mutated, *entry.mutated} - link.rewritten.keys()
+        self._unwritten = [path for path in entry.inputs if path not in written]
+
+    def connect(self, given: Outputs, run: RunBackward, forward: Forward | None, written: frozenset[str]) -> None:
+        """`written` has the paths of what the call's earlier programs wrote."""
+        link, objects = self.link, given.objects
+        outputs = [build(given) for build in self._outputs]
+        inputs = [*map(objects.__getitem__, link.inputs), *[build(given) for build in self._leaves]]
+        call, saved = self._node(given, outputs, run, forward, written)
+        # Autograd does not know which of them share memory. It refuses a write to a view that a function returns.
+        storages = torch_tensors.storage_ids([*outputs, *inputs])
+        results = [functools.partial(_as_output, each, storages.count(at) > 1) for each, at in zip(outputs, storages)]
+        if torch.is_grad_enabled():
+            connected = self._connected(call, saved, inputs, results, objects)
+        else:
+            with torch.enable_grad():
+                connected = self._connected(call, saved, inputs, results, objects)
+        for each, tensor in zip(link.outputs, connected):
+            given.tensors[each.position] = tensor
+
+    def _node(
+        self, given: Outputs, outputs: list[Any], run: RunBackward, forward: Forward | None, written: frozenset[str]
+    ) -> tuple[_Node, list[torch.Tensor]]:
+        names, objects, numbers = self.link.saved, given.objects, {}
+        saved = given.values[len(given.values) - len(names) :]
+        if set(map(type, saved)) - {torch.Tensor}:
+            numbers = {name: each for name, each in zip(names, saved) if not isinstance(each, torch.Tensor)}
+            saved = [each for each in saved if isinstance(each, torch.Tensor)]
+            names = tuple(name for name in names if name not in numbers)
+        needed = {path: objects[path] for path in self._needed if path in objects}
+        paths = [path for path in self._unwritten if path in needed and not needed[path].is_inference()]
+        if written:
+            paths = [path for path in paths if path not in written or path in self.link.rewritten]
+        saved += map(needed.pop, paths)
+        types = [(local.shape, local.dtype, local.device) for local in map(torch_tensors.local_of, outputs)]
+        specs = [spec and spec(given, each.dtype) for spec, each in zip(self._specs, outputs)]
+        return _Node(self, types, numbers, needed, names, paths, specs, run, forward), saved
+
+    def _connected(
+        self, call: _Node, saved: list[torch.Tensor], inputs: list[torch.Tensor], results: list[Any], objects: Any
+    ) -> list[torch.Tensor]:
+        if len(results) == 1:
+            connected = [_apply((call, saved, results[0]), *inputs or [torch.empty(0, requires_grad=True)])]
+        else:  # that node is then outside the graph, and only keeps what is saved
+            keeper = _apply((call, saved, lambda: torch.empty(0)), torch.empty(0, requires_grad=True))
+            nodes = Nodes(self.link, lambda *given: _pass_back(keeper.grad_fn, *given), call.forward, call.specs)
+            connected = nodes.connect(inputs, results)
+        for path, at in self.link.rewritten.items():  # it has these values already, and only takes their history
+            with autograd.versions_kept([objects[path]]):
+                objects[path].copy_(connected[at])
+        return connected
 
 
 def _pass_back(ctx: Any, gradients: Gradients, is_last: bool) -> Gradients:
     """From the outputs' gradients to the inputs'. Unless it `is_last`, the running pass will bring more of them."""
-    if any(each is not None and autograd.is_batched(each) for each in gradients):
+    present = [each for each in gradients if each is not None]
+    if any(map(autograd.is_batched, present)):
         return autograd.for_each_in_batch(functools.partial(_pass_back, ctx, is_last=False), gradients)
     call, saved = ctx.call, ctx.saved_tensors
+    link, count = call.connection.link, len(call.saved_names)
     if torch.is_grad_enabled():
-        return list(map(call.forward.derive(dict(enumerate(gradients)), call.specs).get, call.paths))
+        return list(map(call.forward.derive(dict(enumerate(gradients)), call.specs).get, link.inputs))
     frees = is_last and not autograd.keeps_graph()
     # Only tensors that outlive the pass, since a new storage may get a freed one's id.
-    lasting = (each for each in (*gradients, *saved[len(ctx.saved_names) * frees :]) if each is not None)
-    taken = {
-        _storage(each) for each in lasting if each.layout == torch.strided and not autograd.is_efficient_zero(each)
-    }
-    carried = call.values | dict(zip(ctx.saved_names, saved))
-    objects = call.objects | dict(zip(call.saved_paths, saved[len(ctx.saved_names) :]))
+    dense = [each for each in present if each.layout is torch.strided and not autograd.is_efficient_zero(each)]
+    taken = set(torch_tensors.storage_ids([*dense, *saved[count * frees :]]))
+    carried = dict(zip(call.saved_names, saved), **call.numbers)
+    objects = call.objects | dict(zip(call.saved_paths, saved[count:]))
     del saved
     if frees:
         ctx.maybe_clear_saved_tensors()
         if call.forward:
             call.forward.release()
-    for at, gradient in enumerate(gradients):
-        carried[presence_name(at)] = gradient is not None
-        carried[tangent_name(at)] = _as_traced(gradient, call.specs[at], *call.types[at])
-    return [
-        _unshared(each, taken) if each is not None and any(gradients[at] is not None for at in sources) else None
-        for each, sources in zip(call.run(objects, carried), call.sources)
-    ]
+    for (tangent, presence), gradient, spec, kind in zip(
+        call.connection.gradient_names, gradients, call.specs, call.types
+    ):
+        carried[tangent], carried[presence] = _as_traced(gradient, spec, *kind), gradient is not None
+    found = call.run(objects, carried)
+    if len(present) < len(gradients) or not all(link.sources):
+        is_reached = (any(gradients[at] is not None for at in sources) for sources in link.sources)
+        found = [each if reached else None for each, reached in zip(found, is_reached)]
+    storages = torch_tensors.storage_ids([each for each in found if each is not None])
+    if taken.isdisjoint(storages) and len(set(storages)) == len(storages):
+        return found
+    return [None if each is None else _unshared(each, taken) for each in found]
 
 
 def _unshared(gradient: torch.Tensor, taken: set[int]) -> torch.Tensor:
     """Autograd would keep it as a `.grad`, and add to it in place."""
-    if (storage := _storage(gradient)) in taken:
-        copy = torch_tensors.local_of(gradient).clone()  # a DTensor's own `clone` may reduce it
+    local = torch_tensors.local_of(gradient)
+    if (storage := torch_tensors.storage_id(local)) in taken:
+        copy = local.clone()  # a DTensor's own `clone` may reduce it
         return torch_tensors.wrap(copy, torch_tensors.spec_of(gradient)) if isinstance(gradient, DTensor) else copy
     taken.add(storage)
     return gradient
@@ -95,10 +166,6 @@ def _as_output(tensor: torch.Tensor, is_shared: bool) -> torch.Tensor:
     return tensor.view_as(tensor) if is_shared else tensor
 
 
-def _storage(tensor: torch.Tensor) -> int:
-    return torch_tensors.storage_id(torch_tensors.local_of(tensor))
-
-
 def _as_traced(
     gradient: torch.Tensor | None, spec: Any, shape: torch.Size, dtype: torch.dtype, device: Any
 ) -> torch.Tensor:
@@ -106,46 +173,7 @@ def _as_traced(
         return torch.zeros(shape, dtype=dtype, device=device)
     if isinstance(gradient, DTensor) and gradient.placements != spec.placements:
         gradient = gradient.redistribute(placements=spec.placements)
-    return torch_tensors.local_of(gradient).to_dense().resolve_conj().resolve_neg().contiguous()
-
-
-def connect(
-    program: Program,
-    link: Differentiable,
-    builder: ResultBuilder,
-    values: list[Any],
-    run: RunBackward,
-    forward: Forward | None,
-    written_before: frozenset[str],
-) -> None:
-    """Give the builder's differentiable outputs their node."""
-
-    def spec(layout: Layout | None, output: torch.Tensor) -> Any:
-        return layout and builder.spec(layout, output.dtype)
-
-    entry, objects = program.entries[BACKWARD], builder.objects
-    outputs = [builder.tensor(each.position, "none", each.layout) for each in link.outputs]
-    needed = {path: objects[path] for path in (*entry.inputs, *entry.objects_needed) if path in objects}
-    # What the step itself writes, such as running statistics, eager changes without counting that as a change.
-    written = {*written_before, *program.main.mutated, *entry.mutated} - link.rewritten.keys()
-    saved = [
-        path for path in entry.inputs if path in needed and path not in written and not needed[path].is_inference()
-    ]
-    types = [(local.shape, local.dtype, local.device) for local in map(torch_tensors.local_of, outputs)]
-    specs = list(map(spec, link.tangents, outputs))
-    call = _Node(types, dict(zip(link.saved, values)), needed, saved, specs, link.sources, run, link.inputs, forward)
-    inputs = [*(objects[path] for path in link.inputs), *map(builder.build, link.leaves)]
-    # Autograd does not know which of them share memory. It refuses a write to a view that a function returns.
-    uses = collections.Counter(map(_storage, (*inputs, *outputs)))
-    given: list[Any] = [functools.partial(_as_output, each, uses[_storage(each)] > 1) for each in outputs]
-    with torch.enable_grad():
-        if len(outputs) == 1:
-            connected = [CompiledStep.apply(call, given[0], *inputs or [torch.empty(0, requires_grad=True)])]
-        else:  # that node is then outside the graph, and only keeps what is saved
-            keeper = CompiledStep.apply(call, lambda: torch.empty(0), torch.empty(0, requires_grad=True))
-            nodes = Nodes(link, lambda *given: _pass_back(keeper.grad_fn, *given), forward, specs)
-            connected = nodes.connect(inputs, given)
-        for path, at in link.rewritten.items():  # it has these values already, and only takes their history
-            with autograd.versions_kept([objects[path]]):
-                objects[path].copy_(connected[at])
-    builder.tensors.update({each.position: tensor for each, tensor in zip(link.outputs, connected)})
+    local = torch_tensors.local_of(gradient)
+    if local.layout is not torch.strided or local.is_conj() or local.is_neg():
+        local = local.to_dense().resolve_conj().resolve_neg()
+    return local.contiguous()

@@ -11,6 +11,7 @@ import torch
 
 from onerank import ops
 from onerank._torch import tensors as torch_tensors
+from onerank._torch.ops import NativeOperators
 from onerank._torch.triton import kernel_from_source
 from onerank.artifact import bytecode
 from onerank.artifact.format import BYTECODE, CODE, CONSTANTS, GPU_KERNELS, KERNELS, Artifact
@@ -19,6 +20,7 @@ from onerank.ops.basic import restrided
 from onerank.runtime import gpu
 from onerank.runtime.debugging import LoadedCode
 
+_ATEN = NativeOperators()
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
 
 
@@ -27,7 +29,7 @@ def load(artifact: Artifact, device: Any) -> LoadedCode:
     namespace: dict[str, Any] = {
         "torch": torch,
         "math": math,
-        "aten": torch.ops.aten,
+        "aten": _ATEN,
         "ops": torch.ops,
         "device": device,
         **ops.kernels(device),

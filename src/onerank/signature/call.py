@@ -168,7 +168,7 @@ class Signature(Walk):
             self._arguments(flat)
 
     def _settings_of_kernels(self) -> None:
-        self.probes += Probe(flags.kernel_flag_values), Probe(devices.current_device)
+        self.probes += Probe(flags.kernel_flag_values), Probe(devices.current_index)
         self.notes.update({f"the flag {name}": str(value) for name, value in flags.kernel_flags().items()})
         own = self.accelerator
         self.notes.update(

@@ -4,7 +4,7 @@ import functools
 import itertools
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -52,8 +52,9 @@ class CheckSource:
         self.add(f"{(name := f'v{next(self._count)}')} = {expression}")
         return name
 
-    def unpacked(self, expression: str, length: int) -> list[str]:
-        names = [f"v{next(self._count)}" for _ in range(length)]
+    def unpacked(self, expression: str, length: int, lasting: Collection[int]) -> list[str]:
+        """Only the names at the `lasting` positions outlive the next statement. A large frame is slow to make."""
+        names = [f"v{next(self._count)}" if at in lasting else f"t{at}" for at in range(length)]
         self.add(f"[{', '.join(names)}] = {expression}")
         return names
 
@@ -66,9 +67,8 @@ class CheckSource:
             self._conditions.clear()
         self._lines.append(statement)
 
-    def function(self, result: str) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
-        """It may use `args`, `kwargs` and the dict `numbers`."""
-        self.add(f"return {result}")
+    def function(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
+        """Its statements have `args`, `kwargs` and the dict `numbers`."""
         # A copy, since the interpreter specialises bytecode for one dict of globals.
         code = _compiled(_TEMPLATE.format("\n        ".join(self._lines))).replace()
         return types.FunctionType(code, self._constants | {"__builtins__": __builtins__})

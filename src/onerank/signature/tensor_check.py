@@ -8,8 +8,9 @@ from torch.distributed.tensor import DTensor
 
 from onerank._torch import autograd
 from onerank._torch import tensors as torch_tensors
+from onerank.program.differences import size_path
 from onerank.signature.call import Signature
-from onerank.signature.tensors import describe
+from onerank.signature.tensors import Strides, TensorInfo, describe
 from onerank.signature.topology import mesh_identity
 
 
@@ -21,12 +22,19 @@ class TensorCheck:
         self._paths, self._infos = paths, [signature.infos[path] for path in paths]
         self._dynamic = [signature.dynamic.get(path, frozenset()) for path in paths]
         self._labels, self._device = signature.topology.mesh_labels, signature.device
-        measures = [info.measures(*pair) for info, *pair in zip(self._infos, tensors, paths)]
+        measures = list(map(TensorInfo.measures, self._infos, tensors, paths))
         self._pins = {name: size for each in measures for name, size in each.items() if name not in varying}
-        self._resized = [at for at, each in enumerate(measures) if not each.keys() <= self._pins.keys()]
-        self._steady = sorted(set(range(len(paths))) - set(self._resized))
-        self._specs = {at: torch_tensors.spec_of(tensors[at]) for at in self._steady if type(tensors[at]) is DTensor}
-        self._same_metadata = torch_tensors.same_metadata(self._with_shards(tensors))
+        self._specs = {at: torch_tensors.spec_of(each) for at, each in enumerate(tensors) if type(each) is DTensor}
+        self._resized = {  # the paths of their sizes that are inputs, by dimension
+            at: {dim: name for dim in range(tensors[at].ndim) if (name := size_path(paths[at], dim)) in varying}
+            for at, each in enumerate(measures)
+            if not each.keys() <= self._pins.keys()
+        }
+        self._contiguous = {at for at in self._resized if at not in self._specs and self._infos[at].memory == Strides()}
+        shards = {
+            len(paths) + number: range(tensors[at].ndim) for number, at in enumerate(self._specs) if at in self._resized
+        }
+        self._same_metadata = torch_tensors.same_metadata(self._with_shards(tensors), {**self._resized, **shards})
         self._flags = [(each.is_leaf, *vars(each)) for each in tensors]
         self._trained = [at for at, each in enumerate(tensors) if each.is_leaf and each.requires_grad]
         self._gradient_dtypes = [tensors[at].grad_dtype for at in self._trained]
@@ -37,16 +45,17 @@ class TensorCheck:
 
     def matches(self, tensors: Sequence[Any], numbers: dict[str, Any]) -> bool:
         """Puts the sizes that are inputs into `numbers`."""
-        if not self._same_metadata(*self._with_shards(tensors)):  # which is stricter than a description
-            described: Sequence[int] = range(len(tensors))
-        elif self._specs:
-            others = (at for at, spec in self._specs.items() if not _is_like(torch_tensors.spec_of(tensors[at]), spec))
-            described = [*self._resized, *others]
-        else:
-            described = self._resized
-        for at in described:
-            if not self._fits(tensors[at], at, numbers):
+        if not self._specs:
+            return self._matches(tensors, tensors, numbers)
+        with torch_tensors.without_function_overrides():  # which double the time for a DTensor's attribute
+            return self._matches(tensors, self._with_shards(tensors), numbers)
+
+    def _matches(self, tensors: Sequence[Any], with_shards: Sequence[Any], numbers: dict[str, Any]) -> bool:
+        if not self._same_metadata(*with_shards):
+            if not all(self._fits(each, at, numbers) for at, each in enumerate(tensors)):  # which is less strict
                 return False
+        elif (self._specs or self._resized) and not self._have_same_layouts(tensors, numbers):
+            return False
         for tensor, flags in zip(tensors, self._flags):
             if (tensor.is_leaf, *tensor.__dict__) != flags:
                 return False
@@ -56,10 +65,23 @@ class TensorCheck:
         return not self._leaves or self._has_same_gradients(tensors)
 
     def _with_shards(self, tensors: Sequence[Any]) -> Sequence[Any]:
-        if not self._resized and not self._specs:
-            return tensors
-        shards = map(torch_tensors.inner_of, map(tensors.__getitem__, self._specs))
-        return [*map(tensors.__getitem__, self._steady), *shards]
+        return [*tensors, *map(torch_tensors.inner_of, map(tensors.__getitem__, self._specs))]
+
+    def _have_same_layouts(self, tensors: Sequence[Any], numbers: dict[str, Any]) -> bool:
+        """What the native test leaves out."""
+        for at, names in self._resized.items():
+            if at in self._contiguous and tensors[at].is_contiguous():
+                shape = tensors[at].shape
+                for dim, name in names.items():
+                    numbers[name] = shape[dim]
+            elif not self._fits(tensors[at], at, numbers):
+                return False
+        for at, spec in self._specs.items():
+            if (now := torch_tensors.spec_of(tensors[at])) is spec or at in self._resized:
+                continue
+            if not ((now.mesh is spec.mesh and now == spec) or self._fits(tensors[at], at, numbers)):
+                return False
+        return True
 
     def _has_same_gradients(self, tensors: Sequence[Any]) -> bool:
         now = list(map(torch_tensors.gradient_and_hooks, map(tensors.__getitem__, self._leaves)))
@@ -78,7 +100,3 @@ class TensorCheck:
             elif size != self._pins[name]:
                 return False
         return True
-
-
-def _is_like(spec: torch_tensors.Spec, other: torch_tensors.Spec) -> bool:
-    return spec is other or (spec.mesh is other.mesh and spec == other)

@@ -11,6 +11,7 @@ import enum
 import functools
 import gc
 import importlib
+import inspect
 import logging
 import operator
 import os
@@ -52,6 +53,7 @@ from onerank.signature.values import (
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _POSTPONED = (dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque)
 _MODELS = torch.nn.Module, torch.optim.Optimizer
+_NO_MODELS = frozenset([bool, int, float, str, tuple, list, dict, type(None), torch.Tensor, torch.dtype, torch.device])
 _BOOKKEEPING = ("_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_", "func", "args", "keywords")
 
 
@@ -371,14 +373,16 @@ class Walk:
         if not own.is_ours(function):
             return self._hashed_function(function, path)
         self.notes[path] = own.function_text(function)
-        self._follow(function, lambda each: getattr(each, "__wrapped__", None), f"{path}.__wrapped__")
+        self.links.append(link := Link(vars(function), "__wrapped__", vars(function).get("__wrapped__", ABSENT), ""))
+        self._enter(None if link.value is ABSENT else link.value, f"{path}.__wrapped__")
 
     def _hashed_function(self, function: types.FunctionType, path: str) -> None:
         module, body = code.module_name(function.__globals__.get("__name__")), stock_code(function)
         self.notes[path] = f"function {body.co_qualname} with source code hash {code.code_hash(body)}"
         if code.is_library(module):
             self.notes[path] += f" in {module}"
-            self._follow(function, operator.attrgetter("__defaults__"), f"{path}.__defaults__")
+            self.links.append(Link(Fields(function, ()), "__defaults__", function.__defaults__, f"{path}.__defaults__"))
+            self._enter(function.__defaults__, f"{path}.__defaults__")
         else:
             self.hashed.add(body)
             while self.namespaces.setdefault(module, function.__globals__) is not function.__globals__:
@@ -411,7 +415,7 @@ class Walk:
             elif other := patches.other_name(value, name):
                 self.notes[path] = f"the function {other}"
         if present := [name for name in names if patches.look_up(owner, name) is not None]:
-            self.probes.append(Probe(functools.partial(operator.attrgetter(*present), owner)))
+            self.probes.append(Probe(operator.attrgetter(*present), owner))
 
     def _class(self, kind: type) -> str:
         if own.ORIGINAL in vars(kind) and id(kind) not in self._paths:
@@ -488,7 +492,11 @@ class Walk:
             self.pinned.append(value)
         else:
             self.pickled.add(path)
-            self._probe(f"{path} state", lambda each: pickled_text(each) or "unknown", value)
+            if isinstance(value, inspect.Signature):  # which never changes, and is slow to pickle
+                self.notes[f"{path} state"] = pickled_text(value) or "unknown"
+                self.pinned.append(value)
+            else:
+                self._probe(f"{path} state", lambda each: pickled_text(each) or "unknown", value)
 
     def _subclass_attributes(self, value: Any, path: str) -> None:
         if (table := getattr(value, "__dict__", value)) is not value:
@@ -502,7 +510,9 @@ def is_left_out_of_key(container: Any) -> bool:
 
 
 def _names_of_models(owner: Any) -> list[str]:
-    return [name for name, attribute in list(attributes_of(owner).items()) if isinstance(attribute, _MODELS)]
+    if _NO_MODELS.issuperset(map(type, (table := attributes_of(owner)).values())):
+        return []
+    return [name for name, attribute in list(table.items()) if isinstance(attribute, _MODELS)]
 
 
 def _own_names(value: Any) -> tuple[str, ...]:
