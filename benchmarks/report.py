@@ -74,6 +74,8 @@ def targets(results: Results) -> Iterator[tuple[str, float, float]]:
             best = min(found.get(f"{peer}_{figure}", float("inf")) for peer in ("eager", "blocks"))
             yield f"arithmetic: {way}_{figure} / the best peer's", found[f"{way}_{figure}"] / best, most
         yield "arithmetic: error of the memory estimate", abs(found["estimate_mb"] / found["onerank_mb"] - 1), 0.1
+    for row, found in results.get("calls", {}).items():
+        yield f"host time, {row} / torch.compile's", found["onerank_us"] / found["torch_us"], 1.05
     if found := results.get("parts"):
         for where in ("step", "model"):
             yield (

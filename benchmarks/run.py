@@ -139,6 +139,10 @@ def features(cache: str) -> Results:
     return results | {"experts": job(cache, "experts"), "token": token}
 
 
+def calls(cache: str) -> Results:
+    return json.loads(python(cache, HERE / "calls.py"))
+
+
 def parts(cache: str) -> Results:
     return job(cache, "parts")
 
@@ -162,7 +166,8 @@ def simulated(cache: str, cuda_python: str) -> Results:
 
 
 PARTS: dict[str, Any] = {
-    part.__name__: part for part in (dispatch, arithmetic, parts, scale, memory, features, overlap, store, simulated)
+    part.__name__: part
+    for part in (dispatch, arithmetic, calls, parts, scale, memory, features, overlap, store, simulated)
 }
 
 

@@ -120,6 +120,13 @@ CHANGES = {
     "code": ("o = hook", "hook.__code__ = (lambda *_: 1).__code__"),
     "default": ("def o(*, n=1): pass", "o.__kwdefaults__['n'] = 2"),
     "attribute of a function": ("o = hook", "hook.n = 1"),
+    "attribute of a class": ("o = Plain(); Plain.n = 1; reads = [Attribute('class script.Plain', 'n')]", "Plain.n = 2"),
+    "method of a base that is renamed": ("class A(Plain): n = 1\no = A()", "del A.n; A.m = 1"),
+    "attribute that holds a module": ("o = Plain(n=1)", "o.n = nn.Tanh()"),
+    "object that has lost its attributes": (
+        "o = Plain(n=Plain()); reads = [Attribute('script::o', 'n'), Attribute('script::o.n', 'm')]",
+        "o.n = []",
+    ),
     "closure": ("o = (lambda n: lambda: n)(1)", "o.__closure__[0].cell_contents = 2"),
     "owner of a method": ("x = [1]; o = x.copy", "x.append(1)"),
     "function of a method": ("o = types.MethodType(hook, 1)", "hook.n = 1"),
@@ -167,6 +174,10 @@ CHANGES = {
     "option of a hook": (
         "o = nn.Tanh(); o.register_forward_hook(hook).remove(); kept = o.register_forward_hook(hook)",
         "kept.remove(); o.register_forward_hook(hook, with_kwargs=True)",
+    ),
+    "option of a new hook": (
+        "o = nn.Tanh(); o.register_forward_hook(hook, always_call=True); kept = o.register_forward_hook(hook)",
+        "kept.remove(); o.register_forward_hook(hook, always_call=True)",
     ),
     "hook on all modules": ("", "enter(nn.modules.module.register_module_forward_hook(hook))"),
     "parameter of a module": ("o = nn.Linear(1, 1)", "o.bias = None"),
@@ -247,11 +258,11 @@ def guards(signature, script):
     }
 
 
-def assert_guarded(setup, change):
+def assert_guarded(setup, change, pins_code=True):
     with contextlib.ExitStack() as stack:
         exec(HEADER + setup, script := {"__name__": "script", "enter": stack.enter_context})
         before = walked(script)
-        fast = FastCheck.of(before, script["varying"], (), pins_code=True)
+        fast = FastCheck.of(before, script["varying"], (), pins_code)
         assert fast.match(arguments_of(script).args, {}) is not None
         assert guards(walked(script), script) == guards(before, script)
         exec(change, script)
@@ -263,6 +274,7 @@ def assert_guarded(setup, change):
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_is_seen(name):
     assert_guarded(*CHANGES[name])
+    assert_guarded(*CHANGES[name], pins_code=False)
 
 
 @on_ranks(2)

@@ -59,8 +59,12 @@ def is_bookkeeping(attribute: str) -> bool:
     return attribute.startswith(_BOOKKEEPING)
 
 
-def hook_options(module: Any) -> list[list[int]]:
-    return [list(vars(module).get(name, ())) for name in HOOK_OPTIONS]
+def hook_options(module: Any) -> dict[str, list[bool]]:
+    """For each option that is in use, which hooks have it."""
+    table = vars(module)
+    return {
+        name: [key in table[name] for key in table[hooks]] for name, hooks in HOOK_OPTIONS.items() if table.get(name)
+    }
 
 
 def is_scheduler_wrapper(value: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -113,6 +114,8 @@ class Compiler:
                 verdict = Verdict(str(error)) if isinstance(error, Refusal) else verdicts.describe_error(error)
                 artifact = verdicts.as_artifact(self._name, self.call or call, verdict, *self._assumed)
             cache.save(file_name(artifact.program), data := artifact.to_bytes())
+        self._fault = None
+        gc.collect(0)  # the trace is garbage in cycles, and holds the call's arguments
         if not artifact.program.verdict:
             log.info("Rank %d compiled `%s` in %.1f s.", rank, self._name, progress.elapsed)
             resolver.stats.compiled += not artifact.program.main.branch

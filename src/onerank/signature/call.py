@@ -48,6 +48,7 @@ class Signature(Walk):
         self.has_gradients = False  # whether `Gradients` has been read
         self.gradients: dict[str, str] = {}  # a tensor's path to its gradient's
         self.accumulators: dict[str, autograd.Accumulator] = {}
+        self.hook_tables: set[int] = set()  # their ids. Of their keys only the order counts.
         self.shared: dict[str, str] = {}  # a tensor's path to the first path with the same storage
         self.device: torch.device | None = None
         self.named_devices: dict[str, torch.device] = {}  # values such as "cuda:1", whose facts leave out the index
@@ -306,6 +307,7 @@ class Signature(Walk):
     def _hooks(self, table: dict[int, Any], path: str) -> None:
         if not table:
             return self.containers.append((table, path))
+        self.hook_tables.add(id(table))
         positions = {handle: position for position, handle in enumerate(table)}
         self._entries(table, path, lambda handle: f"{path}[{positions[handle]}]")
 
@@ -322,7 +324,7 @@ class Signature(Walk):
                 self._hooks(value, f"{path}.{name}")
             elif name in modules.HOOK_OPTIONS:
                 if value:
-                    self.notes[f"{path}.{name}"] = str([each in value for each in table[modules.HOOK_OPTIONS[name]]])
+                    self.notes[f"{path}.{name}"] = str(modules.hook_options(owner)[name])
             else:
                 self._entry(table, name, value, f"{path}.{name}")
 

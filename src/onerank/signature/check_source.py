@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 
+from onerank.signature.code import user_line_of
+
 _TEMPLATE = """
 def check(args, kwargs):
     numbers = {{}}
     try:
         {}
-    except (AttributeError, ValueError) as error:  # an empty cell, or a sequence of another length
-        if error.__traceback__.tb_next:
+    except Exception as error:  # as for a sequence of another length
+        if error.__traceback__.tb_next and user_line_of(error):  # which a signal's handler may have raised
             raise
 """
 
@@ -71,7 +73,7 @@ class CheckSource:
         """Its statements have `args`, `kwargs` and the dict `numbers`."""
         # A copy, since the interpreter specialises bytecode for one dict of globals.
         code = _compiled(_TEMPLATE.format("\n        ".join(self._lines))).replace()
-        return types.FunctionType(code, self._constants | {"__builtins__": __builtins__})
+        return types.FunctionType(code, self._constants | {"__name__": __name__, "user_line_of": user_line_of})
 
 
 @functools.lru_cache(64)

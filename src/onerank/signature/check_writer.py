@@ -60,7 +60,8 @@ class CheckWriter:
     def for_call(self, wanted: Sequence[str], is_code_unchanged: Callable[[], bool] | None) -> CheckSource:
         """What most often tells a step's programs apart comes first."""
         graph, objects, source = self._graph, self._signature.objects, self._source
-        for each in (ambient.ambient_values, ambient.has_dispatch_mode, autograd.is_transforming):
+        source.require(f"not {source.constant(autograd.is_transforming)}()")
+        for each in (ambient.ambient_values, ambient.has_dispatch_mode):
             source.require(f"{source.constant(each)}() == {source.constant(each())}")
         source.require(f"{source.constant(dist.group)}.WORLD is {source.constant(dist.group.WORLD)}")
         self._arguments()
@@ -79,7 +80,12 @@ class CheckWriter:
             if id(each) in self._variables or id(each) in self._empty_tables:
                 continue
             if not (self._pins_all or self._is_global(each)):
-                raise Unreachable(type(each), self._signature.path_of(each), [p for c, p in self._signature.containers if c is each], [e.path for e in graph.links.get(id(each), ())])
+                raise Unreachable(
+                    type(each),
+                    self._signature.path_of(each),
+                    [p for c, p in self._signature.containers if c is each],
+                    [e.path for e in graph.links.get(id(each), ())],
+                )
             self._root(each)
             self._open_all()
         self._check_tensors()
@@ -269,7 +275,7 @@ class CheckWriter:
                 keys, values = f"{base}.keys({variable})", f"{base}.values({variable})"
             if all(type(key) is str for key, _ in items):
                 source.require(f"(*{keys},) == {source.constant(tuple(key for key, _ in items))}")
-            else:
+            elif id(container) not in self._signature.hook_tables:
                 self._sequence(keys, [_Item(key, [""]) for key, _ in items])
         self._sequence(values, [_Item(value, paths_of(key)) for key, value in items])
 

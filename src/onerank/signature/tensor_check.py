@@ -24,7 +24,7 @@ class TensorCheck:
         self._labels, self._device = signature.topology.mesh_labels, signature.device
         measures = list(map(TensorInfo.measures, self._infos, tensors, paths))
         self._pins = {name: size for each in measures for name, size in each.items() if name not in varying}
-        self._specs = {at: torch_tensors.spec_of(each) for at, each in enumerate(tensors) if type(each) is DTensor}
+        self._specs = {at: torch_tensors.spec_of(each) for at, each in enumerate(tensors) if isinstance(each, DTensor)}
         self._resized = {  # the paths of their sizes that are inputs, by dimension
             at: {dim: name for dim in range(tensors[at].ndim) if (name := size_path(paths[at], dim)) in varying}
             for at, each in enumerate(measures)

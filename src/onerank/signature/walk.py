@@ -31,7 +31,7 @@ from onerank._torch.overrides import stock_code, unswitched
 from onerank.program import sources
 from onerank.program.program import digest
 from onerank.signature import code, limits, own, patches
-from onerank.signature.holders import ABSENT, Fields, Slot, attributes_of, items_of
+from onerank.signature.holders import ABSENT, Fields, Slot, attributes_if_any, attributes_of, items_of
 from onerank.signature.memoised import is_memoised
 from onerank.signature.routes import Computed, Link, Probe
 from onerank.signature.values import (
@@ -118,13 +118,13 @@ class Walk:
                     self.objects[sources.GLOBALS.format(module)] = namespace
                     self._look_up(namespace, name, f"{module}::{name}")
             case sources.Attribute(path, name):
-                if path in self.objects:
-                    owner = self.objects[path]
-                    holder = Fields(owner, (name,)) if isinstance(owner, type) else attributes_of(owner)
+                owner = self.objects.get(path)
+                holder = Fields(owner, (name,)) if isinstance(owner, type) else attributes_if_any(owner)
+                if holder is not None:
                     self._look_up(holder, name, f"{path}.{name}")
             case sources.AttributeNames(path):
-                if path in self.objects:
-                    self._probe(f"{path}.__dict__", lambda each: str(list(attributes_of(each))), self.objects[path])
+                if isinstance(owner := self.objects.get(path), type) or attributes_if_any(owner) is not None:
+                    self._probe(f"{path}.__dict__", lambda each: str(list(attributes_of(each))), owner)
             case sources.Import(module):
                 if self.namespace(module) is not None:
                     self.visit(sys.modules.get(module), f"import {module}")

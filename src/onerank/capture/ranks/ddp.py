@@ -54,6 +54,7 @@ class Replicas:
 
     def install(self, overrides: Overrides) -> None:
         ddp.override_forward(overrides, self._forward)
+        overrides.callback(lambda: [reducer.unhook() for reducer in self._reducers.values()])
 
     def finish(self) -> None:
         for reducer in self._reducers.values():
@@ -166,6 +167,11 @@ class _Reducer:
             self._accumulators[name].node.register_hook(functools.partial(self._on_accumulated, name))
             hooks.update(others)
 
+    def unhook(self) -> None:
+        """No collection could free that cycle, which runs through autograd and holds the whole trace."""
+        for each in self._accumulators.values():
+            each.after.clear()
+
     def _on_accumulated(self, name: str, *_: Any) -> None:
         if (round_ := self._round) is None:
             return
@@ -192,9 +198,10 @@ class _Reducer:
             raise self._recorder.refuse(
                 "DistributedDataParallel cannot average gradients that have a graph. Use `torch.autograd.grad`."
             )
-        if gradient is not None:
-            share = gradient.clone() if _reduction(gradient) == "avg" else gradient / self._group.size()
-        round_.shares[name] = None if gradient is None else share
+        if gradient is None:
+            round_.shares[name] = None
+        else:
+            round_.shares[name] = gradient.clone() if _reduction(gradient) == "avg" else gradient / self._group.size()
         round_.versions[name] = ddp.version_of(gradient)
 
     @torch.no_grad()
