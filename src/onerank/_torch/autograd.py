@@ -8,9 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, 
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
-from torch.distributed.tensor import DTensor
 
 from onerank._torch.overrides import Overrides
 
@@ -111,10 +109,8 @@ def transform_of(tensor: torch.Tensor) -> str | None:
     return "forward-mode differentiation" if forward_ad.unpack_dual(tensor).tangent is not None else None
 
 
-def watch_gradients(
-    overrides: Overrides, on_grad: Callable[[torch.Tensor], None], on_backward: Callable[[list[Any], bool], None]
-) -> None:
-    """Call `on_grad(tensor)` before a use of a traced `.grad`, and `on_backward(nodes, is_kept)` before a pass."""
+def watch_gradients(overrides: Overrides, on_grad: Callable[[torch.Tensor], None], *kinds: type) -> None:
+    """Call `on_grad(tensor)` before a use of the `.grad` of a tensor of these classes."""
     stock: Any = vars(torch._C.TensorBase)["grad"]
 
     def preceded(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -124,15 +120,20 @@ def watch_gradients(
 
         return overrides.switch(access, function)
 
+    for kind in kinds:
+        overrides.attribute(
+            kind, "grad", property(preceded(stock.__get__), preceded(stock.__set__), preceded(stock.__delete__))
+        )
+
+
+def watch_backward(overrides: Overrides, on_backward: Callable[[list[Any], bool], None]) -> None:
+    """Call `on_backward(nodes, is_kept)` before a backward pass."""
+
     def backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         keep_graph = args[1] if len(args) > 1 else kwargs["keep_graph"]
         on_backward(list(map(node_of, roots)), keep_graph)
         return original(roots, *args, **kwargs)
 
-    for kind in (FakeTensor, DTensor):
-        overrides.attribute(
-            kind, "grad", property(preceded(stock.__get__), preceded(stock.__set__), preceded(stock.__delete__))
-        )
     original = overrides.function(torch.autograd.graph, "_engine_run_backward", backward)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -16,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from onerank._torch import autograd, releases
 from onerank._torch.overrides import Overrides
+from onerank._torch.subclasses import is_wrapped
 from onerank._torch.tensors import local_of
 from onerank.errors import Refusal
 
@@ -54,6 +56,23 @@ class ShardedParameter:
     gradient_placements: tuple[Any, ...] | None  # in that layout, if the module computes on the local tensor
     sharded: torch.Tensor
     unreduced: Any  # its attribute `UNREDUCED` is the gradient from passes without sync
+    state: Any  # FSDP's own
+
+    @property
+    def whole_layout(self) -> tuple[Sequence[int], Sequence[int]]:
+        """The local sizes and strides once it is gathered."""
+        return self.state._orig_size, self.state._contiguous_orig_stride
+
+    def before_gather(self, shard: Any) -> tuple[Sequence[torch.Tensor], Any]:
+        """Call the shard's `fsdp_pre_all_gather`, in whichever of its two forms it has."""
+        mesh, state = self.state.shard_mesh_from_root, self.state
+        if len(inspect.signature(shard.fsdp_pre_all_gather).parameters) == 1:
+            return shard.fsdp_pre_all_gather(mesh)
+        return shard.fsdp_pre_all_gather(mesh, *self.whole_layout, state._module_info.module, state.mp_policy)
+
+
+def has_extension(shard: torch.Tensor) -> bool:
+    return hasattr(shard, "fsdp_pre_all_gather")
 
 
 class _OnGatheredParameter:
@@ -196,6 +215,7 @@ class Unit:
             gradient_placements=getattr(parameter, "_spmd_grad_placements", None),
             sharded=parameter.sharded_param,
             unreduced=unreduced,
+            state=parameter,
         )
 
 
@@ -209,11 +229,14 @@ def _check_nothing_is_lost(group: Any) -> None:
             )
         if not _matches_shard(each):
             raise Refusal(
-                "FSDP2's parameters are gathered, and differ from their shards. Call `reshard()` on the module first."
+                "FSDP2's parameters are gathered, and may differ from their shards. Call `reshard()` on the module "
+                "first."
             )
 
 
 def _matches_shard(parameter: Any) -> bool:
+    if is_wrapped(parameter.sharded_param):  # only its class knows what it makes of a shard
+        return False
     whole, shard = local_of(parameter._unsharded_param).detach(), local_of(parameter.sharded_param).detach()
     group = getattr(parameter.mesh_info, "shard_process_group", None)
     if not shard.numel() or (group and torch.distributed.get_backend(group) == "fake"):  # which gathers no values

@@ -80,6 +80,16 @@ def _completed(args: tuple[Any, ...], kwargs: dict[str, Any], original: Any, rep
     return *args, *(kwargs.pop(name) for name in itertools.takewhile(kwargs.__contains__, missing))
 
 
+def by_position(replacement: Function, original: Function) -> Function:
+    """The replacement, for callers that pass its required arguments under the original's names."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        args = _completed(args, kwargs, original, replacement) if kwargs else args
+        return replacement(*args, **kwargs)
+
+    return call
+
+
 def class_called_as(kind: type, constructor: Function) -> type:
     """A class that passes for the native class `kind`, whose own constructor cannot be overridden."""
 

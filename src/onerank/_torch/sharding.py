@@ -15,7 +15,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from onerank._torch import meshes
-from onerank._torch.overrides import Overrides
+from onerank._torch.overrides import Overrides, by_position
+from onerank._torch.subclasses import is_subclass
 
 
 def _keep_cached_plans_apart(overrides: Overrides) -> None:
@@ -141,30 +142,46 @@ def override_shard_rules(overrides: Overrides, rules: Any) -> None:
         tensor.detach().copy_(rules.broadcast(tensor.detach(), group_src, mesh, mesh_dim))
 
     for kind in (Shard, _StridedShard):
-        overrides.method(kind, "_select_split_tensor", select)
-        overrides.method(kind, "_shard_tensor", distribute)
-        overrides.method(kind, "_to_replicate_tensor", gather)
-    overrides.method(Shard, "_reduce_shard_tensor", reduce)
-    overrides.method(Shard, "_to_new_shard_dim", move)
+        _for_plain_tensors(overrides.method, kind, "_select_split_tensor", select)
+        _for_plain_tensors(overrides.method, kind, "_shard_tensor", distribute)
+        _for_plain_tensors(overrides.method, kind, "_to_replicate_tensor", gather)
+    _for_plain_tensors(overrides.method, Shard, "_reduce_shard_tensor", reduce)
+    _for_plain_tensors(overrides.method, Shard, "_to_new_shard_dim", move)
     overrides.method(Shard, "local_shard_size_and_offset", size_and_offset)
     overrides.method(_StridedShard, "local_shard_size_and_offset", strided_size)
     overrides.function(_utils, "_compute_local_shape_and_global_offset", shape_and_offset)
     overrides.function(_collective_utils, "mesh_broadcast", broadcast)
-    overrides.function(functional, "_maybe_view_chunk_cat", rules.unstack)
+    _for_plain_tensors(overrides.function, functional, "_maybe_view_chunk_cat", rules.unstack)
     _stack_before_scatter(overrides, rules.stack)
     _keep_global_strides(overrides, rules.shards.dense_strides)
+
+
+def _for_plain_tensors(override: Callable[..., Any], owner: Any, name: str, ours: Callable[..., Any]) -> None:
+    """A subclass knows only the ops that stock code gives it. Where those depend on the rank, so does the program."""
+
+    def chosen(*args: Any, **kwargs: Any) -> Any:
+        tensor = next(each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor))
+        return original(*args, **kwargs) if is_subclass(type(tensor)) else switch(*args, **kwargs)
+
+    original = override(owner, name, chosen)
+    switch = by_position(ours, original)
 
 
 def _stack_before_scatter(overrides: Overrides, stack: Callable[..., torch.Tensor]) -> None:
     """A functional reduce-scatter along a later dimension would take one op for each rank."""
 
     def scatter(tensor: torch.Tensor, reduction: str, dim: int, group: Any, tag: str = "") -> torch.Tensor:
+        if is_subclass(type(tensor)):
+            return original(tensor, reduction, dim, group, tag)
         parts = meshes.group_named(functional._resolve_group_name(group, tag)).size()
         return original(stack(tensor, parts, dim), reduction, 0, group, tag)
 
     if hasattr(functional, "_chunk_or_narrow_cat"):
-        overrides.function(
-            functional, "_chunk_or_narrow_cat", lambda tensor, parts, narrow_dim, **_: stack(tensor, parts, narrow_dim)
+        _for_plain_tensors(
+            overrides.function,
+            functional,
+            "_chunk_or_narrow_cat",
+            lambda tensor, parts, narrow_dim, **_: stack(tensor, parts, narrow_dim),
         )
     else:
         original = overrides.function(functional, "reduce_scatter_tensor", scatter)

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, assert_never
 
@@ -31,7 +32,7 @@ inner_of = operator.attrgetter("_local_tensor")
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The plain tensor that holds this rank's data, with any pending collective finished."""
+    """The tensor that holds this rank's data, with any pending collective finished."""
     if type(tensor) in _UNWRAPPED:
         return tensor
     if isinstance(tensor, DTensor):
@@ -55,11 +56,6 @@ def are_local(tensors: list[Any]) -> bool:
 def storage_ids(tensors: list[torch.Tensor]) -> list[int]:
     """Of their local tensors."""
     return list(map(storage_id, tensors if are_local(tensors) else map(local_of, tensors)))
-
-
-def is_dense(local: torch.Tensor) -> bool:
-    """Whether its sizes and strides say all about how it holds its values."""
-    return type(local) in PLAIN_TYPES and local.layout == torch.strided and not (local.is_nested or local.is_conj())
 
 
 def make_spec(
@@ -94,10 +90,32 @@ def mark_parameter(tensor: torch.Tensor) -> None:
 
 
 def user_attributes(tensor: torch.Tensor) -> list[str]:
-    """The names of the attributes that the application put on a tensor."""
+    """The names of the attributes that the application, or its subclass, put on a tensor."""
     ours = _BOOKKEEPING + _FAKE_BOOKKEEPING if isinstance(tensor, FakeTensor) else _BOOKKEEPING
     set_by_user = vars(tensor).get(_SET_BY_USER, ())
-    return [name for name in vars(tensor) if name in set_by_user or not name.startswith(ours)]
+    names = [name for name in vars(tensor) if name in set_by_user or not name.startswith(ours)]
+    return names + [name for name in slots_of(type(tensor)) if hasattr(tensor, name)]
+
+
+def slots_of(kind: type) -> list[str]:
+    if kind in PLAIN_TYPES or issubclass(kind, DTensor):
+        return []
+    members = (pair for base in kind.__mro__ if "__slots__" in vars(base) for pair in vars(base).items())
+    return [name for name, each in members if type(each) is types.MemberDescriptorType]
+
+
+def attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Its `user_attributes`, as they are stored."""
+    table = vars(tensor)
+    return {name: table[name] if name in table else getattr(tensor, name) for name in user_attributes(tensor)}
+
+
+def set_attribute(tensor: torch.Tensor, name: str, value: Any) -> None:
+    """Past any `__setattr__` or property of its class."""
+    if type(getattr(type(tensor), name, None)) is types.MemberDescriptorType:
+        object.__setattr__(tensor, name, value)
+    else:
+        vars(tensor)[name] = value
 
 
 def attributes_to_keep(tensor: torch.Tensor) -> list[str]:

@@ -62,6 +62,7 @@ _TAGS: dict[type, str] = {
     results.Float: "float",
     results.Output: "output",
     results.Tensor: "tensor",
+    results.Wrapper: "wrapper",
     results.TupleOf: "tuple",
     results.ListOf: "list",
     results.DictOf: "dict",

@@ -9,11 +9,11 @@ from typing import Any, cast
 import torch
 from torch.distributed.tensor import DTensor
 
-from onerank._torch import ambient, devices, flags
+from onerank._torch import ambient, devices, flags, subclasses
 from onerank._torch import symbols as symbolic
 from onerank._torch.meshes import real_tensors
 from onerank._torch.ops import DispatchMode, Operator, Traits, is_active, is_innermost, out_of_place, traits_of
-from onerank._torch.tensors import inner_of, storage_id
+from onerank._torch.tensors import storage_id
 from onerank.capture.devices import real_kernels
 from onerank.capture.origins import Origins
 from onerank.capture.ranks.scalars import HiddenScalars
@@ -59,6 +59,8 @@ class Recorder(DispatchMode):
         self.refusal: Refusal | None = None  # kept, in case the step swallows it
         self.may_share_storage: list[tuple[int, tuple[Value, Value]]] = []  # from which op on
         self.device: torch.device | None = None  # the accelerator, once the trace has met it
+        self.follow: Callable[[], None] = lambda: None  # the step's calls, if it is running
+        self.subclass_ops = 0  # that were left to a subclass
         self._flags = flags.kernel_flags()
         self._copies_in_background = False
         self._known: dict[int, dict[Any, Value]] = {}
@@ -174,10 +176,16 @@ class Recorder(DispatchMode):
             if self._operands_seen is not None:
                 self._operands_seen[found] = tensor
             return found
+        if subclasses.is_subclass(type(tensor)):
+            raise self.refuse(f"a {type(tensor).__name__} cannot be used here. Pass the tensors that it holds.")
         raise self.refuse(
             f"a tensor of shape {tuple(tensor.shape)} reaches the step by a way that onerank cannot see, so its values "
             "would be frozen. Pass it as an argument, or keep it on a module as a buffer."
         )
+
+    def values(self, tensor: torch.Tensor) -> list[Value]:
+        """Of all that holds this rank's data of a tensor of any class."""
+        return list(map(self.value, subclasses.plain_tensors(tensor)))
 
     def operands(self, tree: Any) -> Any:
         return map_leaves(lambda x: self.value(x) if isinstance(x, torch.Tensor) else self.symbols.formula(x), tree)
@@ -251,6 +259,8 @@ class Recorder(DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         distributed = DTensor in types
+        if any(map(subclasses.is_subclass, types)):
+            return self._leave_to_subclass(args, kwargs)
         if self._paused or op is torch.ops.prim.device.default:
             return NotImplemented if distributed else op(*args, **kwargs)
         tracer = sys.gettrace()
@@ -260,11 +270,32 @@ class Recorder(DispatchMode):
         finally:
             settrace(tracer)
 
+    def _leave_to_subclass(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Its `__torch_dispatch__` is the step's code, and the ops that it runs come back here."""
+        for each in leaves((args, kwargs)) if not self._paused else ():
+            if isinstance(each, torch.Tensor) and subclasses.is_subclass(type(each)):
+                if obstacle := subclasses.obstacle(each):
+                    raise self.refuse(f"it uses {obstacle}.")
+                self._follow_subclass()
+        return NotImplemented
+
+    def _follow_subclass(self) -> None:
+        """Whoever has stopped following calls did not expect the step's code, and puts its own setting back later."""
+        self.subclass_ops += 1
+        self.follow()
+
     def _dispatch(self, op: Operator, distributed: bool, args: Any, kwargs: dict[str, Any]) -> Any:
         if op is self._passed_on:
             self._passed_on = None
             return NotImplemented
         traits = traits_of(op)
+        # Before DTensor plans for a real tensor, since eager code would find that plan in its cache.
+        for operand in leaves((args, kwargs)) if distributed else ():
+            if isinstance(operand, DTensor):
+                if subclasses.is_wrapped(operand):
+                    self._follow_subclass()
+                for each in subclasses.plain_tensors(operand):
+                    self._refuse_outsider(each)
         if traits.namespace == "profiler":
             self.origins.ranges[:] = (
                 [*self.origins.ranges, args[0]] if "enter" in traits.family else self.origins.ranges[:-1]
@@ -277,10 +308,6 @@ class Recorder(DispatchMode):
             if (result := rule(op, traits, args, kwargs)) is not NotImplemented:
                 return result
         if distributed:
-            # Before DTensor plans for a real tensor, since eager code would find that plan in its cache.
-            for operand in leaves((args, kwargs)):
-                if isinstance(operand, DTensor):
-                    self._refuse_outsider(inner_of(operand))
             if _takes_scalars(traits):
                 return self._scalars.dispatch(self._pass_on, op, args, kwargs)
             return self._pass_on(op, args, kwargs)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
+from torch.distributed.tensor import DTensor
 
-from onerank._torch import ambient, autograd, modules, ops, packed, sharding
+from onerank._torch import ambient, autograd, modules, ops, packed, sharding, subclasses
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides, log_with_stock_functions
 from onerank.capture.attempts import Attempt, Request, TryAgain
@@ -118,6 +119,7 @@ class Session:
         schedulers = Schedulers(fakes, output.log, self._overrides)
         reads.on_lazy, reads.before_attribute = schedulers.note, schedulers.check_read
         output.read, output.path_of = reads.read, fakes.path_of
+        fakes.on_wrapper = functools.cache(self._watch_wrappers)
         fakes.stand_ins = self._streams.stand_in, output.stand_in
         self.blocks = Blocks(fakes, reads, output.log, attempt.unshared, lambda: self._is_callers_pass)
         self._callers_hooks = autograd.saved_tensor_hooks()
@@ -196,7 +198,8 @@ class Session:
         numbers.install(overrides, recorder)
         watch_layout_queries(overrides, self._symbols)
         symbolic.allow_symbolic_products(overrides)
-        autograd.watch_gradients(overrides, self._before_grad, self._before_backward)
+        autograd.watch_gradients(overrides, self._before_grad, symbolic.FakeTensor, DTensor)
+        autograd.watch_backward(overrides, self._before_backward)
         packed.override_packed_sequences(overrides, self._refuse_packed)
         self._sharded.install(overrides, self._read_gradients, self._output.log)
         for part in (
@@ -245,6 +248,15 @@ class Session:
             )
         self._read_gradients()
         self._sharded.before_grad(tensor)
+
+    def _watch_wrappers(self) -> None:
+        """On the base class, so that the user's classes stay as they are."""
+
+        def before_grad(tensor: torch.Tensor) -> None:
+            if subclasses.is_subclass(type(tensor)):
+                self._before_grad(tensor)
+
+        autograd.watch_gradients(self._overrides, before_grad, torch.Tensor)
 
     def _before_backward(self, roots: list[Any], keeps_graph: bool) -> None:
         if not self._is_callers_pass:
@@ -391,6 +403,9 @@ class Session:
             traced = recorder.finished_ops(later.start, later.end)
             ops, outputs = ops + backward.with_absent_gradients_cleared(traced, recorder.inputs.values()), later.outputs
             main.entry = dataclasses.replace(main.entry, differentiable=backward.description())
+        tensors = self._fakes.tensors
+        written = (path for path in self._signature.wrappers if autograd.version_of(tensors[path].tensor))
+        main.entry = dataclasses.replace(main.entry, mutated=tuple(written))
         conditions = symbols.finish()
         warnings = []
         if line := self._branches.rank_as_index:

@@ -69,7 +69,7 @@ def _completed(entry: Entry, pruned: Graph, bucketed: Graph) -> Entry:
         entry,
         branch=entry.branch and dataclasses.replace(entry.branch, written=at_risk),
         inputs=tuple(pruned.inputs),
-        mutated=tuple(mutated),
+        mutated=(*mutated, *entry.mutated),
         collectives=tuple(_collective(op, buckets) for op in pruned.ops if op.collective),
         outputs=tuple(
             _tensor_type(each) if isinstance(each, Value) else NumberType(each.text) for each in pruned.outputs

@@ -9,7 +9,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from onerank.program.results import Effect, Layout, Result, Tensor, parts_of
+from onerank.program.results import Effect, Layout, Result, Tensor, Wrapper, parts_of
 from onerank.program.sources import FlatMesh, GroupRef, Number, Read, Source
 from onerank.report import name_ranks
 
@@ -24,9 +24,9 @@ CUDA_GRAPHS = "CUDA graphs"  # the fact that a program has them
 BRANCHES = "branches on data"  # the fact that tells apart the programs for the two sides of a branch
 
 
-def tangent_name(position: int) -> str:
-    """Under which `backward` takes over an output's gradient."""
-    return f"gradient{position}"
+def tangent_name(position: int, part: int = 0) -> str:
+    """Under which `backward` takes over an output's gradient, or one of the tensors within that."""
+    return f"gradient{position}" + f"_{part}" * bool(part)
 
 
 def given_path(order: int, position: int) -> str:
@@ -105,7 +105,7 @@ class Branch:
 class Differentiable:
     """How gradients pass through the entry, by the entry point `backward`. Its last outputs are saved for that."""
 
-    outputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor | Wrapper, ...]
     tangents: tuple[Layout | None, ...]  # how `backward` takes each output's gradient
     inputs: tuple[str, ...]  # paths, in the order of the gradients that `backward` gives
     sources: tuple[tuple[int, ...], ...]  # for each input, the outputs from which a gradient reaches it
@@ -113,6 +113,7 @@ class Differentiable:
     rewritten: dict[str, int]  # inputs that the step gave a new history, each with its place among `outputs`
     leaves: tuple[Tensor, ...] = ()  # that the step made and let out. Their gradients follow those of `inputs`.
     ancestors: tuple[tuple[int, ...], ...] = ()  # for each output, the nearest others that it was computed from
+    wrapped: tuple[int, ...] = ()  # the outputs whose gradients `backward` takes as wrappers like themselves
 
 
 @dataclass(frozen=True)

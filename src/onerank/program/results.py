@@ -86,6 +86,14 @@ class Tensor:
 
 
 @record
+class Wrapper(Tensor):
+    """Of a wrapper subclass, or a DTensor of one. Its position is negative, and only tells it from others."""
+
+    shell: Result  # its class, shape, strides, offset, dtype, device, and the metadata that it dispatches
+    attributes: dict[str, Result]
+
+
+@record
 class TupleOf:
     items: tuple[Result, ...]
 
@@ -175,7 +183,7 @@ class IdOf:
 
 
 Result = (
-    Constant | Float | Output | Tensor | Object | TupleOf | ListOf | DictOf | Instance
+    Constant | Float | Output | Tensor | Wrapper | Object | TupleOf | ListOf | DictOf | Instance
     | Class | EnumMember | TorchName | Device | Placement | Mesh | Shared | Formatted | Text | Logger | IdOf
 )  # fmt: skip
 

@@ -86,6 +86,7 @@ class Binding:
         self._has_run, self.ambient = False, ambient.ambient_state()
         self._written = {*self.entry.mutated, *(self.entry.branch.written if self.entry.branch else ())}
         self._exchanges = any(each.op == "exchange" for each in self.entry.collectives)
+        self._read_later = _around(program.entries[BACKWARD].inputs, fit) if BACKWARD in program.entries else []
         self.calls_verified = self.ways_verified = 0
 
     @functools.cached_property
@@ -94,7 +95,7 @@ class Binding:
         entries, link = self.program.entries.values(), self.entry.differentiable
         paths = {path for entry in entries for path in (*entry.inputs, *entry.mutated, *entry.objects_needed)}
         named = (part.path for part in parts_of(link) if isinstance(part, Object))
-        return paths | {*link.inputs, *link.rewritten, *named} if link else paths
+        return paths | {*link.inputs, *link.rewritten, *named, *self._read_later} if link else paths
 
     @functools.cached_property
     def tensor_paths(self) -> list[str]:
@@ -106,7 +107,9 @@ class Binding:
     def _connection(self) -> Any:
         from onerank.runtime.gradients import Connection  # a whole step has no use for it
 
-        return self.entry.differentiable and Connection(self.program, self.entry.differentiable, self._builder)
+        return self.entry.differentiable and Connection(
+            self.program, self.entry.differentiable, self._builder, self._read_later
+        )
 
     def _bucketing(self, group: str) -> Callable[[], bool]:
         channel = next((each for each in self.channels if group in each.groups), None)
@@ -221,3 +224,9 @@ class Binding:
         if self.program.entries[name].raises:
             raise self._results[name](outputs)
         return self._results[name](outputs)
+
+
+def _around(paths: Sequence[str], fit: Fit) -> list[str]:
+    """The paths of the wrappers that hold any of these tensors."""
+    owners = {path[:at] for path in paths if fit.signature.wrappers for at, sign in enumerate(path) if sign == "."}
+    return [path for path in fit.signature.wrappers if path in owners]

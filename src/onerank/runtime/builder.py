@@ -14,6 +14,7 @@ import torch
 
 from onerank._torch import autograd
 from onerank._torch import tensors as torch_tensors
+from onerank._torch.subclasses import Shell
 from onerank.errors import Refusal
 from onerank.program import results
 from onerank.program.sources import Object
@@ -72,8 +73,8 @@ class Builder:
 
     def of(self, result: results.Result) -> Build:
         match result:
-            case results.Tensor(position, history, layout):
-                return functools.partial(_once, position, self.tensor(position, history, layout))
+            case results.Tensor(position, history):
+                return functools.partial(_once, position, self.tensor(result, history))
             case results.Constant(value):
                 return _always(value)
             case Object(path):
@@ -129,23 +130,30 @@ class Builder:
         builds = list(map(self.of, items))
         return lambda outputs: kind([build(outputs) for build in builds])
 
-    def tensor(self, position: int, history: str, layout: results.Layout | None) -> Build:
+    def tensor(self, described: results.Tensor, history: str) -> Build:
         """It gives a new tensor each time."""
-        spec = layout and self.spec(layout)
+        position, spec = described.position, described.layout and self.spec(described.layout)
+        wrapper = self._wrapper(described) if isinstance(described, results.Wrapper) else None
 
         def build(outputs: Outputs) -> torch.Tensor:
-            tensor = outputs.values[position].detach()
+            tensor = wrapper(outputs) if wrapper else outputs.values[position].detach()
             if spec:
                 tensor = torch_tensors.wrap(tensor, spec(outputs, tensor.dtype))
             return tensor if history == "none" else self._with_history(tensor, history)
 
         return build
 
+    def _wrapper(self, described: results.Wrapper) -> Build:
+        shell, attributes = self.of(described.shell), {name: self.of(e) for name, e in described.attributes.items()}
+        return lambda outputs: Shell(*shell(outputs)).filled({name: e(outputs) for name, e in attributes.items()})
+
     def _with_history(self, tensor: torch.Tensor, history: str) -> torch.Tensor:
-        if history.endswith("parameter"):
+        if history.endswith("parameter") and type(tensor) is torch.Tensor:
             return torch.nn.Parameter(tensor, requires_grad=history == "parameter")
-        if history == "leaf":
-            return tensor.requires_grad_()
+        if history.endswith("parameter"):
+            torch_tensors.mark_parameter(tensor)
+        if history != "computed":
+            return tensor.requires_grad_(history != "frozen parameter")
         with torch.enable_grad():
             return _NoBackward.apply(torch.empty(0, requires_grad=True), [tensor], self.no_backward)
 

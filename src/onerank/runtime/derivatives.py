@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from onerank._torch import ambient, autograd, calls, trials
 from onerank._torch import tensors as torch_tensors
+from onerank._torch.subclasses import is_wrapped
 from onerank.errors import Refusal
 from onerank.program import results
 from onerank.program.program import BACKWARD, Derivative, given_path
@@ -62,6 +63,7 @@ class Forward:
     """One call, as it was before its last program ran."""
 
     _derivatives: tuple[Derivative, ...] = ()  # that it gives in the place of its result
+    _wrappers: Mapping[str, torch.Tensor] = {}  # among the gradients that those are given
     _entries: Sequence[_Entry] = ()
     _keys: Sequence[tuple[results.Update, set[Any]]] = ()
 
@@ -136,6 +138,7 @@ class Forward:
         order, later._derivatives = len(self._derivatives), (*self._derivatives, wanted)
         given = {given_path(order, at): _as_traced(each, specs[at]) for at, each in present.items()}
         later._tensors = self._tensors | given
+        later._wrappers = {**self._wrappers, **{path: each for path, each in given.items() if is_wrapped(each)}}
         later._versions = [*self._versions, *autograd.versions_of(given.values())]
         with ambient.as_in(self._binding.ambient), autograd.without_saved_tensor_hooks():
             return calls.call_with(None, later._run, resolver.for_derivatives)
@@ -161,6 +164,7 @@ class Forward:
         progress.record = lambda *_: self
         resolver.begin_call()
         with self._as_it_was(resolver, arguments):
+            arguments.gradients = self._wrappers
             found = resolver.resolve(arguments, progress)
             copies = self._backups.fresh_copies()
             objects, binding = found.fit.signature.objects | self._tensors, found.binding
@@ -168,7 +172,7 @@ class Forward:
                 copies[path] if path in copies else binding.input_at(path, objects, progress.seeds)
                 for path in binding.entry.inputs
             ]
-            if not copies.keys() >= set(binding.entry.mutated):
+            if not copies.keys() >= set(binding.entry.mutated).intersection(binding.entry.inputs):
                 self._refuse("would write to its inputs again")
             return binding.run(inputs, [], found.fit.values, objects, progress)
 
@@ -208,9 +212,9 @@ class Forward:
 
     def _refuse(self, problem: str) -> NoReturn:
         raise Refusal(
-            f"a second derivative, or the gradient of one result on the way to another, needs the call of "
-            f"`{self._name}` to be run again, and that call {problem}. Take the gradient inside the step, or leave "
-            "this module uncompiled."
+            "a second derivative, the gradient of one result on the way to another, or a gradient of an unforeseen "
+            f"tensor subclass needs the call of `{self._name}` to be run again, and that call {problem}. Take the "
+            "gradient inside the step, or leave this module uncompiled."
         ).at(user_line(quote=True))
 
 
@@ -238,6 +242,8 @@ def _as_traced(gradient: torch.Tensor, spec: Any) -> torch.Tensor:
     """By ops that autograd can follow."""
     if isinstance(gradient, DTensor) and gradient.placements != spec.placements:
         gradient = gradient.redistribute(placements=spec.placements)
+    if is_wrapped(gradient):
+        return gradient
     if autograd.is_efficient_zero(gradient):
         return torch.zeros_like(gradient)
     local = torch_tensors.local_of(gradient)

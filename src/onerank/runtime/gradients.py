@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from onerank._torch import autograd
 from onerank._torch import tensors as torch_tensors
+from onerank._torch.subclasses import form_of, is_wrapped, plain_tensors, with_plain
 from onerank.program.program import BACKWARD, Differentiable, Program, presence_name, tangent_name
 from onerank.runtime.builder import Builder, Outputs
 from onerank.runtime.derivatives import Forward
@@ -19,12 +21,21 @@ from onerank.runtime.output_nodes import Gradients, Nodes
 RunBackward = Callable[[dict[str, Any], dict[str, Any]], Any]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Wrapped:
+    """An output whose gradient the backward pass takes as a wrapper like it."""
+
+    form: Any
+    types: list[tuple[torch.Size, torch.dtype, torch.device]]  # of the tensors within
+
+
 @dataclasses.dataclass(slots=True)
 class _Node:
     """What the node is made from."""
 
     connection: "Connection"
     types: list[tuple[torch.Size, torch.dtype, torch.device]]  # of its outputs
+    wrapped: dict[int, _Wrapped]  # by output
     numbers: dict[str, Any]  # that the forward pass computed for the backward pass
     objects: dict[str, Any]  # that the backward pass needs, by path
     saved_names: tuple[str, ...]  # of the tensors that the forward pass computed for it
@@ -57,16 +68,17 @@ _apply = autograd.apply_of(CompiledStep)
 class Connection:
     """Gives a program's differentiable outputs their node, on each call."""
 
-    def __init__(self, program: Program, link: Differentiable, builder: Builder) -> None:
+    def __init__(self, program: Program, link: Differentiable, builder: Builder, wrappers: list[str]) -> None:
+        """`wrappers` has the paths of those around the backward pass's inputs. A write counts as a change to them."""
         self.link, entry = link, program.entries[BACKWARD]
         self.gradient_names = [(tangent_name(at), presence_name(at)) for at in range(len(link.outputs))]
-        self._outputs = [builder.tensor(each.position, "none", each.layout) for each in link.outputs]
+        self._outputs = [builder.tensor(each, "none") for each in link.outputs]
         self._specs = [builder.spec(layout) if layout else None for layout in link.tangents]
         self._leaves = list(map(builder.of, link.leaves))
-        self._needed = list(dict.fromkeys((*entry.inputs, *entry.objects_needed)))
+        self._needed = list(dict.fromkeys((*entry.inputs, *wrappers, *entry.objects_needed)))
         # What the step itself writes, such as running statistics, eager changes without counting that as a change.
         written = {*program.main.mutated, *entry.mutated} - link.rewritten.keys()
-        self._unwritten = [path for path in entry.inputs if path not in written]
+        self._unwritten = [path for path in (*entry.inputs, *wrappers) if path not in written]
 
     def connect(self, given: Outputs, run: RunBackward, forward: Forward | None, written: frozenset[str]) -> None:
         """`written` has the paths of what the call's earlier programs wrote."""
@@ -99,9 +111,10 @@ class Connection:
         if written:
             paths = [path for path in paths if path not in written or path in self.link.rewritten]
         saved += map(needed.pop, paths)
-        types = [(local.shape, local.dtype, local.device) for local in map(torch_tensors.local_of, outputs)]
+        types = _types(map(torch_tensors.local_of, outputs))
+        wrapped = {at: _Wrapped(form_of(outputs[at]), _types(plain_tensors(outputs[at]))) for at in self.link.wrapped}
         specs = [spec and spec(given, each.dtype) for spec, each in zip(self._specs, outputs)]
-        return _Node(self, types, numbers, needed, names, paths, specs, run, forward), saved
+        return _Node(self, types, wrapped, numbers, needed, names, paths, specs, run, forward), saved
 
     def _connected(
         self, call: _Node, saved: list[torch.Tensor], inputs: list[torch.Tensor], results: list[Any], objects: Any
@@ -118,6 +131,21 @@ class Connection:
         return connected
 
 
+def _types(tensors: Iterable[torch.Tensor]) -> list[tuple[torch.Size, torch.dtype, torch.device]]:
+    return [(each.shape, each.dtype, each.device) for each in tensors]
+
+
+def _are_as_traced(gradients: Gradients, call: _Node) -> bool:
+    def fits(gradient: torch.Tensor, wrapped: _Wrapped | None, spec: Any) -> bool:
+        if wrapped is None:
+            return not is_wrapped(gradient)
+        return form_of(gradient) == wrapped.form and (spec is None or gradient.placements == spec.placements)  # type: ignore[attr-defined]
+
+    return all(
+        fits(each, call.wrapped.get(at), call.specs[at]) for at, each in enumerate(gradients) if each is not None
+    )
+
+
 def _pass_back(ctx: Any, gradients: Gradients, is_last: bool) -> Gradients:
     """From the outputs' gradients to the inputs'. Unless it `is_last`, the running pass will bring more of them."""
     present = [each for each in gradients if each is not None]
@@ -125,11 +153,13 @@ def _pass_back(ctx: Any, gradients: Gradients, is_last: bool) -> Gradients:
         return autograd.for_each_in_batch(functools.partial(_pass_back, ctx, is_last=False), gradients)
     call, saved = ctx.call, ctx.saved_tensors
     link, count = call.connection.link, len(call.saved_names)
-    if torch.is_grad_enabled():
+    are_plain = not call.wrapped and torch_tensors.are_local(present)
+    if torch.is_grad_enabled() or not (are_plain or _are_as_traced(gradients, call)):
         return list(map(call.forward.derive(dict(enumerate(gradients)), call.specs).get, link.inputs))
     frees = is_last and not autograd.keeps_graph()
     # Only tensors that outlive the pass, since a new storage may get a freed one's id.
-    dense = [each for each in present if each.layout is torch.strided and not autograd.is_efficient_zero(each)]
+    parts = present if are_plain else [part for each in present for part in plain_tensors(each)]
+    dense = [each for each in parts if each.layout is torch.strided and not autograd.is_efficient_zero(each)]
     taken = set(torch_tensors.storage_ids([*dense, *saved[count * frees :]]))
     carried = dict(zip(call.saved_names, saved), **call.numbers)
     objects = call.objects | dict(zip(call.saved_paths, saved[count:]))
@@ -138,15 +168,21 @@ def _pass_back(ctx: Any, gradients: Gradients, is_last: bool) -> Gradients:
         ctx.maybe_clear_saved_tensors()
         if call.forward:
             call.forward.release()
-    for (tangent, presence), gradient, spec, kind in zip(
-        call.connection.gradient_names, gradients, call.specs, call.types
-    ):
-        carried[tangent], carried[presence] = _as_traced(gradient, spec, *kind), gradient is not None
+    for at, ((tangent, presence), gradient) in enumerate(zip(call.connection.gradient_names, gradients)):
+        carried[presence] = gradient is not None
+        if wrapped := call.wrapped.get(at):
+            within = itertools.repeat(None) if gradient is None else plain_tensors(gradient)
+            for part, (each, kind) in enumerate(zip(within, wrapped.types)):
+                carried[tangent_name(at, part)] = _as_traced(each, None, *kind)
+        else:
+            carried[tangent] = _as_traced(gradient, call.specs[at], *call.types[at])
     found = call.run(objects, carried)
     if len(present) < len(gradients) or not all(link.sources):
         is_reached = (any(gradients[at] is not None for at in sources) for sources in link.sources)
         found = [each if reached else None for each, reached in zip(found, is_reached)]
-    storages = torch_tensors.storage_ids([each for each in found if each is not None])
+    if not torch_tensors.are_local(parts := [each for each in found if each is not None]):
+        parts = [part for each in parts for part in plain_tensors(each)]
+    storages = list(map(torch_tensors.storage_id, parts))
     if taken.isdisjoint(storages) and len(set(storages)) == len(storages):
         return found
     return [None if each is None else _unshared(each, taken) for each in found]
@@ -154,11 +190,10 @@ def _pass_back(ctx: Any, gradients: Gradients, is_last: bool) -> Gradients:
 
 def _unshared(gradient: torch.Tensor, taken: set[int]) -> torch.Tensor:
     """Autograd would keep it as a `.grad`, and add to it in place."""
-    local = torch_tensors.local_of(gradient)
-    if (storage := torch_tensors.storage_id(local)) in taken:
-        copy = local.clone()  # a DTensor's own `clone` may reduce it
-        return torch_tensors.wrap(copy, torch_tensors.spec_of(gradient)) if isinstance(gradient, DTensor) else copy
-    taken.add(storage)
+    storages = set(map(torch_tensors.storage_id, plain_tensors(gradient)))
+    if not taken.isdisjoint(storages):
+        return with_plain(gradient, torch.clone)  # a DTensor's own `clone` may reduce it
+    taken |= storages
     return gradient
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from onerank.signature import limits
@@ -41,6 +41,8 @@ class Flattened:
 
 
 class Arguments:
+    gradients: Mapping[str, Any] = {}  # for a derivative, those of its outputs that are wrappers, by path
+
     def __init__(self, parameters: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._parameters, self.args, self.kwargs = parameters, args, kwargs
 

@@ -16,17 +16,17 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LRScheduler
 
-from onerank._torch import ambient, autograd, ddp, devices, flags, fsdp, meshes, modules
+from onerank._torch import ambient, autograd, ddp, devices, flags, fsdp, meshes, modules, subclasses
 from onerank._torch import tensors as torch_tensors
 from onerank.errors import Refusal
 from onerank.program import sources
 from onerank.program.program import digest
 from onerank.signature import code, memoised, registrations
 from onerank.signature.arguments import Arguments, Flattened
-from onerank.signature.holders import ABSENT, Fields, Measured, Selected
+from onerank.signature.holders import ABSENT, Fields, Measured, Selected, items_of
 from onerank.signature.reach import scheduler_reach
 from onerank.signature.routes import Link, Probe
-from onerank.signature.tensors import ALL, Dims, FirstState, TensorInfo, describe
+from onerank.signature.tensors import ALL, Dims, FirstState, TensorInfo, UnevenShard, describe
 from onerank.signature.topology import Topology, world_size
 from onerank.signature.values import indexed_device, is_number, plain_text, script_text
 from onerank.signature.walk import Walk, is_left_out_of_key
@@ -45,6 +45,7 @@ class Signature(Walk):
         self.varying: set[str] = set()  # numbers that are expected to change
         self.sizes: set[str] = set()  # the numbers that are sizes or strides
         self.infos: dict[str, TensorInfo] = {}
+        self.wrappers: list[str] = []  # the paths of the tensors that have no data of their own
         self.has_gradients = False  # whether `Gradients` has been read
         self.gradients: dict[str, str] = {}  # a tensor's path to its gradient's
         self.accumulators: dict[str, autograd.Accumulator] = {}
@@ -60,6 +61,7 @@ class Signature(Walk):
         self._infos_with_accumulators = 0
         self.given: list[Arguments] = []
         self._has_fixed_sizes = False  # within an optimizer or a gradient
+        self._shard: UnevenShard | None = None  # within one
         self._unfinished: list[Callable[[], None]] | None = None  # within a tree of modules
 
     @property
@@ -112,6 +114,8 @@ class Signature(Walk):
         self.notes["world size"] = str(world_size())
         self.given.append(arguments)
         self._arguments(arguments.flattened(lambda value, _: self._is_left_out_of_key(value)))
+        for path, gradient in arguments.gradients.items():
+            self.visit(gradient, path)
         self.visit(fn, "<step>")
         body = inspect.unwrap(getattr(fn, "__func__", fn))
         module = self.name_of_namespace(body.__globals__) if isinstance(body, types.FunctionType) else None
@@ -270,30 +274,53 @@ class Signature(Walk):
         if torch.nn.parameter.is_lazy(tensor):
             raise Refusal(f"`{path}` has no shape yet. Call its lazy module once before you compile it.")
         local = torch_tensors.local_of(tensor)
-        if not torch_tensors.is_dense(local):
-            raise Refusal(
-                f"`{path}` is a {type(local).__name__} with layout {local.layout}. "
-                "Pass a dense tensor, or a DTensor of one, with any conjugation resolved."
-            )
-        if local.device.type not in ("cpu", "meta"):
-            if self.device not in (None, local.device):
-                raise Refusal(f"`{path}` is on {local.device}, and others on {self.device}. Use one device a rank.")
-            self.device = local.device
+        if obstacle := subclasses.obstacle(local):
+            raise Refusal(f"`{path}` is {obstacle}.")
+        if subclasses.is_subclass(type(local)):
+            return self._wrapper(tensor, local, path)
         if (first := self._storages.setdefault(torch_tensors.storage_id(local), path)) != path:
             self.shared[first] = self.shared[path] = first
             self.notes[f"{path} storage"] = f"shared with {first}"
+        self._metadata(tensor, path)
+
+    def _wrapper(self, tensor: torch.Tensor, local: torch.Tensor, path: str) -> None:
+        """Its tensors are visited as its attributes are, and are inputs under their own paths."""
+        if local is not tensor and not isinstance(tensor, DTensor):
+            raise Refusal(f"`{path}` is a collective's result for a {type(local).__name__}. Call `wait()` on it.")
+        self.wrappers.append(path)
+        before = self._has_fixed_sizes, self._shard
+        with torch_tensors.without_function_overrides():
+            if local is tensor:
+                self.notes[f"the class of {path}"] = self._class(type(tensor))
+            shard = UnevenShard.of(tensor, path) if isinstance(tensor, DTensor) else None
+            self._has_fixed_sizes = bool(shard) or not self._may_vary_in_size(tensor)
+            self._metadata(tensor, path)
+            if local is not tensor:
+                self._shard = shard
+                self._follow(tensor, torch_tensors.inner_of, f"{path}._local_tensor")
+        self._has_fixed_sizes, self._shard = before
+
+    def _metadata(self, tensor: torch.Tensor, path: str) -> None:
+        if (device := torch_tensors.local_of(tensor).device).type not in ("cpu", "meta"):
+            if self.device not in (None, device):
+                raise Refusal(f"`{path}` is on {device}, and others on {self.device}. Use one device a rank.")
+            self.device = device
         if self._may_vary_in_size(tensor):
             self.dynamic[path] = ALL
         dynamic = self.dynamic.get(path, frozenset())
-        self.infos[path] = info = describe(tensor, self._mesh_label(tensor), dynamic)
+        info = describe(tensor, self._mesh_label(tensor), dynamic)
+        self.infos[path] = info = self._shard.applied_to(info) if self._shard else info
         self.notes[path] = info.text
         if dynamic:
             self.numbers.update(measures := info.measures(tensor, path))
             self.sizes.update(measures)
         if self.has_gradients:
             self._gradient(tensor, path)
-        for name in torch_tensors.user_attributes(tensor):
-            self._entry(vars(tensor), name, getattr(tensor, name), f"{path}.{name}")
+        if slots := tuple(torch_tensors.slots_of(type(tensor))):
+            for name, value in items_of(fields := Fields(tensor, slots)):
+                self._entry(fields, name, value, f"{path}.{name}")
+        for name in filter(vars(tensor).__contains__, torch_tensors.user_attributes(tensor)):
+            self._entry(vars(tensor), name, vars(tensor)[name], f"{path}.{name}")
 
     def _may_vary_in_size(self, tensor: torch.Tensor) -> bool:
         return not self._has_fixed_sizes and not isinstance(tensor, torch.nn.Parameter)
@@ -490,7 +517,8 @@ class Signature(Walk):
             return self._settings(state, path)
         if state is not None:
             self.containers.append((state, path))
-        for name in sorted(modules.first_state(optimizer, group)) if parameter.requires_grad else ():
+        is_known = parameter.requires_grad and not subclasses.is_wrapped(parameter)  # whose class makes its own zeros
+        for name in sorted(modules.first_state(optimizer, group)) if is_known else ():
             entry, home = FirstState(optimizer, group, parameter, name), f"{path}[{name!r}]"
             self.objects[home], self.infos[home] = entry, entry.describe(self._mesh_label(parameter))
             self.notes[home] = self.infos[home].text

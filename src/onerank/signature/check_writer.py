@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from onerank._torch import ambient, autograd
+from onerank._torch import ambient, autograd, subclasses
 from onerank._torch import tensors as torch_tensors
 from onerank._torch.overrides import stock_code
 from onerank.signature.arguments import is_flattened
@@ -317,7 +317,9 @@ class CheckWriter:
         signature, source, paths = self._signature, self._source, self._tensors
         variables = [self._variables[id(signature.objects[path])] for path in paths]
         for path, variable in zip(paths, variables):
-            is_local = torch_tensors.local_of(tensor := signature.objects[path]) is tensor
+            if subclasses.is_wrapped(tensor := signature.objects[path]):
+                continue
+            is_local = torch_tensors.local_of(tensor) is tensor
             self._locals[path] = variable if is_local else f"{source.constant(torch_tensors.local_of)}({variable})"
         if paths:
             check = source.constant(TensorCheck(signature, paths, self._graph.varying).matches)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from onerank._torch import autograd
+from onerank._torch import autograd, subclasses
 from onerank._torch import tensors as torch_tensors
 from onerank.program.differences import size_path
 from onerank.signature.call import Signature
@@ -34,6 +34,7 @@ class TensorCheck:
         shards = {
             len(paths) + number: range(tensors[at].ndim) for number, at in enumerate(self._specs) if at in self._resized
         }
+        self._has_overrides = any(type(each) is DTensor or subclasses.is_wrapped(each) for each in tensors)
         self._same_metadata = torch_tensors.same_metadata(self._with_shards(tensors), {**self._resized, **shards})
         self._flags = [(each.is_leaf, *vars(each)) for each in tensors]
         self._trained = [at for at, each in enumerate(tensors) if each.is_leaf and each.requires_grad]
@@ -45,7 +46,7 @@ class TensorCheck:
 
     def matches(self, tensors: Sequence[Any], numbers: dict[str, Any]) -> bool:
         """Puts the sizes that are inputs into `numbers`."""
-        if not self._specs:
+        if not self._has_overrides:
             return self._matches(tensors, tensors, numbers)
         with torch_tensors.without_function_overrides():  # which double the time for a DTensor's attribute
             return self._matches(tensors, self._with_shards(tensors), numbers)
@@ -89,7 +90,7 @@ class TensorCheck:
 
     def _fits(self, tensor: torch.Tensor, at: int, numbers: dict[str, Any]) -> bool:
         local, expected = torch_tensors.local_of(tensor), self._infos[at]
-        if not torch_tensors.is_dense(local) or not (local.is_cpu or local.is_meta or local.device == self._device):
+        if subclasses.obstacle(local) or not (local.is_cpu or local.is_meta or local.device == self._device):
             return False
         label = self._labels.get(mesh_identity(tensor.device_mesh)) if isinstance(tensor, DTensor) else None
         if (info := describe(tensor, label, self._dynamic[at])) is not expected and info != expected:

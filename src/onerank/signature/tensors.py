@@ -2,21 +2,23 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from onerank._torch import modules
+from onerank._torch import modules, subclasses
 from onerank._torch import tensors as torch_tensors
 from onerank._torch.meshes import own_coordinate
+from onerank._torch.overrides import stock
 from onerank.program.differences import size_path
 from onerank.spmd.shards import Shards, stride_order, strides_in_order
 
 Dims = frozenset[int]
 ALL: Dims = frozenset([-1])  # every size, and any stride that the sizes do not imply
+AS_SHARD = -1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,10 +68,14 @@ class TensorInfo:
     shard_order: str = ""
     local_memory: Strides = Strides()
     local_shape: tuple[int, ...] | None = None  # only where the placements do not imply it
+    # For a wrapper subclass:
+    dispatched: tuple[str, ...] = ()  # the metadata that its class gives by dispatch
+    # For a tensor within an uneven shard:
+    shard_of: str = ""  # the DTensor's path. A size of `AS_SHARD` is that of its shard in the same dimension.
 
     @functools.cached_property
     def text(self) -> str:
-        sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
+        sizes = ", ".join({None: "?", AS_SHARD: "shard"}.get(size, str(size)) for size in self.shape)
         parts = [
             f"shape ({sizes}{',' * (len(self.shape) == 1)})",
             f"dtype {str(self.dtype).removeprefix('torch.')}",
@@ -83,6 +89,8 @@ class TensorInfo:
             self.shard_order,
             f"local {self.local_memory}" if self.local_memory != Strides() else "",
             f"local shape {self.local_shape}" if self.local_shape is not None else "",
+            self.shard_of and f"within a shard of {self.shard_of}",
+            f"dispatches {', '.join(self.dispatched)}" if self.dispatched else "",
         ]
         return "; ".join(filter(None, parts))
 
@@ -91,6 +99,12 @@ class TensorInfo:
         sizes = {size_path(path, dim): tensor.size(dim) for dim, size in enumerate(self.shape) if size is None}
         strides = enumerate(self.memory.strides or ())
         return sizes | {size_path(path, dim, "stride"): tensor.stride(dim) for dim, each in strides if each is None}
+
+    def shard_shape(self, meshes: Mapping[str, DeviceMesh], shards: Shards) -> Sequence[Any]:
+        """Of a DTensor with fixed sizes."""
+        mesh = meshes[self.mesh or ""]
+        with stock(False):
+            return shards.local_shape(self.shape, self.placements, mesh.shape, mesh.get_coordinate() or ())
 
     def build(
         self,
@@ -112,16 +126,46 @@ class TensorInfo:
 def describe(tensor: torch.Tensor, mesh: str | None, dynamic: Dims = frozenset()) -> TensorInfo:
     """`mesh` is the signature's label for a DTensor's mesh. The sizes of the `dynamic` dimensions are left out."""
     sharding = None
+    if subclasses.is_subclass(type(tensor)):
+        shell = subclasses.Shell.of(tensor)
+        info = _describe(shell.shape, shell.strides, shell.dtype, shell.device, _flags(tensor), dynamic, None)
+        return dataclasses.replace(info, dispatched=shell.dispatched)
     if isinstance(tensor, DTensor):
         spec, local = torch_tensors.spec_of(tensor), torch_tensors.inner_of(tensor)
         sharding = mesh, spec, own_coordinate(spec.mesh), local.shape, local.stride()
-    flags = isinstance(tensor, torch.nn.Parameter), tensor.requires_grad, tensor.is_leaf, _gradient_dtype(tensor)
-    return _describe(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, flags, dynamic, sharding)
+    return _describe(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, _flags(tensor), dynamic, sharding)
 
 
-def _gradient_dtype(tensor: torch.Tensor) -> str:
+def _flags(tensor: torch.Tensor) -> tuple[bool, bool, bool, str]:
     is_special = tensor.requires_grad and tensor.is_leaf and tensor.grad_dtype != tensor.dtype
-    return str(tensor.grad_dtype) if is_special else ""
+    gradient_dtype = str(tensor.grad_dtype) if is_special else ""
+    return isinstance(tensor, torch.nn.Parameter), tensor.requires_grad, tensor.is_leaf, gradient_dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class UnevenShard:
+    """A DTensor's local wrapper. The tensors in it are described by its lengths, so that the ranks agree on them."""
+
+    path: str
+    lengths: dict[int, int]  # by dimension, where ranks differ
+
+    @staticmethod
+    def of(tensor: DTensor, path: str) -> "UnevenShard | None":
+        spec, local = torch_tensors.spec_of(tensor), torch_tensors.inner_of(tensor).shape
+        ends = ([0] * spec.mesh.ndim, [size - 1 for size in spec.mesh.shape], own_coordinate(spec.mesh))
+        first, last, own = (
+            each and Shards().local_shape(tensor.shape, spec.placements, spec.mesh.shape, each) for each in ends
+        )
+        uneven = [dim for dim in range(len(local)) if first[dim] != last[dim]]
+        return UnevenShard(path, {dim: local[dim] for dim in uneven}) if uneven and own == tuple(local) else None
+
+    def applied_to(self, info: TensorInfo) -> TensorInfo:
+        shape = tuple(
+            AS_SHARD if size == self.lengths.get(dim, AS_SHARD) else size for dim, size in enumerate(info.shape)
+        )
+        return (
+            dataclasses.replace(info, shape=shape, shard_of=self.path) if AS_SHARD in shape and not info.mesh else info
+        )
 
 
 @functools.lru_cache(4096)

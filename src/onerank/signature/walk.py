@@ -303,6 +303,8 @@ class Walk:
             self._look_up(Fields(container, (option,)), option, f"{path}.{option}")
 
     def _entry(self, holder: Any, key: Any, value: Any, path: str) -> None:
+        if value is ABSENT:
+            return self.links.append(Link(holder, key, value, ""))
         if is_number(value) or isinstance(value, tuple):
             self.homes[path] = Slot(holder, key, path)
         elif isinstance(value, torch.Tensor):
@@ -313,10 +315,7 @@ class Walk:
     def _entries(self, holder: Any, path: str, name: Callable[[Any], str]) -> None:
         self.containers.append((holder, path))
         for key, value in items_of(holder):
-            if value is ABSENT:
-                self.links.append(Link(holder, key, value, ""))
-            else:
-                self._entry(holder, key, value, name(key))
+            self._entry(holder, key, value, name(key))
 
     def _dict(self, mapping: dict[Any, Any], path: str) -> None:
         self.int_keys.update(key for key in mapping if type(key) is int)
@@ -359,9 +358,7 @@ class Walk:
         self.lookups.append(slot := Slot(holder, name, path))
         if (value := slot.get()) is ABSENT:
             self.notes[path] = "absent"
-            self.links.append(Link(holder, name, value, ""))
-        else:
-            self._entry(holder, name, value, path)
+        self._entry(holder, name, value, path)
 
     def _probe(self, path: str, describe: Callable[..., str], subject: Any = None) -> None:
         self.probes.append(probe := Probe(describe, subject))

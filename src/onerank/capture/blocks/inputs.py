@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.nn.parallel import DistributedDataParallel
 
-from onerank._torch import autograd, fsdp, modules
+from onerank._torch import autograd, fsdp, modules, subclasses
 from onerank._torch import symbols as symbolic
 from onerank._torch import tensors as torch_tensors
 from onerank._torch.overrides import stock_code
@@ -138,7 +138,7 @@ class BlockInputs:
 
     def _fixed(self, tensor: torch.Tensor) -> None:
         self._tokens.append(id(tensor))
-        if symbolic.is_fake(torch_tensors.local_of(tensor)):
+        if any(map(symbolic.is_fake, subclasses.plain_tensors(tensor))):
             self.fixed.append(tensor)
             self._layout(tensor)
 
@@ -283,6 +283,8 @@ class BlockInputs:
 def layout_of(tensor: torch.Tensor) -> Hashable:
     """All that an op's results depend on."""
     local = torch_tensors.inner_of(tensor) if type(tensor) is DTensor else tensor
+    if subclasses.is_subclass(type(local)):
+        raise Unshareable("one of its tensors is of a subclass")
     if type(local) is not symbolic.FakeTensor or symbolic.has_known_value(local) or autograd.is_efficient_zero(local):
         raise Unshareable("the trace knows the values of one of its tensors")
     device = symbolic.device_of(local)

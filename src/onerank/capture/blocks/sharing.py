@@ -193,7 +193,10 @@ class Blocks:
         except Exception as reason:  # the step must not catch an error that eager would not raise
             self._give_up(kind.label, reason)
         found = (
-            each.tensor for path, each in self._fakes.tensors.items() if self._recorder.inputs[path] in template.shared
+            self._fakes.tensors[path].tensor
+            for path, each in self._recorder.inputs.items()
+            if each in template.shared
+            if path in self._fakes.tensors
         )
         kind.templates[after.key] = _Shared(template, after, [(each, each.requires_grad) for each in found])
         return kind.templates[after.key]
@@ -205,7 +208,7 @@ class Blocks:
             (len(self._effects), self._reads.caches.uses, len(recorder.may_share_storage)),
             len(recorder.lifted),
         )
-        self._is_watching = True
+        self._is_watching, subclass_ops = True, recorder.subclass_ops
         try:
             with watcher.forward(call, inputs):
                 yield
@@ -213,6 +216,8 @@ class Blocks:
             self._is_watching = False
         if before != (len(self._effects), self._reads.caches.uses, len(recorder.may_share_storage)):
             watcher.problem = "it has an effect"
+        if recorder.subclass_ops != subclass_ops:
+            watcher.problem = "it uses a tensor subclass"
         if not all(real.untyped_storage().resizable() for real, _, _ in recorder.lifted[lifted:]):
             watcher.problem = "it makes a tensor of an array"
 

@@ -7,6 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from onerank._torch.ops import Operator
+from onerank._torch.subclasses import is_wrapped
 from onerank._torch.tensors import add_to_each, local_of
 from onerank.capture.recorder import Recorder
 from onerank.graph.ir import Op, leaves, map_leaves
@@ -41,7 +42,7 @@ def _is_usual(options: dict[str, Any]) -> bool:
 def _is_uniform(recorder: Recorder, row: Sequence[torch.Tensor]) -> bool:
     """Whether a parameter, its gradient and its state have their elements in the same places."""
     layouts = {(each.device_mesh, each.placements) if isinstance(each, DTensor) else (None, ()) for each in row}
-    if len(layouts) > 1 or any(each.is_partial() for each in layouts.pop()[1]):
+    if len(layouts) > 1 or any(map(is_wrapped, row)) or any(each.is_partial() for each in layouts.pop()[1]):
         return False
     values = [recorder.value(local_of(each)) for each in row]
     wanted = values[0].shape, torch.float32, "cuda"

@@ -15,8 +15,9 @@ import torch
 from torch.autograd.graph import GradientEdge
 from torch.distributed.tensor import DTensor, Replicate
 
-from onerank._torch import autograd
+from onerank._torch import autograd, subclasses
 from onerank._torch import tensors as torch_tensors
+from onerank._torch.subclasses import plain_tensors
 from onerank.capture.python.describer import ResultDescriber
 from onerank.capture.python.fake_tensors import FakeInput
 from onerank.capture.python.fakes import Fakes
@@ -52,19 +53,20 @@ class Backward:
         self._foreign = list(filter(is_foreign_function, self._nodes))
         self._edges: dict[Any, GradientEdge] = {**edges, **self._leaves_let_out(describer, made)}  # by path, or by leaf
         self._sources = {key: found for key, edge in self._edges.items() if (found := self._reaching(edge.node))}
-        self._tangents = list(map(self._tangent, self._tensors))
+        self._wrapped = tuple(at for at, each in enumerate(self._tensors) if _gets_its_like(each))
+        self._tangents = [self._tangent(each, at in self._wrapped) for at, each in enumerate(self._tensors)]
         self.tangents = tuple(
             describer.layout(each, "A gradient") if isinstance(each, DTensor) else None for each in self._tangents
         )
         self._presence = [Symbol(presence_name(at), bool) for at in range(len(self._tangents))]
-        self._values: list[Value] = []
+        self._values: list[list[Value]] = []  # of each tangent
         self._ancestors: tuple[tuple[int, ...], ...] = ()
 
     def check_boundary(self, walk: Signature, is_part: bool) -> None:
         """Refuse the results with which a caller could do less than with eager's. `is_part` holds for a module that
         nobody has asked to have compiled."""
         results_ = {at: each for at, each in enumerate(self._tensors) if at not in self.rewritten.values()}
-        bases = [self._recorder.value(torch_tensors.local_of(each)).base for each in results_.values()]
+        bases = [value.base for each in results_.values() for value in self._recorder.values(each)]
         for path in (each for each in walk.arguments.leaves if self._recorder.inputs.get(each) in bases):
             raise Refusal(f"it returns a view of `{path}`, which its caller could not write to. Return a clone.")
         if any(map(_changes_its_gradient, results_.values())):
@@ -86,8 +88,11 @@ class Backward:
 
     def _leaves_let_out(self, describer: ResultDescriber, made: Any) -> dict[results.Tensor, GradientEdge]:
         leaves = (each for each in results.parts_of(made) if isinstance(each, results.Tensor))
-        by_value = {describer.outputs[each.position]: each for each in leaves if each.history in ("leaf", "parameter")}
-        nodes = (each for each in self._nodes - self._ends if by_value and hasattr(each, "variable"))
+        made_here = [each for each in leaves if each.history in ("leaf", "parameter")]
+        nodes = [each for each in self._nodes - self._ends if made_here and hasattr(each, "variable")]
+        if any(subclasses.is_wrapped(each.variable) for each in nodes):
+            raise Refusal("it lets out a new leaf of a tensor subclass that its results depend on. Make it outside.")
+        by_value = {describer.outputs[each.position]: each for each in made_here if type(each) is results.Tensor}
         found = ((by_value.get(self._recorder.value(torch_tensors.local_of(each.variable))), each) for each in nodes)
         pairs = [(leaf, GradientEdge(node, 0)) for leaf, node in found if leaf]
         return dict(sorted(pairs, key=lambda pair: pair[0].position))
@@ -95,9 +100,8 @@ class Backward:
     @property
     def given(self) -> dict[str, Value | Symbol]:
         """What the entry point gets from autograd."""
-        return {tangent_name(at): each for at, each in enumerate(self._values)} | {
-            each.name: each for each in self._presence
-        }
+        parts = {tangent_name(at, n): each for at, values in enumerate(self._values) for n, each in enumerate(values)}
+        return parts | {each.name: each for each in self._presence}
 
     def description(self) -> Differentiable:
         """Lowering decides what is saved."""
@@ -105,7 +109,9 @@ class Backward:
         paths = tuple(each for each in keys if isinstance(each, str))
         leaves = tuple(each for each in keys if not isinstance(each, str))
         sources = tuple(tuple(sorted(self._sources[each])) for each in keys)
-        return Differentiable(self.outputs, self.tangents, paths, sources, (), self.rewritten, leaves, self._ancestors)
+        return Differentiable(
+            self.outputs, self.tangents, paths, sources, (), self.rewritten, leaves, self._ancestors, self._wrapped
+        )
 
     def _keys(self) -> list[str | results.Tensor]:
         return [key for key in self._edges if key in self._sources]
@@ -131,7 +137,7 @@ class Backward:
 
     def run(self) -> tuple[torch.Tensor | None, ...]:
         self._ancestors = self._find_ancestors()
-        self._values = [self._recorder.define_elsewhere(torch_tensors.local_of(each)) for each in self._tangents]
+        self._values = [list(map(self._recorder.define_elsewhere, plain_tensors(each))) for each in self._tangents]
         with torch_tensors.without_autocast():
             if self._foreign:
                 totals = self._run_whole(self._tensors, self._tangents, self._edges)
@@ -165,10 +171,11 @@ class Backward:
         """The gradients by path, or by their place among the outputs. Those of the outputs are added to `inputs`."""
         if any(_changes_its_gradient(self._tensors[at]) for at in wanted.ancestors):
             raise Refusal("it puts a hook on a result whose gradient its caller looks at. Register the hook outside.")
-        given = [self._tangents[at] for at in wanted.outputs]
-        for at, tangent in zip(wanted.outputs, given):
-            self._recorder.add_input(given_path(order, at), torch_tensors.local_of(tangent))
-            inputs[given_path(order, at)] = FakeInput(tangent.requires_grad_(), None, None, requires_grad=True)
+        for at, path in ((at, given_path(order, at)) for at in wanted.outputs):
+            if path not in inputs:  # the walk has met those that are wrappers
+                self._recorder.add_input(path, torch_tensors.local_of(tangent := self._tangent(self._tensors[at])))
+                inputs[path] = FakeInput(tangent.requires_grad_(), None, None, requires_grad=True)
+        given = [inputs[given_path(order, at)].tensor for at in wanted.outputs]
         edges, outputs = self._edges_of_outputs(), [self._tensors[at] for at in wanted.outputs]
         targets: dict[Any, GradientEdge] = {at: GradientEdge(*edges[at]) for at in wanted.ancestors}
         with contextlib.ExitStack() as hooks, torch_tensors.without_autocast():
@@ -187,9 +194,12 @@ class Backward:
             for key, each in zip(targets, found)
         }
 
-    def _tangent(self, output: torch.Tensor) -> torch.Tensor:
+    def _tangent(self, output: torch.Tensor, is_wrapped: bool = False) -> torch.Tensor:
+        def empty(like: torch.Tensor) -> torch.Tensor:
+            return self._recorder.fake(like.shape, _dense(like), like.dtype, like.device)
+
         local = torch_tensors.local_of(output)
-        tangent = self._recorder.fake(local.shape, _dense(local), local.dtype, local.device)
+        tangent = subclasses.with_plain(local, empty) if is_wrapped else empty(local)
         if not isinstance(output, DTensor):
             return tangent
         placements = [Replicate() if each.is_partial() else each for each in output.placements]
@@ -203,12 +213,13 @@ class Backward:
         for op in ops if len(self._values) > 1 else ():
             stems.update(dict.fromkeys(op.writes, frozenset[int]().union(*(stems.get(each, ()) for each in op.reads))))
         for key, gradient in zip(self._keys(), gradients):
-            storage = gradient is not None and self._recorder.value(torch_tensors.local_of(gradient)).storage
-            self._sources[key] = self._sources[key] & stems.get(storage, set()) or self._sources[key]
+            values = [] if gradient is None else self._recorder.values(gradient)
+            found = set[int]().union(*(stems.get(each.storage, ()) for each in values))
+            self._sources[key] = self._sources[key] & found or self._sources[key]
 
     def _first_stems(self) -> dict[Hashable, frozenset[int]]:
         """For each storage, the outputs from whose gradients it is computed."""
-        return {value: frozenset([at]) for at, value in enumerate(self._values)}
+        return {value: frozenset([at]) for at, values in enumerate(self._values) for value in values}
 
     def with_absent_gradients_cleared(self, ops: list[Op], inputs: Iterable[Value]) -> list[Op]:
         """An output without a gradient is given zeros, and those may turn into NaN, as in the backward pass of `log`.
@@ -218,7 +229,7 @@ class Backward:
         if len(self._values) < 2:
             return ops
         stems = self._first_stems()
-        exact, kept, result = set[Hashable](self._values), {each.storage for each in inputs}, list[Op]()
+        exact, kept, result = set[Hashable](stems), {each.storage for each in inputs}, list[Op]()
         for op in ops:
             joint = frozenset[int]().union(*(stems.get(each, ()) for each in op.reads))
             for base in dict.fromkeys(each.base for each in op.operands if isinstance(each, Value)):
@@ -273,6 +284,17 @@ def _names_read(code: types.CodeType) -> Iterator[str]:
             each.opname == "LOAD_ATTR" and not is_saved and not is_stock
         ):
             yield from [each.argval] if isinstance(each.argval, str) else ()
+
+
+def _gets_its_like(output: torch.Tensor) -> bool:
+    """Whether its gradient is likely to be a wrapper like it. That of a class that every op keeps is.
+
+    One that an `autograd.Function` has made, as by quantizing, more often gets a plain one.
+    """
+    if not subclasses.is_wrapped(output) or autograd.function_of(output.grad_fn):
+        return False
+    parts = plain_tensors(output)
+    return all(each.is_floating_point() or each.is_complex() for each in parts) and subclasses.is_contiguous(output)
 
 
 def is_foreign_function(node: Any) -> bool:

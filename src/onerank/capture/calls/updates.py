@@ -8,6 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from onerank._torch import symbols as symbolic
+from onerank._torch.subclasses import is_wrapped
 from onerank._torch.tensors import local_of, spec_of, storage_id
 from onerank.capture.recorder import Recorder
 from onerank.graph.ir import Block, Op, Value, leaves
@@ -30,6 +31,8 @@ class Updates:
         """`update` loops over the lists. Each is empty, or has an item for each parameter."""
         recorder, traced = self._recorder, dict[Hashable, _Update | None]()
         if any(len(each) not in (0, len(lists[0])) for each in lists):
+            return update(*lists, **options)
+        if any(is_wrapped(each) for each in leaves((lists, options)) if isinstance(each, torch.Tensor)):
             return update(*lists, **options)
         shared = [recorder.value(local_of(each)) for each in leaves(options) if isinstance(each, torch.Tensor)]
         for at in range(len(lists[0])):

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from onerank._torch import devices, meshes, ops, triton
 from onerank._torch import tensors as torch_tensors
 from onerank._torch.overrides import Overrides, caller
+from onerank._torch.subclasses import is_wrapped
 from onerank._torch.symbols import FakeTensor
 from onerank.capture.devices.placeholders import Placeholders
 from onerank.capture.python.copies import Copies
@@ -106,6 +107,8 @@ class DirectAccess:
             for each in layouts
         ):
             return False  # DTensor must redistribute first
+        if any(is_wrapped(each) for each in leaves((lists, options)) if isinstance(each, torch.Tensor)):
+            return False
         lists, options = map_leaves(lambda x: torch_tensors.local_of(x) if torch.is_tensor(x) else x, (lists, options))
         self._recorder.record_write(Op(op, *self._recorder.operands((lists, options))), list(leaves(lists)))
         return True

@@ -9,7 +9,6 @@ import torch
 
 from onerank._torch import meshes
 from onerank._torch import symbols as symbolic
-from onerank._torch.tensors import local_of
 from onerank.capture.python.callees import contents_and_attributes
 from onerank.capture.python.fakes import Fakes
 from onerank.errors import Refusal
@@ -87,7 +86,7 @@ class Caches:
             if any(hasattr(type(each), "__next__") for each in items):
                 raise recorder.refuse(str(_needs_entry(path, "its result is an iterator")))
             made = {value.base for op in ops for value in op.values}
-            tensors = {recorder.value(local_of(each)).base for each in items if isinstance(each, torch.Tensor)}
+            tensors = {v.base for each in items if isinstance(each, torch.Tensor) for v in recorder.values(each)}
             used = {each.base for op in ops for each in op.operands if isinstance(each, Value)}
             uses_inputs = not used | tensors <= made | recorder.constants.keys()
             self._computed[key] = _Cached(path, result, items, tensors & made, len(recorder.ops), uses_inputs)

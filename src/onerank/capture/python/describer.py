@@ -1,10 +1,13 @@
 """Describes what a step returned, or stored, so that any rank can build it anew."""
 
 import collections
+import contextlib
 import enum
+import itertools
 import logging
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +15,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from onerank._torch import autograd
+from onerank._torch import autograd, subclasses
 from onerank._torch import symbols as symbolic
 from onerank._torch import tensors as torch_tensors
 from onerank.capture.python.callees import is_python_class
@@ -38,7 +41,7 @@ class ResultDescriber:
         self._ids: dict[int, str] = {}
         self._known = 0
         self._enclosing: set[int] = set()
-        self._texts = texts
+        self._texts, self._numbers = texts, itertools.count(-1, -1)
         self._shared: dict[int, tuple[Any, Result]] = {}
         self.computed: list[tuple[torch.Tensor, results.Tensor]] = []  # those with a history
         self.outputs: list[Value | Formula] = []
@@ -88,16 +91,11 @@ class ResultDescriber:
                 return self._class(value, where)
         if id(value) in self._shared:
             return self._shared[id(value)][1]
-        if id(value) in self._enclosing:
-            raise Refusal(f"{where} contains itself. Return tensors in plain containers.")
-        self._enclosing.add(id(value))
-        try:
+        with self._within(value, where):
             described = self._container(value, where)
-            if type(value) not in (tuple, torch.Size):
-                self._shared[id(value)] = value, (described := results.Shared(len(self._shared), described))
-            return described
-        finally:
-            self._enclosing.discard(id(value))
+        if type(value) not in (tuple, torch.Size):
+            self._shared[id(value)] = value, (described := results.Shared(len(self._shared), described))
+        return described
 
     def _catch_up(self) -> None:
         """A read that is made meanwhile may meet more objects."""
@@ -125,16 +123,49 @@ class ResultDescriber:
     def tensor(self, tensor: torch.Tensor, where: str) -> results.Tensor:
         if transform := autograd.transform_of(tensor):
             raise Refusal(f"{where} is still under {transform}. Unpack it within the step.")
-        if names := torch_tensors.attributes_to_keep(tensor):
+        if not subclasses.is_subclass(type(tensor)) and (names := torch_tensors.attributes_to_keep(tensor)):
             raise Refusal(f"{where} is a new tensor with the attribute `{names[0]}`. Return that value beside it.")
         history: Any = "none" if not tensor.requires_grad else "leaf" if tensor.is_leaf else "computed"
         if isinstance(tensor, torch.nn.Parameter) and tensor.is_leaf:
             history = "parameter" if tensor.requires_grad else "frozen parameter"
         layout = self.layout(tensor, where) if isinstance(tensor, DTensor) else None
-        described = results.Tensor(self._output(self._recorder.value(torch_tensors.local_of(tensor))), history, layout)
+        if subclasses.is_subclass(type(local := torch_tensors.local_of(tensor))):
+            described: results.Tensor = self._wrapper(local, history, layout, where)
+        else:
+            described = results.Tensor(self._output(self._recorder.value(local)), history, layout)
         if history == "computed":
             self.computed.append((tensor, described))
         return described
+
+    def _wrapper(
+        self, wrapper: torch.Tensor, history: Any, layout: results.Layout | None, where: str
+    ) -> results.Wrapper:
+        if obstacle := subclasses.obstacle(wrapper):
+            raise Refusal(f"{where} is {obstacle}.")
+        shell = subclasses.Shell.of(wrapper)
+        fields = (
+            shell.kind,
+            tuple(shell.shape),
+            shell.strides,
+            shell.offset,
+            shell.dtype,
+            shell.device,
+            shell.dispatched,
+        )
+        with self._within(wrapper, where):
+            stored = torch_tensors.attributes(wrapper).items()
+            attributes = {name: self.describe(each, f"{where}.{name}") for name, each in stored}
+        return results.Wrapper(next(self._numbers), history, layout, self.describe(fields, where), attributes)
+
+    @contextlib.contextmanager
+    def _within(self, value: Any, where: str) -> Iterator[None]:
+        if id(value) in self._enclosing:
+            raise Refusal(f"{where} contains itself. Return tensors in plain containers.")
+        self._enclosing.add(id(value))
+        try:
+            yield
+        finally:
+            self._enclosing.discard(id(value))
 
     def _container(self, value: Any, where: str) -> Result:
         kind = type(value)

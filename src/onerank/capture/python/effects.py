@@ -153,7 +153,8 @@ class Effects:
         if (fake := self._fakes.tensors.get(path)) is None:
             return None
         recorder = self._fakes.recorder
-        if recorder.value(torch_tensors.local_of(fake.tensor)) is not recorder.inputs[path]:
+        local = torch_tensors.local_of(fake.tensor)
+        if not (fake.has_its_shell if fake.shell else recorder.value(local) is recorder.inputs[path]):
             return f"the shape or storage of `{path}` (as `.data = ...` does; `copy_` is fine)"
         if fake.tensor.requires_grad != self._walk.infos[path].requires_grad and fake.tensor.is_leaf:
             return f"`{path}.requires_grad`"

@@ -24,7 +24,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from onerank._torch import ambient, autograd, meshes, modules
+from onerank._torch import ambient, autograd, meshes, modules, subclasses
 from onerank._torch.overrides import Overrides
 from onerank.capture.python.concurrency import Interception
 from onerank.capture.python.fake_tensors import FakeInput, fake_input
@@ -86,6 +86,7 @@ class Fakes:
     on_lazy: Callable[[Any, str], None]
     on_memoised_call: Callable[..., Any]
     on_optimizer: Callable[[Any, str], None]
+    on_wrapper: Callable[[], None]
     write_only: Callable[[Any, str], Any]
     stand_ins: Sequence[Callable[[Any, str], Any]]  # each gives what a trace gets for a kind of object, or that object
 
@@ -255,6 +256,8 @@ class Fakes:
         walk = self.signature
         objects = {path: walk.objects[path] for path in self._new(walk.objects)}
         containers, tensors, lazy = self._new(walk.containers), self._new(walk.infos), self._new(walk.lazy)
+        if wrappers := set(self._new(walk.wrappers)):
+            self.on_wrapper()
         for path in self._new(walk.argument_containers):
             if path not in walk.unread:
                 containers.append((holder := walk.objects[path], path))
@@ -265,8 +268,8 @@ class Fakes:
         for path in self._new(walk.numbers):  # so that symbols are numbered in the walk's order
             if path in walk.arguments.leaves or path in walk.homes:
                 self._number(walk.numbers[path], path)
-        for path in tensors:
-            self.tensors[path] = fake_input(self.recorder, walk, path)
+        for path in sorted(tensors, key=lambda path: bool(walk.infos[path].mesh) and path in wrappers):
+            self.tensors[path] = fake_input(self.recorder, walk, path, self.of)
             self._stands_for(walk.objects[path], self.tensors[path].tensor)
         for path, value in objects.items():
             self._prepare(value, path, path in lazy)
@@ -375,6 +378,7 @@ def _outside_the_trace() -> Iterator[None]:
     with (
         meshes.real_tensors(),
         ambient.without_modes(),
+        subclasses.without_own_functions(),
         autograd.without_transforms(),
         torch.inference_mode(False),
         torch.enable_grad(),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from onerank._torch import subclasses
 from onerank._torch import symbols as symbolic
 from onerank._torch import tensors as torch_tensors
 from onerank.capture.python.fakes import Fakes
@@ -59,6 +60,8 @@ def _is_stand_in(value: Any, env: symbolic.SymbolicEnv) -> bool:
     kind = type(value)
     if kind is str:
         return not value.isascii() and TRACES_OF_TOKENS.search(value) is not None
+    if issubclass(kind, torch.Tensor) and subclasses.is_wrapped(value):
+        return any(map(env.has_made, subclasses.plain_tensors(value)))
     if issubclass(kind, torch.Tensor) or kind in symbolic.PLAIN_TYPES:
         return env.has_made(torch_tensors.inner_of(value) if issubclass(kind, DTensor) else value)
     return str(kind.__module__).startswith("onerank.capture")

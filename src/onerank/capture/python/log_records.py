@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from onerank._torch import autograd
-from onerank._torch.tensors import local_of
 from onerank.capture.python.fakes import Fakes
 from onerank.capture.python.text import snapshot
 from onerank.capture.python.write_only import WriteOnly
@@ -41,7 +40,7 @@ class RecordCopier:
             raise self._fakes.recorder.refuse("a logged value is nested too deeply, or contains itself. Log its text.")
         if issubclass(kind, torch.Tensor):
             twin = snapshot(value)
-            self._bases.append(self._fakes.recorder.value(local_of(value)).base)
+            self._bases += [each.base for each in self._fakes.recorder.values(value)]
             self.histories += [(twin, autograd.name_of(value.grad_fn))] if value.grad_fn else []
             return twin
         if issubclass(kind, tuple):

@@ -10,7 +10,7 @@ import torch
 from onerank._torch import modules
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides, caller
-from onerank._torch.tensors import local_of
+from onerank._torch.subclasses import plain_tensors
 from onerank.capture.python.handlers import is_caught, require_uncaught
 from onerank.capture.python.instructions import follower_of
 from onerank.capture.python.write_only import WriteOnly
@@ -82,9 +82,13 @@ def legacy_dtype(callee: Any, args: list[Any]) -> torch.dtype | None:
     return None
 
 
+def _is_traced_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and any(map(symbolic.is_fake, plain_tensors(value)))
+
+
 def _conversion(builtin: type, on_symbol: Callable[[Any], Any]) -> Callable[..., Any]:
     def convert(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and isinstance(args[0], torch.Tensor) and symbolic.is_fake(local_of(args[0])):
+        if len(args) == 1 and _is_traced_tensor(args[0]):
             args = (args[0].item(),)
         is_symbol = len(args) == 1 and type(args[0]) in _PLAIN
         return on_symbol(_as_number(args[0])) if is_symbol else builtin(*args, **kwargs)
@@ -245,7 +249,7 @@ def _build_from_traced_values(overrides: Overrides) -> None:
     """The stock constructors take each number of a list out as a plain value."""
 
     def is_traced(item: Any) -> bool:
-        return type(item) in _PLAIN or (isinstance(item, torch.Tensor) and symbolic.is_fake(local_of(item)))
+        return type(item) in _PLAIN or _is_traced_tensor(item)
 
     def needs_ops(data: Any) -> bool:
         return not isinstance(data, torch.Tensor | dict) and any(map(is_traced, leaves(data)))

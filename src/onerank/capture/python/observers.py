@@ -7,7 +7,8 @@ import torch
 
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import stock
-from onerank._torch.tensors import local_of, user_attributes
+from onerank._torch.subclasses import plain_tensors
+from onerank._torch.tensors import user_attributes
 from onerank.capture.python.effect_log import EffectLog
 from onerank.capture.python.fakes import Fakes
 from onerank.capture.python.write_only import WriteOnly
@@ -41,7 +42,7 @@ class Observation:
             with stock():
                 self._tensors += [each.grad for each in list(holders) if each.is_leaf and each.grad is not None]
         self._reach, self._start = reach, len(self._recorder.ops)
-        self._values = [(each, self._recorder.value(local_of(each))) for each in self._fakes_so_far()]
+        self._values = [(each, self._recorder.values(each)) for each in self._fakes_so_far()]
         if any(reach.includes(*each) for each in log.record_changes(reach)):
             raise self._recorder.refuse(
                 f"{who} may read an object that the step has just stored. Store numbers and tensors, or do this "
@@ -49,17 +50,18 @@ class Observation:
             )
 
     def tensors(self) -> list[torch.Tensor]:
-        """The local ones that the trace knows by now."""
-        return list(map(local_of, self._fakes_so_far()))
+        """The plain ones that the trace knows by now."""
+        return [plain for each in self._fakes_so_far() for plain in plain_tensors(each)]
 
     def _fakes_so_far(self) -> list[torch.Tensor]:
-        return [each for each in map(self._fakes.copy_of, self._tensors) if symbolic.is_fake(local_of(each))]
+        found = map(self._fakes.copy_of, self._tensors)
+        return [each for each in found if any(map(symbolic.is_fake, plain_tensors(each)))]
 
     def check(self) -> None:
         """When the trace has ended."""
         bases = {self._recorder.value(each).base for each in self.tensors()}
         written = (each.base for op in self._recorder.ops[self._start :] for each in op.written)
-        has_new_data = any(self._recorder.value(local_of(each)) is not value for each, value in self._values)
+        has_new_data = any(self._recorder.values(each) != values for each, values in self._values)
         if has_new_data or (bases and not bases.isdisjoint(written)):
             raise Refusal(
                 f"{self._who} may read a tensor that the step writes to afterwards. Write to it first, or do this "

@@ -72,7 +72,7 @@ class Reads:
         self._debugger: Any = None
         self.caches = Caches(fakes, self.read_now, self._not_following)
         fakes.on_lazy, fakes.on_memoised_call = self._note, self.caches.call
-        inspector.on_names = self._mention
+        inspector.on_names, fakes.recorder.follow = self._mention, self._resume
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -135,6 +135,10 @@ class Reads:
         finally:
             self._thread = thread
             settrace(tracer)
+
+    def _resume(self) -> None:
+        if self.is_following() and sys.gettrace() is None:
+            settrace(self._on_call)
 
     def is_following(self) -> bool:
         return self._thread == threading.get_ident()

@@ -15,9 +15,10 @@ from typing import Any, Literal, NoReturn
 import torch
 from torch.distributed.tensor import DTensor
 
-from onerank._torch import autograd
+from onerank._torch import autograd, subclasses
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides, caller
+from onerank._torch.tensors import mark_parameter
 from onerank.capture.python.callees import contents
 from onerank.capture.python.instructions import follower_of
 from onerank.capture.recorder import Recorder
@@ -136,7 +137,10 @@ def snapshot(value: Any) -> Any:
     """A tensor as it is now, since its text is made only when the step has ended."""
     if not isinstance(value, torch.Tensor):
         return value
-    copy = value.detach().clone()
-    if isinstance(value, torch.nn.Parameter):
+    is_wrapped = subclasses.is_wrapped(value)
+    copy = subclasses.with_plain(value, lambda each: each.detach().clone()) if is_wrapped else value.detach().clone()
+    if isinstance(value, torch.nn.Parameter) and is_wrapped:
+        mark_parameter(copy)
+    elif isinstance(value, torch.nn.Parameter):
         return torch.nn.Parameter(copy, value.requires_grad)
     return copy.requires_grad_(value.requires_grad)

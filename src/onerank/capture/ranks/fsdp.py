@@ -135,7 +135,7 @@ class ShardedModules:
 
     def last_write(self, tensors: Sequence[Tensor]) -> int:
         recorder = self.fakes.recorder
-        return recorder.last_write([recorder.value(torch_tensors.local_of(each)).base for each in tensors])
+        return recorder.last_write([value.base for each in tensors for value in recorder.values(each)])
 
     def _has_freed(self, tensors: Sequence[Tensor]) -> bool:
         return any(
@@ -339,15 +339,12 @@ class ShardedModules:
         block.check_part()
         may_differ = self.last_write((*block.sharded, *use.gathered)) >= use.gathered_at
         is_next = use.gathered is self._last_gathered  # its backward pass follows its forward pass at once
-        places = [] if is_next else block.worth_gathering_again()
+        places = [*block.extended, *([] if is_next else block.worth_gathering_again())]  # an extension may have state
         # Others may be written to: by the caller before its backward pass, or here, perhaps by only some ranks.
         places = [
             at
             for at, pair in enumerate(zip(block.sharded, use.gathered))
             if at in places or self.is_callers_pass() or (may_differ and self.last_write(pair) >= use.gathered_at)
         ]
-        for old, new in zip((use.gathered[at] for at in places), block.gather(places)):
-            recorder.rebind(torch_tensors.local_of(old), torch_tensors.local_of(new))
-            if may_differ:
-                recorder.value(torch_tensors.local_of(new)).base.twin = None
+        block.gather_again(places, use.gathered, may_differ)
         block.gathered_at, block.keeps_a_part = len(recorder.ops), False

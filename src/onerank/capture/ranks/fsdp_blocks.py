@@ -1,5 +1,6 @@
 """One block of `fully_shard`: gathers its parameters, and reduces their gradients."""
 
+import contextlib
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,10 +11,12 @@ from torch.distributed.tensor import Shard
 
 from onerank._torch import autograd, fsdp, modules
 from onerank._torch import tensors as torch_tensors
+from onerank._torch.subclasses import is_wrapped
 from onerank.capture.python.fakes import Fakes
 from onerank.capture.ranks.collectives import Collectives
+from onerank.capture.ranks.fsdp_extensions import Extension, as_bytes
 from onerank.capture.ranks.fsdp_gradients import Span
-from onerank.spmd.redistribute import Redistributor
+from onerank.spmd.redistribute import Communicate, Redistributor
 
 Tensor = torch.Tensor
 _NEGLIGIBLE = 4096  # a block is at least this many times the size of a parameter that it keeps gathered
@@ -43,7 +46,7 @@ class Gather(torch.autograd.Function):
     def forward(ctx: Any, block: "ShardedBlock", *sharded: Tensor) -> tuple[Tensor, ...]:
         ctx.block = weakref.proxy(block)  # no cycle through a node is ever collected
         ctx.set_materialize_grads(False)
-        gathered = block.gather(range(len(sharded)))
+        gathered = block.gather()
         ctx.mark_non_differentiable(*(whole for whole, part in zip(gathered, sharded) if not part.requires_grad))
         return tuple(gathered)
 
@@ -56,9 +59,11 @@ class Gather(torch.autograd.Function):
 class ShardedBlock:
     def __init__(self, unit: fsdp.Unit, is_root: bool, owner: _Owner) -> None:
         self.unit, self.is_root, self._owner = unit, is_root, owner
-        self._rules, self._origins = owner.rules, owner.fakes.recorder.origins
+        self._rules, self._recorder, self._origins = owner.rules, owner.fakes.recorder, owner.fakes.recorder.origins
         self.parameters = unit.parameters()
         self.sharded = [self._table(each.homes[0][0])[each.homes[0][1]] for each in self.parameters]
+        self.extended = {at for at in range(len(self.sharded)) if fsdp.has_extension(self._shard(at))}
+        self._extensions: dict[int, tuple[Tensor, Extension]] = {}  # by the id of the gathered parameter
         self.gathered: tuple[Tensor, ...] = ()
         self.gathered_at = 0  # among the recorder's ops
         self.is_kept = False  # gathered beyond one forward or backward pass
@@ -128,22 +133,55 @@ class ShardedBlock:
         elif self.in_backward or not self.is_kept:
             self.reshard()
 
-    def gather(self, places: Sequence[int]) -> list[Tensor]:
-        parameters, sharded = [self.parameters[at] for at in places], [self.sharded[at] for at in places]
-        locals_ = [cast_floats(p.compute_dtype, torch_tensors.local_of(t)) for p, t in zip(parameters, sharded)]
-        with self._origins.batched(math.inf):
-            return list(map(self._gather, parameters, sharded, locals_))
+    def gather(self) -> list[Tensor]:
+        found = self._gather(range(len(self.sharded)))
+        gathered = [
+            self._as_gathered(parameter, each.finish() if isinstance(each, Extension) else each)
+            for parameter, each in zip(self.parameters, found)
+        ]
+        self._extensions |= {id(t): (t, each) for t, each in zip(gathered, found) if isinstance(each, Extension)}
+        return gathered
 
-    def _gather(self, parameter: fsdp.ShardedParameter, sharded: Tensor, local: Tensor) -> Tensor:
+    def gather_again(self, places: Sequence[int], gathered: Sequence[Tensor], may_differ: bool) -> None:
+        """So that the earlier values can be freed."""
+        for old, new in zip((gathered[at] for at in places), self._gather(places)):
+            if isinstance(new, Extension):
+                new.refill(self._extensions[id(old)][1], old, self._recorder)
+                continue
+            self._recorder.rebind(torch_tensors.local_of(old), new)
+            if may_differ:
+                self._recorder.value(new).base.twin = None
+
+    def _gather(self, places: Sequence[int]) -> list[Tensor | Extension]:
+        """Each stage goes over all the parameters, so that its collectives can be joined."""
+        extensions = {at: Extension(self.parameters[at], self._shard(at)) for at in places if at in self.extended}
+        with self._origins.batched(math.inf) if extensions else contextlib.nullcontext():
+            for each in extensions.values():
+                each.prepare()
+        sent = {at: _plain(self._shard(at), self.parameters[at].compute_dtype) for at in places if at not in extensions}
+        collective = as_bytes(self._owner.collective) if extensions else self._owner.collective
+        with self._origins.batched(math.inf):
+            for each in extensions.values():
+                each.gather(collective, self._recorder)
+            found = {at: self._gather_plain(at, each, collective) for at, each in sent.items()}
+        return [extensions[at] if at in extensions else found[at] for at in places]
+
+    def _shard(self, at: int) -> Tensor:
+        return torch_tensors.local_of(self.sharded[at])
+
+    def _gather_plain(self, at: int, local: Tensor, collective: Communicate) -> Tensor:
+        parameter, sharded = self.parameters[at], self.sharded[at]
         spec, size = parameter.gathered_spec, sharded.size(parameter.dim)
         if spec is not None:
             where = spec.placements, spec.mesh.shape, spec.mesh.get_coordinate()
             size = self._rules.shards.local_shape(sharded.shape, *where)[parameter.dim]
-        if parameter.shard_axis is not None and parameter.mesh.size(parameter.shard_axis) > 1:
-            local = self._rules.gather(local, Shard(parameter.dim), size, parameter.mesh, parameter.shard_axis)
-        else:
-            local = local.clone()  # a write to either must not reach the other
-        if spec is None or parameter.gradient_placements:
+        if parameter.shard_axis is None or parameter.mesh.size(parameter.shard_axis) == 1:
+            return local.clone()  # a write to either must not reach the other
+        rules = Redistributor(self._rules.shards, collective)
+        return rules.gather(local, Shard(parameter.dim), size, parameter.mesh, parameter.shard_axis)
+
+    def _as_gathered(self, parameter: fsdp.ShardedParameter, local: Tensor) -> Tensor:
+        if (spec := parameter.gathered_spec) is None or parameter.gradient_placements:
             return local.detach()
         return torch_tensors.wrap(
             local, torch_tensors.make_spec(spec.mesh, spec.placements, spec.shape, spec.stride, local.dtype)
@@ -189,7 +227,7 @@ class ShardedBlock:
             pairs = enumerate(zip(gradient.placements, spec.placements))
             wanted = [given if axis in parameter.unreduced_axes else own for axis, (given, own) in pairs]
             gradient = gradient.redistribute(placements=wanted).to_local()
-        gradient = cast_floats(parameter.reduce_dtype, gradient)
+        gradient = _plain(gradient, parameter.reduce_dtype)
         return gradient / _divisor(parameter) if gradient.dtype == torch.float16 else gradient  # its sum could overflow
 
     def _scatter(self, parameter: fsdp.ShardedParameter, sharded: Tensor, local: Tensor) -> Tensor:
@@ -237,6 +275,14 @@ def _reduction(parameter: fsdp.ShardedParameter, gradient: Tensor) -> str:
 
 def _divisor(parameter: fsdp.ShardedParameter) -> float:
     return parameter.divide_factor or parameter.mesh.size()
+
+
+def _plain(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Eager copies a wrapper into a plain buffer, as it does any tensor."""
+    if not is_wrapped(tensor := cast_floats(dtype, tensor)):
+        return tensor
+    (buffer := torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)).copy_(tensor)
+    return buffer
 
 
 def cast_floats(dtype: torch.dtype | None, tensor: Tensor) -> Tensor:
