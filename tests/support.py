@@ -81,10 +81,21 @@ def assert_same(got, want, tolerance=1e-5):
             assert (ours.shape, ours.placements) == (theirs.shape, theirs.placements)
             assert ours.device_mesh == theirs.device_mesh
             ours, theirs = ours.to_local(), theirs.to_local()
-        if isinstance(theirs, torch.Tensor | float):
+        if hasattr(theirs, "__tensor_unflatten__") or hasattr(ours, "__tensor_unflatten__"):
+            assert (type(ours), ours.shape, ours.dtype) == (type(theirs), theirs.shape, theirs.dtype)
+            assert_same(*map(_flattened, (ours, theirs)), tolerance)
+        elif isinstance(theirs, torch.Tensor) and theirs.is_floating_point() and theirs.element_size() == 1:
+            assert ours.dtype == theirs.dtype
+            assert_same(ours.float(), theirs.float(), tolerance)
+        elif isinstance(theirs, torch.Tensor | float):
             torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
         else:
             assert ours == theirs
+
+
+def _flattened(wrapper):
+    names, context = wrapper.__tensor_flatten__()
+    return [getattr(wrapper, name) for name in names], repr(context)
 
 
 def assert_matches_eager(scenario, backend="eager", programs=1, tolerance=1e-5):

@@ -10,6 +10,8 @@ from onerank._torch.overrides import Overrides
 
 # Older names of `is_compiling` go through these modules.
 _ALIASES = ("torch._utils", "torch._dynamo.external_utils", "typing_extensions", "warnings", "_py_warnings")
+# A tensor subclass hides these from Dynamo alone: `torch.compile` still traces the ops that they run.
+_OF_SUBCLASSES = ("__new__", "__init__", "__torch_dispatch__")
 _DISABLING = frozenset(
     torch.compiler.disable(lambda: None, recursive=is_recursive).__code__ for is_recursive in (True, False)
 )
@@ -29,6 +31,9 @@ def disabled_by_user(frame: types.FrameType) -> Any:
     """What such a wrapper is about to call, or None if that is one of PyTorch's own uses."""
     function = frame.f_locals["fn"]
     if frame.f_back and frame.f_back.f_globals.get("__name__") == "torch._compile":
+        return None
+    first = next(iter(frame.f_locals["args"]), None)
+    if getattr(function, "__name__", "") in _OF_SUBCLASSES and torch.Tensor in getattr(first, "__mro__", type(first).__mro__):
         return None
     if function is torch.nn.Module.__call__:  # of a class that is disabled as a whole
         return frame.f_locals["args"][0]

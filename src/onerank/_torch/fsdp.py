@@ -63,7 +63,7 @@ class ShardedParameter:
         """The local sizes and strides once it is gathered."""
         return self.state._orig_size, self.state._contiguous_orig_stride
 
-    def before_gather(self, shard: Any) -> tuple[Sequence[torch.Tensor], Any]:
+    def before_gather(self, shard: Any) -> tuple[Sequence[Any], Any]:
         """Call the shard's `fsdp_pre_all_gather`, in whichever of its two forms it has."""
         mesh, state = self.state.shard_mesh_from_root, self.state
         if len(inspect.signature(shard.fsdp_pre_all_gather).parameters) == 1:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import enum
 import functools
 import itertools
 import os
@@ -265,12 +266,21 @@ def check_effects(
     updates = (each for each in forward.effects if isinstance(each, results.Update))
     stored = {key.value for each in updates for key, _ in each.items if isinstance(key, results.Constant)}
     if ran and not fullgraph:  # the caller may change anything, but by convention not a name in capitals
-        tensors = (path for path, info in walk.infos.items() if not info.is_parameter)
-        paths = {*walk.numbers, *walk.plain, *tensors} - walk.arguments.leaves.keys() - walk.sizes
+        parameters = {path for path, info in walk.infos.items() if info.is_parameter}
+        paths = {_replaceable(each, walk) for each in {*walk.numbers, *walk.plain, *walk.infos} - walk.sizes}
+        paths -= {*parameters, *walk.arguments.leaves}
         stored |= {name for path in paths for name in re.findall(r"(\w+)\W*$", path) if not name.isupper()}
     for code in ran:
         for name in sorted(stored.intersection(_names_read(code)), key=str):
             refuse(f"reads `{name}`, which may change after the forward pass", code)
+
+
+def _replaceable(path: str, walk: Signature) -> str:
+    """A part of a frozen dataclass, an enum's member or a wrapper changes only with the whole."""
+    owner = walk.objects.get(outer := path.rpartition(".")[0])
+    is_frozen = getattr(getattr(type(owner), "__dataclass_params__", None), "frozen", False)
+    is_whole = is_frozen or isinstance(owner, enum.Enum) or (isinstance(owner, torch.Tensor) and subclasses.is_wrapped(owner))
+    return _replaceable(outer, walk) if is_whole else path
 
 
 def _names_read(code: types.CodeType) -> Iterator[str]:

@@ -157,12 +157,12 @@ class ShardedBlock:
         extensions = {at: Extension(self.parameters[at], self._shard(at)) for at in places if at in self.extended}
         with self._origins.batched(math.inf) if extensions else contextlib.nullcontext():
             for each in extensions.values():
-                each.prepare()
+                each.prepare(self._recorder)
         sent = {at: _plain(self._shard(at), self.parameters[at].compute_dtype) for at in places if at not in extensions}
         collective = as_bytes(self._owner.collective) if extensions else self._owner.collective
         with self._origins.batched(math.inf):
             for each in extensions.values():
-                each.gather(collective, self._recorder)
+                each.gather(collective)
             found = {at: self._gather_plain(at, each, collective) for at, each in sent.items()}
         return [extensions[at] if at in extensions else found[at] for at in places]
 

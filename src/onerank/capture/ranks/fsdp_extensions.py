@@ -31,20 +31,24 @@ class Extension:
     shard: Any
     metadata: Any = None
     tensors: Sequence[Tensor] = ()  # to be sent, and then as they were gathered
+    dims: Sequence[int] = ()  # along which they are joined
     made: Sequence[Tensor] = ()  # of those, and freed with them
 
-    def prepare(self) -> None:
-        self.tensors, self.metadata = self.parameter.before_gather(self.shard)
-
-    def gather(self, collective: Communicate, recorder: Recorder) -> None:
-        parameter, axis = self.parameter, self.parameter.shard_axis
-        if axis is None or (parts := parameter.mesh.size(axis)) == 1:
-            self.tensors = tuple(torch.atleast_1d(each).clone() for each in self.tensors)
-            return
-        if parameter.dim and any(each.shape != self.shard.shape for each in self.tensors):
+    def prepare(self, recorder: Recorder) -> None:
+        sent, self.metadata = self.parameter.before_gather(self.shard)
+        if self.parameter.dim and any(isinstance(each, Tensor) and each.shape != self.shard.shape for each in sent):
             raise recorder.refuse("`fsdp_pre_all_gather` reshapes a shard that is not cut by rows. Use `Shard(0)`.")
-        gathered = (collective("all_gather_into_tensor", each, parameter.mesh.get_group(axis)) for each in self.tensors)
-        self.tensors = tuple(Redistributor.unstack(each, parts, parameter.dim) for each in gathered)
+        # Newer releases also take a record of a tensor and its dimension.
+        self.tensors = [torch.atleast_1d(each if isinstance(each, Tensor) else each.tensor) for each in sent]
+        self.dims = [self.parameter.dim if isinstance(each, Tensor) else each.dim for each in sent]
+
+    def gather(self, collective: Communicate) -> None:
+        mesh, axis = self.parameter.mesh, self.parameter.shard_axis
+        if axis is None or (parts := mesh.size(axis)) == 1:
+            self.tensors = tuple(each.clone(memory_format=torch.contiguous_format) for each in self.tensors)
+        else:
+            rows = (collective("all_gather_into_tensor", each, mesh.get_group(axis)) for each in self.tensors)
+            self.tensors = tuple(Redistributor.unstack(each, parts, dim) for each, dim in zip(rows, self.dims))
 
     def finish(self) -> Tensor:
         whole, self.made = self.shard.fsdp_post_all_gather(self.tensors, self.metadata, self._dtype)
