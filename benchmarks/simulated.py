@@ -1,7 +1,8 @@
 """A training step's costs on a simulated H100, as JSON: `tests/cuda/run PYTHON benchmarks/simulated.py WAY LAYOUT`.
 
 This is rank 0 of 64. It trains a decoder of an 8B Llama's widths on 8,192 tokens, under FSDP2 in bfloat16, with
-clipping and fused AdamW. docs/gpus.md says what the simulation leaves out.
+clipping and fused AdamW. The layout `float8` has torchao's tensorwise float8 in its layers, with float8 all-gather.
+docs/gpus.md says what the simulation leaves out.
 """
 
 import argparse
@@ -23,7 +24,12 @@ from torch.distributed.tensor.parallel import loss_parallel
 import onerank
 
 WIDTH, HIDDEN = 4096, 14336
-LAYOUTS = {"fsdp": {"shard": 64}, "hsdp": {"replicate": 8, "shard": 8}, "fsdp-tp": {"shard": 8, "tp": 8}}
+LAYOUTS = {
+    "fsdp": {"shard": 64},
+    "hsdp": {"replicate": 8, "shard": 8},
+    "fsdp-tp": {"shard": 8, "tp": 8},
+    "float8": {"shard": 64},
+}
 BY_BLOCK: dict[str, Callable[[Any], Any]] = {"blocks": torch.compile, "onerank_blocks": onerank.compile}
 
 
@@ -31,12 +37,20 @@ def cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
-def sharded_model(layers: int, is_tied: bool, sizes: dict[str, int], compile_block: Callable[[Any], Any]) -> nn.Module:
+def sharded_model(
+    layers: int, is_tied: bool, sizes: dict[str, int], compile_block: Callable[[Any], Any], is_float8: bool
+) -> nn.Module:
     """In the parts that torchtitan chooses."""
     nccl: Any = dict.fromkeys(sizes, "nccl")
     mesh = init_device_mesh("cuda", (*sizes.values(),), mesh_dim_names=(*sizes,), backend_override=nccl)
     with torch.device("meta"):
         model = decoder.Decoder(layers, WIDTH, HIDDEN)
+    if is_float8:
+        from torchao import float8
+
+        float8.convert_to_float8_training(
+            model.layers, config=float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True)
+        )
     if "tp" in sizes:
         decoder.parallelize(model, mesh["tp"])
     if is_tied:
@@ -55,8 +69,8 @@ def sharded_model(layers: int, is_tied: bool, sizes: dict[str, int], compile_blo
 def prepare(way: str, layout: str, layers: int, is_tied: bool) -> Callable[[], Any]:
     decoder.VOCABULARY, decoder.HEAD, decoder.LENGTH = 128_256, 128, 8192
     compile_block = BY_BLOCK.get(way, lambda block: block)
-    model, loss_of = sharded_model(layers, is_tied, LAYOUTS[layout], compile_block), compile_block(cross_entropy)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    model = sharded_model(layers, is_tied, LAYOUTS[layout], compile_block, layout == "float8")
+    optimizer, loss_of = torch.optim.AdamW(model.parameters(), fused=True), compile_block(cross_entropy)
 
     def train(model: nn.Module, optimizer: torch.optim.Optimizer, tokens: torch.Tensor, targets: torch.Tensor) -> Any:
         with loss_parallel() if "tp" in LAYOUTS[layout] else contextlib.nullcontext():

@@ -34,6 +34,7 @@ OF_ANY = {
     **named("abs neg clone relu zeros_like ones_like logical_not isnan isinf", lambda op, a, b: op(a)),
     **named("add sub mul maximum minimum eq ne lt le gt ge logical_and logical_or", lambda op, a, b: op(a, b)),
     **named("amax amin any all", lambda op, a, b: op(torch.stack([a, b]), 0)),
+    **named("max min", lambda op, a, b: (op(a), op(a[:3, 1:5]))),
     **named("tril triu", lambda op, a, b: op(a, 1)),
     "with numbers": lambda a, b: (a + 2, 3 - a, a * 2.5, a / 4, a == 1, torch.add(a, b, alpha=2)),
     "div": lambda a, b: a / b,

@@ -144,7 +144,9 @@ def test_float8_all_gather_around_compiled_blocks():
 @on_ranks()
 def test_float8_under_tensor_parallel(recipe, has_fsdp):
     gathers_float8 = recipe == "tensorwise"
-    columns, rows = (Float8ColwiseParallel, Float8RowwiseParallel) if gathers_float8 else (ColwiseParallel, RowwiseParallel)
+    columns, rows = (
+        (Float8ColwiseParallel, Float8RowwiseParallel) if gathers_float8 else (ColwiseParallel, RowwiseParallel)
+    )
 
     def scenario(compile):
         model = nn.Sequential(block(), block())

@@ -1,6 +1,8 @@
 """This rank's accelerator, and the ways for a step to reach past PyTorch's operators to it."""
 
-from collections.abc import Callable
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -48,6 +50,19 @@ def override_addresses(
     overrides.attribute(
         FakeTensor, "__cuda_array_interface__", property(lambda _: exported("the CUDA array interface"))
     )
+
+
+@contextlib.contextmanager
+def comparing_addresses() -> Iterator[None]:
+    """Within it a storage's `data_ptr()` gives something that can only be compared with another's."""
+
+    @dataclasses.dataclass(frozen=True)
+    class Address:
+        storage: int
+
+    with Overrides() as overrides:
+        overrides.method(torch.UntypedStorage, "data_ptr", lambda storage: Address(storage._cdata))
+        yield
 
 
 def override_pinning(

@@ -33,7 +33,9 @@ def disabled_by_user(frame: types.FrameType) -> Any:
     if frame.f_back and frame.f_back.f_globals.get("__name__") == "torch._compile":
         return None
     first = next(iter(frame.f_locals["args"]), None)
-    if getattr(function, "__name__", "") in _OF_SUBCLASSES and torch.Tensor in getattr(first, "__mro__", type(first).__mro__):
+    if getattr(function, "__name__", "") in _OF_SUBCLASSES and torch.Tensor in getattr(
+        first, "__mro__", type(first).__mro__
+    ):
         return None
     if function is torch.nn.Module.__call__:  # of a class that is disabled as a whole
         return frame.f_locals["args"][0]

@@ -135,10 +135,16 @@ def with_plain(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tens
     return rebuilt(tensor)
 
 
-def is_contiguous(tensor: torch.Tensor) -> bool:
-    """With all that is in it."""
+def gets_its_like(output: torch.Tensor) -> bool:
+    """Whether its gradient is likely to be a wrapper like it, as for a class that every op keeps.
+
+    One that has been quantized, or that an `autograd.Function` has made, more often gets a plain one.
+    """
+    if not is_wrapped(output) or isinstance(output.grad_fn, torch.autograd.function.BackwardCFunction):
+        return False
     with torch_tensors.without_function_overrides():
-        return all(each.is_contiguous() for each in (tensor, *plain_tensors(tensor)))
+        parts = plain_tensors(output)
+        return output.is_contiguous() and all(each.dtype == output.dtype and each.is_contiguous() for each in parts)
 
 
 def form_of(tensor: torch.Tensor) -> Any:

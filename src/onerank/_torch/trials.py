@@ -8,6 +8,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from onerank._torch import autograd
+from onerank._torch.subclasses import is_wrapped, with_plain
 
 
 class _Computed(torch.autograd.Function):
@@ -28,7 +29,7 @@ def as_computed(tensor: torch.Tensor) -> torch.Tensor:
 def with_own_history(tensor: torch.Tensor) -> torch.Tensor:
     """Another tensor over the same memory. If this one was computed, so is that, but from nothing."""
     with torch.inference_mode(False), torch.enable_grad():
-        twin = tensor.detach()
+        twin = with_plain(tensor, lambda each: each) if is_wrapped(tensor) else tensor.detach()
         twin = twin if tensor.is_leaf else as_computed(twin)
     vars(twin).update(vars(tensor))
     return twin

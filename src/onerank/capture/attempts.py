@@ -36,6 +36,7 @@ class Attempt:
     has_python_control_flow: bool = False  # for `torch.cond` and `while_loop`
     keeps_errors: bool = False  # whatever the step raises is its result
     unshared: frozenset[str] = frozenset()  # the kinds of block that are traced call by call
+    expects_plain_zeros: bool = True  # as Adam's first state for a parameter of a subclass
     shares_blocks: bool = True
     short_shards: ShortShards = ShortShards.SHARED
     no_backward: str = ""  # why its caller's backward pass cannot be traced

@@ -41,8 +41,8 @@ class Origins:
         return self._batches[-1]
 
     @contextlib.contextmanager
-    def batched(self, most_bytes: float) -> Iterator[None]:
-        self._batches.append(Batch(most_bytes))
+    def batched(self, most_bytes: float, prepares_a_gather: bool = False) -> Iterator[None]:
+        self._batches.append(Batch(most_bytes, prepares_a_gather))
         try:
             yield
         finally:

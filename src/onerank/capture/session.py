@@ -49,6 +49,7 @@ from onerank.capture.short_shards import watch_layout_queries
 from onerank.capture.symbols import ShortShards, SymbolTable
 from onerank.errors import RANK_AS_INDEX, Error, Refusal
 from onerank.graph.ir import Formula, Graph, Op, Symbol, Value, variables_of
+from onerank.ops.aten import ZEROS
 from onerank.ops.basic import SUSPEND
 from onerank.program import results, sources
 from onerank.program.program import Condition, Derivative, Entry, Guards
@@ -114,7 +115,7 @@ class Session:
         self._output = output = PrintedOutput(self._texts, self._overrides)
         self.reads = reads = Reads(fakes, self._ranks, self._inspector)
         self._operators = Operators(recorder, reads.read_now)
-        self.effects = Effects(fakes, output.log, reads.read_now)
+        self.effects = Effects(fakes, output.log, reads.read_now, self._are_zeros_plain)
         reads.caches.effects_so_far = self.effects.so_far
         schedulers = Schedulers(fakes, output.log, self._overrides)
         reads.on_lazy, reads.before_attribute = schedulers.note, schedulers.check_read
@@ -257,6 +258,18 @@ class Session:
                 self._before_grad(tensor)
 
         autograd.watch_gradients(self._overrides, before_grad, torch.Tensor)
+
+    def _are_zeros_plain(self, wrapper: torch.Tensor) -> bool:
+        """Only its class can tell. If they are not, no trace may keep what asking has done."""
+        if not self._attempt.expects_plain_zeros:
+            return False
+        effects, zeros = self.effects.so_far(), torch.zeros_like(wrapper, memory_format=torch.preserve_format)
+        if subclasses.is_wrapped(zeros) or self.effects.so_far() != effects:
+            self._try_again(expects_plain_zeros=False)
+        maker, value = self._recorder.ops[-1], self._recorder.values(zeros)[0]
+        if maker.target not in ZEROS or maker.values != [value.base] or zeros.dtype != wrapper.dtype:
+            self._try_again(expects_plain_zeros=False)
+        return True
 
     def _before_backward(self, roots: list[Any], keeps_graph: bool) -> None:
         if not self._is_callers_pass:

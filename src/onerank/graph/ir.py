@@ -200,6 +200,7 @@ class Batch:
     """The collectives of one call into PyTorch, which every program that makes that call issues alike."""
 
     most_bytes: float  # of one that is worth joining to others
+    prepares_a_gather: bool = False  # as the scales of float8 weights do
 
     @property
     def is_of_block(self) -> bool:

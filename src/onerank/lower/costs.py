@@ -13,7 +13,7 @@ from onerank.ops.basic import WIDE_MM
 aten = torch.ops.aten
 _TYPICAL_SIZE = 256  # of a dimension that varies
 _HOST = 8  # a group of up to so many ranks is likely to share one
-_LEFT_FACTORS = {aten.mm.default: 0, WIDE_MM: 0, aten.bmm.default: 0, aten.addmm.default: 1}
+_LEFT_FACTORS = {aten.mm.default: 0, WIDE_MM: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten._scaled_mm.default: 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,8 @@ def _flops(op: Op) -> int:
     if op.target not in _LEFT_FACTORS or not op.values:
         return 0
     inner = op.args[_LEFT_FACTORS[op.target]].shape[-1]
-    return 2 * elements(op.values[0]) * (_TYPICAL_SIZE if isinstance(inner, Formula) else inner)
+    each = 1 if op.target is aten._scaled_mm.default else 2  # float8 runs at twice the rate
+    return each * elements(op.values[0]) * (_TYPICAL_SIZE if isinstance(inner, Formula) else inner)
 
 
 def seconds_in_flight(collective: Op) -> float:

@@ -17,11 +17,11 @@ _FUSIBLE = """
     abs add addcdiv addcmul all amax amin any arange bitwise_and bitwise_not bitwise_or bitwise_xor cat ceil clamp
     clamp_max clamp_min clone constant_pad_nd copy cos div empty empty_like empty_strided eq erf exp expm1 fill flip
     floor floor_divide full full_like ge gelu gelu_backward gt index isinf isnan le leaky_relu lerp linalg_vector_norm
-    log log1p logical_and logical_not logical_or lt masked_fill maximum mean minimum mse_loss mse_loss_backward mul
-    native_dropout_backward native_layer_norm native_layer_norm_backward ne neg new_empty new_empty_strided new_full
-    new_ones new_zeros nll_loss_backward ones ones_like pow reciprocal relu remainder repeat rsqrt rsub
-    select_backward sigmoid sigmoid_backward silu silu_backward sin slice_backward sqrt stack sub sum tanh
-    tanh_backward threshold_backward tril triu where zero zeros zeros_like
+    log log1p logical_and logical_not logical_or lt masked_fill max maximum mean min minimum mse_loss mse_loss_backward
+    mul native_dropout_backward native_layer_norm native_layer_norm_backward ne neg new_empty new_empty_strided new_full
+    new_ones new_zeros nll_loss_backward ones ones_like pow reciprocal relu remainder repeat rsqrt rsub select_backward
+    sigmoid sigmoid_backward silu silu_backward sin slice_backward sqrt stack sub sum tanh tanh_backward
+    threshold_backward tril triu where zero zeros zeros_like
 """
 ONLY_ON_GPU = frozenset({"_fused_rms_norm", "_fused_rms_norm_backward"})  # `tests/cuda` compares these
 FUSIBLE = ONLY_ON_GPU.union(_FUSIBLE.split())

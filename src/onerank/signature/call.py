@@ -517,8 +517,7 @@ class Signature(Walk):
             return self._settings(state, path)
         if state is not None:
             self.containers.append((state, path))
-        is_known = parameter.requires_grad and not subclasses.is_wrapped(parameter)  # whose class makes its own zeros
-        for name in sorted(modules.first_state(optimizer, group)) if is_known else ():
+        for name in sorted(modules.first_state(optimizer, group)) if parameter.requires_grad else ():
             entry, home = FirstState(optimizer, group, parameter, name), f"{path}[{name!r}]"
             self.objects[home], self.infos[home] = entry, entry.describe(self._mesh_label(parameter))
             self.notes[home] = self.infos[home].text

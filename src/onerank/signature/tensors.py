@@ -216,6 +216,7 @@ class FirstState:
             is_parameter=False,
             requires_grad=False,
             gradient_dtype="",
+            dispatched=(),
             memory=Strides(like.memory.order),
             local_memory=Strides(like.local_memory.order),
         )

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from onerank._torch import autograd, trials
+from onerank._torch import autograd, subclasses, trials
 from onerank._torch import tensors as torch_tensors
 from onerank.errors import Error, Refusal
 from onerank.job.in_parts import InParts
@@ -93,6 +93,9 @@ class Verification:
                 if isinstance(value, torch.Tensor):
                     layout = value.shape, value.dtype, getattr(value, "placements", ()), value.requires_grad
                     yield f"the layout of {label}", layout
+                    if subclasses.is_wrapped(value):  # the tensors in it have their own labels
+                        yield label, type(torch_tensors.local_of(value)).__qualname__
+                        continue
                     value = torch_tensors.local_of(value).detach().to_dense()
                     outcome.lines[label] = lines.get(torch_tensors.storage_id(value), "")
                     value = None if value.is_meta else value.clone()
@@ -132,11 +135,16 @@ def _gradients_through(values: list[Any], inputs: dict[str, Any]) -> list[tuple[
     leaves = [each for each in inputs.values() if isinstance(each, torch.Tensor)]
     with torch.enable_grad(), trials.without_hooks(leaves):  # those belong to the caller's own pass
         locals_ = [each.to_local() if isinstance(each, DTensor) else each for each in outputs]
-        weights = [
-            torch.arange(each.numel(), device=each.device).view(each.shape).cos().to(each.dtype) for each in locals_
-        ]
+        weights = list(map(_weights_for, locals_))
         gradients = torch.autograd.grad(locals_, [*inputs.values()], weights, retain_graph=True, allow_unused=True)
-    return [(f"the gradient for `{path}`", gradient) for path, gradient in zip(inputs, gradients)]
+    return [pair for path, each in zip(inputs, gradients) for pair in flattened(each, f"the gradient for `{path}`", {})]
+
+
+def _weights_for(output: torch.Tensor) -> torch.Tensor:
+    def weights(like: torch.Tensor) -> torch.Tensor:
+        return torch.arange(like.numel(), device=like.device).view(like.shape).cos().to(like.dtype)
+
+    return subclasses.with_plain(output, weights) if subclasses.gets_its_like(output) else weights(output)
 
 
 def _taken(output: Mapping[str, list[str]], when: str = "") -> Iterator[tuple[str, str]]:

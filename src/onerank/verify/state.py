@@ -12,7 +12,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from onerank._torch import autograd, modules, trials
+from onerank._torch import autograd, modules, subclasses, trials
 from onerank._torch import tensors as torch_tensors
 from onerank.program import sources
 from onerank.signature import holders
@@ -26,6 +26,10 @@ def flattened(value: Any, label: str, known: Mapping[int, str], depth: int = 0) 
     """The tensors and plain values within something new. What was there before is given by its path."""
     if id(value) in known:
         yield label, f"the object {known[id(value)]}"
+    elif isinstance(value, torch.Tensor) and subclasses.is_wrapped(value):
+        yield label, value
+        for name, each in torch_tensors.attributes(torch_tensors.local_of(value)).items():
+            yield from flattened(each, f"{label}.{name}", known, depth + 1)
     elif isinstance(value, torch.Tensor | int | float | str):
         yield label, value
     elif (text := plain_text(value)) is not None or depth > _DEEPEST or callable(value):
@@ -78,7 +82,8 @@ class State:
         walk.read(sources.Gradients())
         self._saved = _containers_of(walk)
         self._real = {path: each for path, each in walk.objects.items() if isinstance(each, torch.Tensor)}
-        self._locals = [torch_tensors.local_of(each) for each in self._real.values() if not each.is_meta]
+        with_data = (each for each in self._real.values() if not each.is_meta and not subclasses.is_wrapped(each))
+        self._locals = list(map(torch_tensors.local_of, with_data))
         self._data = [_copy(each) for each in self._locals]
         self._gradients = {path: each.grad for path, each in self._real.items() if each.is_leaf}
         self._specs = [(each, torch_tensors.spec_of(each)) for each in self._real.values() if isinstance(each, DTensor)]
@@ -133,7 +138,7 @@ class State:
             if path not in self._signature.gradients.values():
                 yield f"`{path}`", tensor
             if path in self._gradients and tensor.is_leaf:
-                yield f"`{path}.grad`", tensor.grad
+                yield from flattened(tensor.grad, f"`{path}.grad`", {})
         for saved, old in zip(self._saved, self._at_start):
             if isinstance(saved.holder, set):
                 yield from flattened(set(saved.holder), f"`{saved.path}`", self.known)
@@ -168,6 +173,9 @@ class State:
 def _containers_of(walk: Signature) -> list[_Saved]:
     found = [*walk.containers, *((each, path) for path, each in walk.arguments.containers.items())]
     found += [(each, path) for path, each in walk.objects.items() if path in walk.unread]
+    for path in walk.wrappers:
+        wrapper = walk.objects[path]
+        found += (vars(wrapper), path), (holders.Fields(wrapper, tuple(torch_tensors.slots_of(type(wrapper)))), path)
     for path in walk.lazy:
         if not isinstance(owner := walk.objects[path], type | types.ModuleType):
             found += _scheduler_tables(owner, path) if isinstance(owner, LRScheduler) else []

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from onerank._torch import autograd, symbols, trials
-from onerank._torch import tensors as torch_tensors
 from onerank._torch.overrides import Overrides
+from onerank._torch.subclasses import plain_tensors
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -29,6 +29,8 @@ _PRECISIONS = {
     torch.float32: Precision(2e-3, 2e-6),
     torch.float16: Precision(3e-2, 1e-3),
     torch.bfloat16: Precision(8e-2, 4e-3),
+    torch.float8_e4m3fn: Precision(0.13, 4e-3),
+    torch.float8_e5m2: Precision(0.26, 4e-3),
 }
 _NOISE = 1e-6  # what a sum of terms near 1 may leave where it should give 0
 
@@ -76,7 +78,7 @@ def gradients_shifted(
         stock_backward(roots, *args, **kwargs)
         if autograd.current_pass() == depth:
             reached = [node.variable for node in nodes if hasattr(node, "variable")]
-            is_traced = any(symbols.is_fake(torch_tensors.local_of(each)) for each in reached)
+            is_traced = any(symbols.is_fake(part) for each in reached for part in plain_tensors(each))
             owners = reached if is_traced else leaves()  # eager FSDP moves gradients to other leaves than the graph's
             _shift([each.grad for each in owners if each.is_leaf and each.grad is not None], sign, dtypes)
 
@@ -111,7 +113,8 @@ def _nodes_behind(roots: Any, dtypes: set[torch.dtype]) -> Iterable[Any]:
 @torch.no_grad()
 def _shift(gradients: list[torch.Tensor], sign: int, dtypes: set[torch.dtype]) -> None:
     """It asks for no tensor's value, so that a trace can follow it."""
-    locals_ = [each for each in map(torch_tensors.local_of, gradients) if each.layout == torch.strided and each.numel()]
+    parts = (part for each in gradients for part in plain_tensors(each) if part.dtype == each.dtype)
+    locals_ = [each for each in parts if each.layout == torch.strided and each.numel()]
     if not locals_:
         return
     largest = [each.abs().nan_to_num(0, 0, 0).max().float() for each in locals_]

@@ -96,7 +96,8 @@ def flops_of(name, named, result):
     if name.startswith(ATTENTION):
         forward = 4 * named["query"].numel() * named["key"].size(-2) / (2 if named.get("is_causal") else 1)
         return forward * (2.5 if name.endswith("backward") else 1)
-    return 2 * result.numel() * named[PRODUCTS[name]].size(-1) if name in PRODUCTS else 0
+    each = 1 if name == "_scaled_mm" else 2  # float8 runs at twice the rate
+    return each * result.numel() * named[PRODUCTS[name]].size(-1) if name in PRODUCTS else 0
 
 
 def bytes_of(name, op, named, result):

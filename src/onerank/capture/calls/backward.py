@@ -22,6 +22,7 @@ from onerank._torch.subclasses import plain_tensors
 from onerank.capture.python.describer import ResultDescriber
 from onerank.capture.python.fake_tensors import FakeInput
 from onerank.capture.python.fakes import Fakes
+from onerank.capture.python.instructions import look_up
 from onerank.errors import Refusal
 from onerank.graph.ir import Formula, Op, Symbol, Value
 from onerank.ops.basic import CLEAR_UNLESS
@@ -54,7 +55,7 @@ class Backward:
         self._foreign = list(filter(is_foreign_function, self._nodes))
         self._edges: dict[Any, GradientEdge] = {**edges, **self._leaves_let_out(describer, made)}  # by path, or by leaf
         self._sources = {key: found for key, edge in self._edges.items() if (found := self._reaching(edge.node))}
-        self._wrapped = tuple(at for at, each in enumerate(self._tensors) if _gets_its_like(each))
+        self._wrapped = tuple(at for at, each in enumerate(self._tensors) if subclasses.gets_its_like(each))
         self._tangents = [self._tangent(each, at in self._wrapped) for at, each in enumerate(self._tensors)]
         self.tangents = tuple(
             describer.layout(each, "A gradient") if isinstance(each, DTensor) else None for each in self._tangents
@@ -278,8 +279,11 @@ def check_effects(
 def _replaceable(path: str, walk: Signature) -> str:
     """A part of a frozen dataclass, an enum's member or a wrapper changes only with the whole."""
     owner = walk.objects.get(outer := path.rpartition(".")[0])
-    is_frozen = getattr(getattr(type(owner), "__dataclass_params__", None), "frozen", False)
-    is_whole = is_frozen or isinstance(owner, enum.Enum) or (isinstance(owner, torch.Tensor) and subclasses.is_wrapped(owner))
+    options = look_up(owner if isinstance(owner, type) else type(owner), "__dataclass_params__")
+    is_frozen = options is not None and options.frozen
+    is_whole = (
+        is_frozen or isinstance(owner, enum.Enum) or (isinstance(owner, torch.Tensor) and subclasses.is_wrapped(owner))
+    )
     return _replaceable(outer, walk) if is_whole else path
 
 
@@ -294,17 +298,6 @@ def _names_read(code: types.CodeType) -> Iterator[str]:
             each.opname == "LOAD_ATTR" and not is_saved and not is_stock
         ):
             yield from [each.argval] if isinstance(each.argval, str) else ()
-
-
-def _gets_its_like(output: torch.Tensor) -> bool:
-    """Whether its gradient is likely to be a wrapper like it. That of a class that every op keeps is.
-
-    One that an `autograd.Function` has made, as by quantizing, more often gets a plain one.
-    """
-    if not subclasses.is_wrapped(output) or autograd.function_of(output.grad_fn):
-        return False
-    parts = plain_tensors(output)
-    return all(each.is_floating_point() or each.is_complex() for each in parts) and subclasses.is_contiguous(output)
 
 
 def is_foreign_function(node: Any) -> bool:

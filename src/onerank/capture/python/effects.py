@@ -53,11 +53,13 @@ class StateChange(Refusal):
 
 
 class Effects:
-    def __init__(self, fakes: Fakes, log: EffectLog, read: Callable[[sources.Read], None]) -> None:
+    def __init__(
+        self, fakes: Fakes, log: EffectLog, read: Callable[[sources.Read], None], are_zeros_plain: Callable[[Any], bool]
+    ) -> None:
         self._fakes, self._walk, self._log, self._read = fakes, fakes.signature, log, read
         self._device, self._ambient = devices.current_device(), ambient.ambient_state()
         self.was_read: str | None = None  # the path of a container that was taken to be only written
-        self._states = OptimizerStates(fakes, read)
+        self._states = OptimizerStates(fakes, read, are_zeros_plain)
         self._gradients: dict[str, _NewGradient] = {}  # the last in the log for each tensor
         fakes.write_only, fakes.on_optimizer = self._write_only, self._states.note
         log.fakes, log.record_changes = fakes, self._record_so_far

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from onerank._torch import modules
+from onerank._torch.subclasses import is_wrapped
 from onerank.capture.python.fakes import Fakes
 from onerank.capture.python.snapshots import Snapshot
 from onerank.program import sources
@@ -17,8 +18,12 @@ from onerank.signature.tensors import FirstState
 
 
 class OptimizerStates:
-    def __init__(self, fakes: Fakes, read: Callable[[sources.Read], None]) -> None:
+    def __init__(
+        self, fakes: Fakes, read: Callable[[sources.Read], None], are_zeros_plain: Callable[[Any], bool]
+    ) -> None:
+        """`are_zeros_plain(parameter)` says whether `zeros_like` gives a wrapper the state that is described."""
         self._fakes, self._walk, self._read = fakes, fakes.signature, read
+        self._are_zeros_plain = are_zeros_plain
         self._unmade: dict[tuple[int, int], dict[str, Any]] = {}  # by the ids of an optimizer and a fake parameter
         self._made: list[tuple[Snapshot, Any]] = []  # a state, and a parameter that has been given its entry there
         self._seen: set[int] = set()  # the ids of the states that other code has looked at
@@ -56,6 +61,9 @@ class OptimizerStates:
         state = attributes_of(optimizer)["state"]
         snapshot = self._fakes.snapshots.by_holder.get(id(state))
         is_stock = modules.class_that_makes_first_state(optimizer) is not None  # else a subclass calls this one
+        new = (each for each in group["params"] if (id(optimizer), id(each)) in self._unmade and each.grad is not None)
+        if not all(map(self._are_zeros_plain, filter(is_wrapped, new))):
+            self._fakes.interception.on_attribute[id(optimizer)](optimizer, "state")
         if snapshot and is_stock and not self._was_seen(state):
             for parameter in group["params"]:
                 if parameter.grad is not None and (entry := self._unmade.pop((id(optimizer), id(parameter)), None)):

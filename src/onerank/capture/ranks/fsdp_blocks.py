@@ -1,6 +1,5 @@
 """One block of `fully_shard`: gathers its parameters, and reduces their gradients."""
 
-import contextlib
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -155,7 +154,7 @@ class ShardedBlock:
     def _gather(self, places: Sequence[int]) -> list[Tensor | Extension]:
         """Each stage goes over all the parameters, so that its collectives can be joined."""
         extensions = {at: Extension(self.parameters[at], self._shard(at)) for at in places if at in self.extended}
-        with self._origins.batched(math.inf) if extensions else contextlib.nullcontext():
+        with self._origins.batched(math.inf, prepares_a_gather=True):
             for each in extensions.values():
                 each.prepare(self._recorder)
         sent = {at: _plain(self._shard(at), self.parameters[at].compute_dtype) for at in places if at not in extensions}

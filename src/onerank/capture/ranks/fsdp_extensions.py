@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from onerank._torch import fsdp
+from onerank._torch import devices, fsdp
 from onerank.capture.recorder import Recorder
 from onerank.spmd.redistribute import Communicate, Redistributor
 
@@ -61,7 +61,8 @@ class Extension:
         for old, new in (*zip(earlier.tensors, self.tensors, strict=True), *((e, torch.empty_like(e)) for e in made)):
             recorder.rebind(old, new)
             recorder.value(new).base.twin = None
-        self.shard.fsdp_post_all_gather(earlier.tensors, self.metadata, self._dtype, out=gathered)
+        with devices.comparing_addresses():  # by which it may check that `out` holds the gathered tensors
+            self.shard.fsdp_post_all_gather(earlier.tensors, self.metadata, self._dtype, out=gathered)
 
     @property
     def _dtype(self) -> torch.dtype:

@@ -16,6 +16,7 @@ from onerank.lower.passes.outlining import outline_blocks
 from onerank.lower.passes.products import mark_large_products
 from onerank.lower.passes.recompute import recompute
 from onerank.lower.passes.regions import cut_regions, group_regions
+from onerank.lower.passes.repeats import merge_quantizations
 from onerank.lower.passes.schedule.scheduling import schedule_communication
 from onerank.lower.passes.softmax import split_softmax
 from onerank.lower.passes.waits import place_waits
@@ -30,6 +31,7 @@ PASSES: tuple[Pass, ...] = (
     chunk_losses,
     split_softmax,
     scatter_in_place,
+    merge_quantizations,
     recompute,
     bucket_collectives,
     widen_gradients,
@@ -46,7 +48,7 @@ PASSES: tuple[Pass, ...] = (
     place_frees,
 )
 _ONLY_WITH_INDUCTOR: tuple[Pass, ...] = (chunk_losses, split_softmax, recompute, widen_gradients, join_launches)
-_ONLY_WITH_INDUCTOR += (group_regions, cut_regions, mark_large_products)
+_ONLY_WITH_INDUCTOR += (merge_quantizations, group_regions, cut_regions, mark_large_products)
 
 
 def run_passes(graph: Graph, passes: Iterable[Pass]) -> Graph:

@@ -15,7 +15,7 @@ from onerank.graph.extraction import Body, Extraction, identity
 from onerank.graph.ir import Call, Function, Graph, Op, Origin, Role, Value, needs
 from onerank.lower.costs import typical_bytes
 from onerank.lower.passes.exactness import cancelling_ops
-from onerank.lower.passes.fusible import fusible_ops, is_light
+from onerank.lower.passes.fusible import fusible_ops, is_float8, is_light
 from onerank.ops.basic import CHECK
 from onerank.program.program import digest
 
@@ -116,9 +116,10 @@ def group_regions(graph: Graph) -> Graph:
     several = any(isinstance(item, list) and len(item) > 1 for item in scheduler.done)
     ops = []
     for item in scheduler.done:
-        # A lone op gains nothing on PyTorch's own kernel, unless that is attention's dense one.
+        # A lone op gains nothing on PyTorch's own kernel, unless that is attention's dense one or transposes bytes.
         members = [item] if isinstance(item, Op) else item
-        if members[0].is_attention or (isinstance(item, list) and (len(item) > 1 or not several)):
+        is_worthwhile = len(members) > 1 or not several or any(is_float8(each.dtype) for each in members[0].values)
+        if members[0].is_attention or (isinstance(item, list) and is_worthwhile):
             members, region = list(map(copy.copy, members)), object()
             for op in members:
                 op.region = region

@@ -12,14 +12,16 @@ def with_gathers_a_block_ahead(tasks: list[Task]) -> list[Task]:
     earliest = 0
     for each in tasks:
         done.append(each)
-        if each.gathers_block:
+        if each.gathers_block or each.prepares_a_gather:
             start = earliest if each.op.origin.phase == Phase.FORWARD else len(done) - 1
             for at in range(start, len(done) - 1):
                 other = done[at].collective
-                if other and each.collective and (other.group == each.collective.group or other.is_point_to_point):
+                # What prepares a gather is awaited at once, and a peer may not have started it so early.
+                is_fixed = each.prepares_a_gather or (other and other.is_point_to_point)
+                if other and each.collective and (other.group == each.collective.group or is_fixed):
                     start = at + 1
             done[start:] = _with_last_first(done[start:])
-        if each.is_of_block:
+        if each.is_of_block and not each.prepares_a_gather:
             earliest = len(done)
     return done
 

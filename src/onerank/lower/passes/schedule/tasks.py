@@ -20,6 +20,7 @@ class Task:
         self.collective = self.op.collective
         self.is_of_block = bool(self.collective and self.op.batch and self.op.batch.is_of_block)
         self.gathers_block = bool(self.collective and self.is_of_block and "gather" in self.collective.kind)
+        self.prepares_a_gather = bool(self.collective and self.op.batch and self.op.batch.prepares_a_gather)
         self.before: set[Task] = set()  # those that it must follow
 
     @functools.cached_property
