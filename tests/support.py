@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -81,6 +82,7 @@ def assert_same(got, want, tolerance=1e-5):
             assert (ours.shape, ours.placements) == (theirs.shape, theirs.placements)
             assert ours.device_mesh == theirs.device_mesh
             ours, theirs = ours.to_local(), theirs.to_local()
+        ours, theirs = (each.wait() if isinstance(each, AsyncCollectiveTensor) else each for each in (ours, theirs))
         if hasattr(theirs, "__tensor_unflatten__") or hasattr(ours, "__tensor_unflatten__"):
             assert (type(ours), ours.shape, ours.dtype) == (type(theirs), theirs.shape, theirs.dtype)
             assert_same(*map(_flattened, (ours, theirs)), tolerance)

@@ -100,7 +100,7 @@ def one_function_for_many_modules(compile):
 
 def programs_in_turns(compile):
     step = compile(lambda x, name: getattr(x, name)())
-    return lambda _: [step(torch.rand(3), name) for name in "sin cos tan exp log abs neg sqrt".split()]
+    return lambda _: [step(torch.rand(3), name) for name in ["sin", "cos", "tan", "exp", "log", "abs", "neg", "sqrt"]]
 
 
 def hooks_for_one_call(compile):

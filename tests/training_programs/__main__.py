@@ -17,6 +17,7 @@ def parse():
     parser.add_argument("--mode", help="such as reduce-overhead")
     parser.add_argument("--ranks", type=int, default=1, help="above 1, wrappers are drawn too")
     parser.add_argument("--deep", action="store_true", help="only deep models, in which one block may differ")
+    parser.add_argument("--subclass", action="store_true", help="only programs that have a tensor subclass")
     parser.add_argument("--verify", action="store_true", help="run under ONERANK_VERIFY, which must raise no alarm")
     parser.add_argument("--features", action="append", metavar="'A; B'", help="run this program, and draw none")
     parser.add_argument("--source", action="store_true", help="only print the programs")
@@ -40,7 +41,9 @@ def main():
     options, counts = parse(), collections.Counter()
     seeds = range(options.first, options.first + options.count)
     programs = {
-        f"seed {seed}": Program.drawn(seed, options.ranks, options.deep) for seed in seeds if not options.features
+        f"seed {seed}": Program.drawn(seed, options.ranks, options.deep, options.subclass)
+        for seed in seeds
+        if not options.features
     }
     programs |= {repr(text): Program.named(text) for text in options.features or ()}
     if options.source:

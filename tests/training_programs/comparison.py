@@ -60,11 +60,15 @@ class Record(dict):
         return [(f".{name}", each) for name, each in attributes if not _is_internal(value, name)]
 
     def _tensor(self, tensor, path):
-        local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
-        self[path] = local.clone()
+        local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+        if hasattr(local, "_context"):
+            yield from ((f".{name}", getattr(local, name)) for name in ("_data", "_scale"))
+            yield ".context", f"{type(local).__name__} {local._context}"
+        else:
+            self[path] = (local := (tensor.to_local() if local is not tensor else tensor).detach()).clone()
+            yield " starts where", self._addresses.setdefault(local.data_ptr(), path) if local.numel() else path
         yield ".layout", f"{tensor.dtype} {tuple(tensor.shape)} {getattr(tensor, 'placements', '')}"
         yield ".requires_grad", tensor.requires_grad
-        yield " starts where", self._addresses.setdefault(local.data_ptr(), path) if local.numel() else path
         if tensor.is_leaf:
             yield ".grad", tensor.grad
 

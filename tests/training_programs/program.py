@@ -5,10 +5,10 @@ import random
 import re
 import textwrap
 
-from training_programs import block_features, features, python_features
+from training_programs import block_features, features, python_features, subclass_features
 from training_programs.tables import ALWAYS
 
-TABLES = [*features.TABLES, *python_features.TABLES, *block_features.TABLES]
+TABLES = [*features.TABLES, *python_features.TABLES, *block_features.TABLES, *subclass_features.TABLES]
 FEATURES = {name: feature for table in TABLES for name, feature in table.features.items()}
 _TABLE_OF = {name: table for table in TABLES for name in table.features}
 assert len(FEATURES) == sum(len(table.features) for table in TABLES), "two features have one name"
@@ -113,9 +113,11 @@ class Program:
     names: tuple[str, ...]  # within a slot, lines come in this order
 
     @classmethod
-    def drawn(cls, seed, ranks=1, is_deep=False):
+    def drawn(cls, seed, ranks=1, is_deep=False, has_subclass=False):
         draw, program = random.Random(seed), cls((features.ON_RANKS,) if ranks > 1 else ())
         program = cls((*program.names, *[block_features.DEEP] * is_deep))
+        if has_subclass:
+            program = cls((*program.names, draw.choice(list(subclass_features.CLASSES.features)[1:])))
         must_be_whole = draw.random() < _SHARE_OF_WHOLE
         for table in TABLES:
             is_settled = table.default and not table.features.keys().isdisjoint(program.names)

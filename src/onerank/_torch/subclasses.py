@@ -30,6 +30,8 @@ _DISPATCHED: dict[str, dict[str, Any]] = {
     "layout": {"dispatch_layout": True},
 }
 
+_address: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+make_shell = torch.Tensor._make_wrapper_subclass
 without_own_functions = torch._C.DisableTorchFunctionSubclass
 
 
@@ -58,7 +60,7 @@ def obstacle(local: torch.Tensor) -> str | None:
             return (
                 f"a {kind.__name__}, which cannot be flattened. Give it `__tensor_flatten__` and `__tensor_unflatten__`"
             )
-        if not torch._C._dispatch_keys(local).has(torch._C.DispatchKey.Python) or torch._C.TensorBase.data_ptr(local):
+        if not torch._C._dispatch_keys(local).has(torch._C.DispatchKey.Python) or _address(local):
             return f"a {kind.__name__} that has data of its own. Make it a wrapper with a `__torch_dispatch__`"
     return None
 
@@ -84,7 +86,7 @@ class Shell:
     def filled(self, attributes: Mapping[str, Any]) -> torch.Tensor:
         options = functools.reduce(operator.or_, map(_DISPATCHED.__getitem__, self.dispatched), dict[str, Any]())
         with torch_tensors.without_function_overrides():
-            wrapper = torch.Tensor._make_wrapper_subclass(
+            wrapper = make_shell(
                 self.kind, self.shape, self.strides, self.offset, dtype=self.dtype, device=self.device, **options
             )
         for name, value in attributes.items():

@@ -263,12 +263,13 @@ class Session:
         """Only its class can tell. If they are not, no trace may keep what asking has done."""
         if not self._attempt.expects_plain_zeros:
             return False
-        effects, zeros = self.effects.so_far(), torch.zeros_like(wrapper, memory_format=torch.preserve_format)
-        if subclasses.is_wrapped(zeros) or self.effects.so_far() != effects:
+        effects, ops, start = self.effects.so_far(), self._recorder.ops, len(self._recorder.ops)
+        zeros = torch.zeros_like(wrapper, memory_format=torch.preserve_format)
+        is_plain = not subclasses.is_wrapped(zeros) and zeros.dtype == wrapper.dtype and ops[-1].target in ZEROS
+        has_effect = self.effects.so_far() != effects or any(op.written or op.must_run for op in ops[start:])
+        if has_effect or not is_plain or ops[-1].values != self._recorder.values(zeros):
             self._try_again(expects_plain_zeros=False)
-        maker, value = self._recorder.ops[-1], self._recorder.values(zeros)[0]
-        if maker.target not in ZEROS or maker.values != [value.base] or zeros.dtype != wrapper.dtype:
-            self._try_again(expects_plain_zeros=False)
+        del ops[start:]  # a later trace, for which the state exists, must have the same ops
         return True
 
     def _before_backward(self, roots: list[Any], keeps_graph: bool) -> None:

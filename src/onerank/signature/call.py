@@ -293,7 +293,9 @@ class Signature(Walk):
             if local is tensor:
                 self.notes[f"the class of {path}"] = self._class(type(tensor))
             shard = UnevenShard.of(tensor, path) if isinstance(tensor, DTensor) else None
-            self._has_fixed_sizes = bool(shard) or not self._may_vary_in_size(tensor)
+            self._has_fixed_sizes = (
+                bool(shard) or "stride" in subclasses.dispatched_by(local) or not self._may_vary_in_size(tensor)
+            )
             self._metadata(tensor, path)
             if local is not tensor:
                 self._shard = shard

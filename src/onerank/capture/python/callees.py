@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import unswitched
+from onerank._torch.subclasses import make_shell
 from onerank.capture.python.instructions import look_up
 from onerank.signature import code
 from onerank.signature.holders import attributes_of
@@ -116,7 +117,7 @@ _TAKE_SYMBOLS = frozenset(
             *_members(tuple, "count index"),
             *_members(set, "add discard remove update"),
             *_members(heapq, "heapify heappop heappush heappushpop heapreplace"),
-            *(functools.reduce, collections._count_elements),  # type: ignore[attr-defined]
+            *(make_shell, functools.reduce, collections._count_elements),  # type: ignore[attr-defined]
         ],
     )
 )

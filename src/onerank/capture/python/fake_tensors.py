@@ -94,7 +94,7 @@ class FakeInput:
 
 
 def fake_input(recorder: Recorder, signature: Signature, path: str, fake_of: Callable[[Any], Any]) -> FakeInput:
-    """A wrapper comes without its attributes. A DTensor's local wrapper must have its fake already."""
+    """A wrapper has the real attributes until `take_attributes`. A DTensor's local wrapper must have its fake already."""
     info, real, symbols = signature.infos[path], signature.objects[path], recorder.symbols
     real = real.parameter if isinstance(real, FirstState) else real
 
@@ -122,7 +122,8 @@ def fake_input(recorder: Recorder, signature: Signature, path: str, fake_of: Cal
             return recorder.fake(sizes, strides, info.dtype, device)
         if info.mesh:
             return fake_of(torch_tensors.inner_of(real))
-        return subclasses.Shell(type(real), sizes, strides, 0, info.dtype, device, info.dispatched).filled({})
+        shell = subclasses.Shell(type(real), sizes, strides, 0, info.dtype, device, info.dispatched)
+        return shell.filled(torch_tensors.attributes(real))
 
     def build() -> torch.Tensor:
         with stock(False):

@@ -143,6 +143,7 @@ class ShardedBlock:
 
     def gather_again(self, places: Sequence[int], gathered: Sequence[Tensor], may_differ: bool) -> None:
         """So that the earlier values can be freed."""
+        was_freed, self.is_freed = self.is_freed, False  # an extension may write to them
         for old, new in zip((gathered[at] for at in places), self._gather(places)):
             if isinstance(new, Extension):
                 new.refill(self._extensions[id(old)][1], old, self._recorder)
@@ -150,6 +151,7 @@ class ShardedBlock:
             self._recorder.rebind(torch_tensors.local_of(old), new)
             if may_differ:
                 self._recorder.value(new).base.twin = None
+        self.is_freed = was_freed
 
     def _gather(self, places: Sequence[int]) -> list[Tensor | Extension]:
         """Each stage goes over all the parameters, so that its collectives can be joined."""
