@@ -100,7 +100,7 @@ def one_function_for_many_modules(compile):
 
 def programs_in_turns(compile):
     step = compile(lambda x, name: getattr(x, name)())
-    return lambda _: [step(torch.rand(3), name) for name in ["sin", "cos", "tan", "exp", "log", "abs", "neg", "sqrt"]]
+    return lambda _: [step(torch.rand(3), name) for name in ("sin", "cos", "tan", "exp", "log", "abs", "neg", "sqrt")]
 
 
 def hooks_for_one_call(compile):
@@ -264,8 +264,8 @@ def test_each_native_binding_is_its_operator():
 
     x = torch.randn(2, 2)
     arguments = {
-        **dict.fromkeys(["view", "expand"], [(x, [2, 2]), (x[0, 0], [])]),
-        **dict.fromkeys(["add", "mul"], [(x, x), (x, 2), (x.int(), 0.5), (2, x), (x > 0, True)]),
+        **dict.fromkeys(["view", "expand"], ((x, [2, 2]), (x[0, 0], []))),
+        **dict.fromkeys(["add", "mul"], ((x, x), (x, 2), (x.int(), 0.5), (2, x), (x > 0, True))),
         **{"t": [(x,)], "transpose": [(x, 0, -1)], "permute": [(x, [1, 0]), (x[0, 0], [])], "unsqueeze": [(x, -1)]},
         **{"mm": [(x, x)], "addmm": [(x, x, x)], "bmm": [(x[None], x[None])]},
     }

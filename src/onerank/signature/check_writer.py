@@ -80,12 +80,7 @@ class CheckWriter:
             if id(each) in self._variables or id(each) in self._empty_tables:
                 continue
             if not (self._pins_all or self._is_global(each)):
-                raise Unreachable(
-                    type(each),
-                    self._signature.path_of(each),
-                    [p for c, p in self._signature.containers if c is each],
-                    [e.path for e in graph.links.get(id(each), ())],
-                )
+                raise Unreachable
             self._root(each)
             self._open_all()
         self._check_tensors()

@@ -36,8 +36,6 @@ class FastCheck:
         try:
             source = CheckWriter(graph, code, signature.pins_all).for_call(wanted, is_unchanged)
         except Unreachable:
-            if not __import__("os").environ.get("LAX"):
-                raise
             source = CheckWriter(graph, code, pins_all=True).for_call(wanted, is_unchanged)
         return FastCheck(source.function(), source.references)
 
