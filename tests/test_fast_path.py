@@ -237,6 +237,14 @@ def test_a_parameter_can_be_swapped_between_calls():
         assert_same(compiled(x), x)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_in_the_place_of_a_dense_one_runs_in_parts():
+    step = onerank.compile(lambda x: (x * 2).unbind(), backend="eager")
+    for _ in range(3):
+        step(torch.eye(3))
+    assert_same(step(torch.nested.nested_tensor([torch.ones(3), torch.ones(2)]))[1], torch.full((2,), 2.0))
+
+
 def test_a_call_under_a_transform_is_always_walked():
     step, x = replayed(lambda x: x * 2), torch.ones(3)
 

@@ -1,5 +1,6 @@
 """The fast path's check of a call's tensors: would a walk describe each as it did the one at that place?"""
 
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from onerank.program.differences import size_path
 from onerank.signature.call import Signature
 from onerank.signature.tensors import Strides, TensorInfo, describe
 from onerank.signature.topology import mesh_identity
+
+_is_nested = operator.attrgetter("is_nested")
 
 
 class TensorCheck:
@@ -52,6 +55,8 @@ class TensorCheck:
             return self._matches(tensors, self._with_shards(tensors), numbers)
 
     def _matches(self, tensors: Sequence[Any], with_shards: Sequence[Any], numbers: dict[str, Any]) -> bool:
+        if any(map(_is_nested, tensors)):  # the native test would abort the process
+            return False
         if not self._same_metadata(*with_shards):
             if not all(self._fits(each, at, numbers) for at, each in enumerate(tensors)):  # which is less strict
                 return False
