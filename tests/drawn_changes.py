@@ -5,6 +5,7 @@ python tests/drawn_changes.py FIRST COUNT
 
 import collections
 import dataclasses
+import enum
 import functools
 import random
 import sys
@@ -21,6 +22,7 @@ from onerank.signature.call import Signature
 from onerank.signature.fast_check import FastCheck
 
 Pair = collections.namedtuple("Pair", "a b")
+Key = enum.StrEnum("Key", "a")
 
 
 @dataclasses.dataclass(eq=False)
@@ -107,6 +109,7 @@ NODES = [
     lambda a, b: [a, b],
     lambda a, b: [*range(40), a, b],
     lambda a, b: {"a": a, "b": b},
+    lambda a, b: {Key.a: a, "b": b},
     lambda a, b: {"b": a, "a": b},
     lambda a, b: {0: a, 1: b},
     lambda a, b: {False: a, True: b},

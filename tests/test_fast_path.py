@@ -245,6 +245,14 @@ def test_a_nested_tensor_in_the_place_of_a_dense_one_runs_in_parts():
     assert_same(step(torch.nested.nested_tensor([torch.ones(3), torch.ones(2)]))[1], torch.full((2,), 2.0))
 
 
+@pytest.mark.parametrize("as_keywords", [False, True])
+def test_a_key_that_only_equals_a_string_is_another_key(as_keywords):
+    step = replayed(lambda table=None, **rest: {key: each * 2 for key, each in (table or rest).items()})
+    for key in (*"aaa", drawn_changes.Key.a, "a"):
+        (found,) = step(**{key: torch.ones(2)}) if as_keywords else step({key: torch.ones(2)})
+        assert type(found) is type(key)
+
+
 def test_a_call_under_a_transform_is_always_walked():
     step, x = replayed(lambda x: x * 2), torch.ones(3)
 

@@ -106,9 +106,11 @@ class CheckWriter:
     def _arguments(self) -> None:
         given, source = self._signature.given[0], self._source
         positional, keywords = given.paths()
-        source.require(f"len(args) == {len(positional)} and (*kwargs,) == {source.constant(tuple(given.kwargs))}")
+        source.require(f"len(args) == {len(positional)} and len(kwargs) == {len(keywords)}")
         self._sequence("args", [_Item(each, [path]) for each, path in zip(given.args, positional)])
-        self._sequence("kwargs.values()", [_Item(each, [path]) for each, path in zip(given.kwargs.values(), keywords)])
+        if keywords:
+            paths = dict(zip(given.kwargs, keywords))
+            self._contents("kwargs", given.kwargs, lambda key: [paths[key]])
 
     def _root(self, value: Any) -> None:
         if type(value) is tuple:
@@ -149,7 +151,11 @@ class CheckWriter:
         if value is None or value is ABSENT or type(value) is bool:
             return source.require(f"{variable} is {source.constant(value) if value is ABSENT else value}")
         name = source.constant(value)
-        source.require(f"({variable} is {name} or {source.constant(_are_same)}({variable}, {name}))")
+        if type(value) in (int, str):
+            is_same = f"type({variable}) is {type(value).__name__} and {variable} == {name}"
+        else:
+            is_same = f"{source.constant(_are_same)}({variable}, {name})"
+        source.require(f"({variable} is {name} or {is_same})")
 
     def _is_constant(self, value: Any, path: str) -> bool:
         if id(value) in self._graph.owners or path in self._graph.varying or type(value) in weakref.ProxyTypes:
@@ -268,7 +274,9 @@ class CheckWriter:
                     collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict
                 )
                 keys, values = f"{base}.keys({variable})", f"{base}.values({variable})"
-            if all(type(key) is str for key, _ in items):
+            # The step sees its own dicts' keys, where an enum's member may equal a string.
+            is_seen = id(container) in self._graph.named or variable == "kwargs"
+            if not is_seen and all(type(key) is str for key, _ in items):
                 source.require(f"(*{keys},) == {source.constant(tuple(key for key, _ in items))}")
             elif id(container) not in self._signature.hook_tables:
                 self._sequence(keys, [_Item(key, [""]) for key, _ in items])
