@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import gc
 import random
+import sys
+import types
 import weakref
 
 import drawn_changes
@@ -251,6 +253,19 @@ def test_a_key_that_only_equals_a_string_is_another_key(as_keywords):
     for key in (*"aaa", drawn_changes.Key.a, "a"):
         (found,) = step(**{key: torch.ones(2)}) if as_keywords else step({key: torch.ones(2)})
         assert type(found) is type(key)
+
+
+def test_a_module_that_the_step_imports_can_be_replaced(monkeypatch):
+    @replayed
+    def step(x):
+        import replaced_plugin
+
+        return x * replaced_plugin.scale
+
+    for scale in (2, 3):
+        monkeypatch.setitem(sys.modules, "replaced_plugin", plugin := types.ModuleType("replaced_plugin"))
+        plugin.scale = scale
+        assert [step(torch.ones(())).item() for _ in range(3)] == [scale] * 3
 
 
 def test_a_call_under_a_transform_is_always_walked():

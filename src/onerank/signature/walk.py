@@ -127,7 +127,7 @@ class Walk:
                     self._probe(f"{path}.__dict__", lambda each: str(list(attributes_of(each))), owner)
             case sources.Import(module):
                 if self.namespace(module) is not None:
-                    self.visit(sys.modules.get(module), f"import {module}")
+                    self._follow(None, functools.partial(sys.modules.get, module), f"import {module}")
             case sources.CachedCall(path, args):
                 if path in self.objects:
                     self.results[what] = self._follow(self.objects[path], lambda each: each(*args), f"{path}{args}")
