@@ -127,6 +127,17 @@ def test_a_gradient_penalty(make, backend):
     assert_matches_eager(scenario, backend, programs=None, tolerance=2e-3)
 
 
+@both_backends
+@pytest.mark.parametrize("fn", [lambda x, skip: x.sin() + skip, lambda x, skip: x + skip])
+def test_a_second_derivative_of_a_gradient_that_is_passed_on_unchanged(fn, backend):
+    def scenario(compile):
+        inputs = [torch.randn(3, requires_grad=True) for _ in range(2)]
+        slopes = torch.autograd.grad(compile(fn)(*inputs).pow(3).sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in slopes), inputs)
+
+    assert_matches_eager(scenario, backend, programs=None)
+
+
 def test_a_third_derivative():
     def scenario(compile):
         model, x = compile(nn.Sequential(nn.Linear(1, 4), nn.Tanh(), nn.Linear(4, 1))), torch.randn(5, 1)

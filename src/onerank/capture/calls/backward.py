@@ -191,10 +191,7 @@ class Backward:
             found = torch.autograd.grad(
                 outputs, list(targets.values()), given, create_graph=wanted.is_differentiable, allow_unused=True
             )
-        return {
-            key: each if wanted.is_differentiable or each is None else each.detach()
-            for key, each in zip(targets, found)
-        }
+        return {key: _as_result(each, wanted.is_differentiable) for key, each in zip(targets, found)}
 
     def _tangent(self, output: torch.Tensor, is_wrapped: bool = False) -> torch.Tensor:
         def empty(like: torch.Tensor) -> torch.Tensor:
@@ -320,6 +317,14 @@ def _reached(roots: list[tuple[Any, int]], stops: set[tuple[Any, int]]) -> set[A
             found.add(node)
             unvisited += node.next_functions
     return found
+
+
+def _as_result(gradient: torch.Tensor | None, is_differentiable: bool) -> torch.Tensor | None:
+    """A gradient that is passed on as it came would be taken for a new leaf, and lose its history."""
+    if gradient is None or not is_differentiable:
+        return None if gradient is None else gradient.detach()
+    with torch.enable_grad():
+        return gradient.clone() if gradient.is_leaf and gradient.requires_grad else gradient
 
 
 def _without(position: int, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
