@@ -17,6 +17,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.parametrizations import weight_norm
 
 import onerank
 from onerank._torch import fingerprints
@@ -266,6 +267,21 @@ def test_a_module_that_the_step_imports_can_be_replaced(monkeypatch):
         monkeypatch.setitem(sys.modules, "replaced_plugin", plugin := types.ModuleType("replaced_plugin"))
         plugin.scale = scale
         assert [step(torch.ones(())).item() for _ in range(3)] == [scale] * 3
+
+
+class Projection(nn.Linear):
+    pass
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, Projection])
+def test_a_module_that_its_own_class_holds_is_freed(kind):
+    step, model = replayed(lambda model, x: model(x).detach()), weight_norm(kind(2, 2))
+    for _ in range(4):
+        step(model, torch.ones(2))
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_call_under_a_transform_is_always_walked():

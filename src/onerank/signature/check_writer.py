@@ -18,7 +18,7 @@ from onerank._torch.overrides import stock_code
 from onerank.signature.arguments import is_flattened
 from onerank.signature.check_source import CheckSource
 from onerank.signature.holders import ABSENT, Fields, Measured, Selected, attributes_of, items_of
-from onerank.signature.object_graph import CodeObjects, ObjectGraph
+from onerank.signature.object_graph import CodeObjects, ObjectGraph, encloses_state
 from onerank.signature.own import ORIGINAL
 from onerank.signature.patches import is_library_class
 from onerank.signature.routes import Computed, Link
@@ -184,6 +184,7 @@ class CheckWriter:
 
     def _name_of(self, pinned: Any) -> str:
         is_permanent = issubclass(type(pinned), type) and is_library_class(pinned) and ORIGINAL not in vars(pinned)
+        is_permanent = is_permanent and not encloses_state(pinned)
         is_permanent = is_permanent or any(pinned is each for each in ambient.GLOBAL_HOOKS.values())
         return self._source.constant(pinned) if is_permanent else self._source.weakly(pinned)
 

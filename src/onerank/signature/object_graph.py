@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gc
 import types
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -13,10 +14,13 @@ from onerank._torch import fingerprints
 from onerank.signature import code, own
 from onerank.signature.call import Signature
 from onerank.signature.holders import Fields, attributes_if_any, items_of
+from onerank.signature.patches import owner_named
 from onerank.signature.routes import Computed, Link, Probe
 from onerank.signature.values import is_number
+from onerank.signature.walk import is_native
 
 _ROUTINES = types.FunctionType, types.MethodType
+_ENCLOSING = (*_ROUTINES, types.CellType, tuple, property, staticmethod, classmethod)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +96,7 @@ class ObjectGraph:
             return True
         if _is_class(value):
             is_stateful = own.ORIGINAL in vars(value) and issubclass(value, DistributedDataParallel)  # has its module
+            is_stateful = is_stateful or encloses_state(value)
         else:
             is_stateful = path in self.lazy and type(value) is not types.ModuleType
             is_stateful = is_stateful or issubclass(type(value), torch.nn.Module | torch.optim.Optimizer)
@@ -118,6 +123,19 @@ class ObjectGraph:
             return code.is_library(value.__name__) and self.attributes(value) is None
         links = self.links.get(id(value), ())
         return type(value) not in (dict, types.FunctionType) or not any(type(e.holder) is Computed for e in links)
+
+
+def encloses_state(kind: type) -> bool:
+    """Whether a class that was made at run time keeps a tensor or a module alive, as a parametrized module's does."""
+    made = (each for each in kind.__mro__ if owner_named(each.__module__, each.__qualname__) is not each)
+    unvisited, seen = [value for each in made if not is_native(each) for value in vars(each).values()], set[int]()
+    while unvisited:
+        if issubclass(type(value := unvisited.pop()), torch.Tensor | torch.nn.Module | torch.optim.Optimizer):
+            return True
+        if id(value) not in seen and type(value) in _ENCLOSING:
+            seen.add(id(value))
+            unvisited += gc.get_referents(value)
+    return False
 
 
 def _is_class(value: Any) -> bool:
