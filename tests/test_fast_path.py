@@ -22,7 +22,7 @@ from torch.nn.utils.parametrizations import weight_norm
 import onerank
 from onerank._torch import fingerprints
 from onerank._torch.ops import _BINDINGS, DispatchMode
-from onerank.runtime.fast_path import FastPath
+from onerank.runtime.fast_path import FastPath, FastPaths
 from onerank.runtime.resolver import Resolver
 
 
@@ -282,6 +282,34 @@ def test_a_module_that_its_own_class_holds_is_freed(kind):
     del model
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize("change", ["argument", "cell", "parameter"])
+def test_a_change_between_the_walk_and_its_check_is_seen(change, monkeypatch):
+    """As another thread or a signal's handler may make."""
+    model, options, name, x = nn.Linear(2, 2), {"name": "sin"}, "neg", torch.ones(2)
+
+    def fn(options):
+        return getattr(getattr(model(x), options["name"])(), name)().detach()
+
+    def after_a_change(*args):
+        nonlocal name
+        monkeypatch.undo()
+        options["name"], name = "cos" if change == "argument" else "sin", "exp" if change == "cell" else "neg"
+        model.bias = nn.Parameter(torch.ones(2)) if change == "parameter" else model.bias
+        return FastPaths.add(*args)
+
+    (step := replayed(fn))(options)
+    monkeypatch.setattr(FastPaths, "add", after_a_change)
+    step(options)
+    assert_same([step(options) for _ in range(3)], [fn(options)] * 3)
+
+
+def test_a_change_while_a_fingerprint_is_retaken_is_seen():
+    fingerprint = fingerprints.Fingerprint([table := {"a": 1}])
+    table["b"] = 2
+    assert fingerprint.retake_if(lambda: not table.update(a=2))
+    assert not fingerprint.matches()
 
 
 def test_a_call_under_a_transform_is_always_walked():

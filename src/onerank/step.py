@@ -190,7 +190,8 @@ class Step(CompiledCallable, Generic[Params, Result]):
             self._fast_paths.clear()  # it overrules the programs that led up to it
         elif found.is_repeat and self._resolver.runs_programs:
             with process.one_at_a_time(), process.without_collections():
-                self._fast_paths.add(arguments, progress, found.binding, found.fit)
+                still_fits = functools.partial(self._resolver.still_fits, found, arguments, progress)
+                self._fast_paths.add(arguments, progress, found.binding, found.fit, still_fits)
         self._resolver.fallback.admit(found.binding)
         return found.binding, functools.partial(found.binding.run_fit, found.fit)
 

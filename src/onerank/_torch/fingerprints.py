@@ -10,7 +10,7 @@ import functools
 import gc
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -45,16 +45,23 @@ class Fingerprint:
         first, last = int(places.min()), int(places.max())
         span: Any = (ctypes.c_uint64 * ((last - first) // _WORD + 1)).from_address(first)
         self._take = functools.partial(np.frombuffer(span, np.uint64).take, (places - first) // _WORD, mode="clip")
-        self.retake()
+        self._kept: list[Any] = []  # what the words point to, so that nothing else gets those addresses
+        self._taken = b""
+        self.retake_if(lambda: True)
 
-    def retake(self) -> None:
-        """It keeps what the words point to, so that nothing else gets those addresses."""
-        self._kept = [
+    def retake_if(self, is_same: Callable[[], Any]) -> bool:
+        """Returns the answer. That may not cover words which another thread changes meanwhile, so none are taken."""
+        taken = self._take().tobytes()
+        if not is_same():
+            return False
+        kept = [
             each.__bases__ if issubclass(type(each), type) else gc.get_referents(each)
             for each in self._objects
             if type(each) is not dict
         ]
-        self._taken = self._take().tobytes()
+        if self._take().tobytes() == taken:
+            self._taken, self._kept = taken, kept
+        return True
 
     def matches(self) -> bool:
         return self._take().tobytes() == self._taken

@@ -81,14 +81,20 @@ class FastPaths:
             own.add(found[0])
         return found[1] if found else None
 
-    def add(self, arguments: Arguments, progress: Progress, binding: Binding, fit: Fit) -> None:
+    def add(
+        self, arguments: Arguments, progress: Progress, binding: Binding, fit: Fit, still_fits: Callable[[], bool]
+    ) -> None:
         """Where new fast paths keep failing, they are made ever more rarely."""
         if any(isinstance(fit.signature.objects.get(path), FirstState) for path in binding.paths):
             return
         own = self._candidates(arguments.args, progress)
         own.misses[binding] += 1
-        if own.misses[binding] <= _MOST_PER_BINDING or own.misses[binding].bit_count() == 1:
-            own.add(path := FastPath(binding, fit, pins_code=own.misses[binding] <= 2))
+        if own.misses[binding] > _MOST_PER_BINDING and own.misses[binding].bit_count() != 1:
+            return
+        path = FastPath(binding, fit, pins_code=own.misses[binding] <= 2)
+        # It expects the objects as they are now, which a thread or a signal's handler may have changed since the walk.
+        if still_fits() and path.check.match(arguments.args, arguments.kwargs):
+            own.add(path)
             if own.owner:
                 self._candidates((), progress).add(path)
 

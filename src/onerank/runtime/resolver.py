@@ -42,6 +42,7 @@ from onerank.signature.arguments import Arguments
 from onerank.signature.call import Signature
 from onerank.signature.code import definition_line, user_line, user_line_of
 from onerank.signature.fit import DescribedCall, Fit
+from onerank.signature.tensors import FirstState
 
 if TYPE_CHECKING:
     from onerank.runtime.compiler import Compiler
@@ -217,6 +218,17 @@ class Resolver:
             if falls_back and isinstance(error, Refusal):
                 raise InParts(Verdict(str(error))) from None
             raise
+
+    def still_fits(self, found: Resolution, arguments: Arguments, progress: Progress) -> bool:
+        """Whether a new walk finds the same facts, in the very same objects."""
+        program, before = found.binding.program, found.fit.signature.objects
+        try:
+            call = self.describe(arguments, progress, program.version)
+            if call.key != program.key or not (fit := fit_of(call, program)):
+                return False
+        except Refusal:
+            return False
+        return all(each is before.get(path) or type(each) is FirstState for path, each in fit.signature.objects.items())
 
     def _bind(self, loaded: _Loaded, fit: Fit, rendezvous: Rendezvous | None) -> Resolution:
         self._used += [loaded] * (loaded not in self._used)

@@ -56,8 +56,4 @@ class _CodeWatch:
         return self._source.function()
 
     def is_unchanged(self) -> bool:
-        if self._fingerprint.matches():
-            return True
-        if is_same := bool(self._check((), {})):
-            self._fingerprint.retake()
-        return is_same
+        return self._fingerprint.matches() or self._fingerprint.retake_if(lambda: self._check((), {}))
