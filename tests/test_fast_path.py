@@ -18,6 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.parametrizations import weight_norm
+from torch.optim.lr_scheduler import ExponentialLR
 
 import onerank
 from onerank._torch import fingerprints
@@ -157,6 +158,20 @@ def test_the_check_agrees_with_the_walk_on_drawn_changes(knows_layout, monkeypat
         monkeypatch.setattr(fingerprints, "_knows_layout", lambda: False)
     found = drawn_changes.outcomes(400 * knows_layout, 400)
     assert found[False, False] > 200 and found[True, True] > 100 and found[True, False] < 8
+
+
+def test_many_pinned_objects_in_turns_are_not_walked():
+    def make(compile):
+        def train(scheduler, model):
+            loss = train_step(model, scheduler.optimizer, torch.ones(2, 8))
+            scheduler.step()
+            return loss
+
+        step, models = compile(train), [mlp() for _ in range(8)]
+        schedulers = [ExponentialLR(torch.optim.SGD(each.parameters(), lr=0.1), 0.9) for each in models]
+        return lambda _: list(map(step, schedulers, models))
+
+    assert_steady(make, warm=5)
 
 
 @on_ranks(2)

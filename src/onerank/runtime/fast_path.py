@@ -16,7 +16,8 @@ from onerank.signature.fast_check import FastCheck
 from onerank.signature.fit import Fit, failed_conditions
 from onerank.signature.tensors import FirstState
 
-_MOST_PER_BINDING = 4
+_MOST_UNUSED = 4  # for one binding
+_MOST_PER_BINDING = 64
 
 Prepared = tuple[Binding, Callable[[Progress], Any]]  # the second runs the call's next segment
 
@@ -32,6 +33,7 @@ class FastPath:
         self._values = {name: each for name, each in fit.values.items() if name not in self._objects.values()}
         wanted = [path for path in sorted({*binding.paths, *self._objects}) if path in objects]
         self.check = FastCheck.of(fit.signature, self._numbers, wanted, pins_code)
+        self.is_used = False
 
     def prepare(self, arguments: Arguments) -> Prepared | None:
         if (found := self.check.match(arguments.args, arguments.kwargs)) is None:
@@ -59,12 +61,14 @@ class _Candidates:
                     self.paths = [path, *(each for each in paths if each is not path)]
                 if self.misses:
                     self.misses.pop(path.binding, None)
+                path.is_used = True
                 return path, prepared
         return None
 
     def add(self, path: FastPath) -> None:
         paths = [path, *(each for each in self.paths if not each.check.is_stale)]
-        dropped = [each for each in paths if each.binding is path.binding][_MOST_PER_BINDING:]
+        alike = [each for each in paths if each.binding is path.binding]
+        dropped = alike[_MOST_PER_BINDING:] + [each for each in alike if not each.is_used][_MOST_UNUSED:]
         self.paths = [each for each in paths if each not in dropped]
 
 
@@ -89,7 +93,7 @@ class FastPaths:
             return
         own = self._candidates(arguments.args, progress)
         own.misses[binding] += 1
-        if own.misses[binding] > _MOST_PER_BINDING and own.misses[binding].bit_count() != 1:
+        if own.misses[binding] > _MOST_UNUSED and own.misses[binding].bit_count() != 1:
             return
         path = FastPath(binding, fit, pins_code=own.misses[binding] <= 2)
         # It expects the objects as they are now, which a thread or a signal's handler may have changed since the walk.
