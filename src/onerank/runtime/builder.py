@@ -120,7 +120,7 @@ class Builder:
 
     def of_gradients(self, result: results.Result) -> Build:
         """Only autograd gets these, so plain ones need not be detached."""
-        items = getattr(result, "items", ())
+        items: Any = result.items if isinstance(result, results.TupleOf | results.ListOf) else ()
         if not items or not all(type(e) is results.Tensor and e.history == "none" and not e.layout for e in items):
             return self.of(result)
         positions = [each.position for each in items]
