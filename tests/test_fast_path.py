@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import random
 import sys
@@ -130,6 +131,12 @@ def a_global_function_made_anew(compile):
     return call
 
 
+def a_memoised_function_that_stays_empty(compile):
+    ramp = functools.cache(lambda size: torch.arange(size))
+    step = compile(lambda x, name: getattr(x, name)() + ramp(3))
+    return lambda _: [step(torch.randn(3), name) for name in ("sin", "cos")]
+
+
 def whole_steps_of_new_models(compile):
     step = compile(train_step)
 
@@ -142,6 +149,7 @@ def whole_steps_of_new_models(compile):
 
 STEADY = [new_dataclasses, new_caches, new_block_masks, keywords_in_any_order, one_function_for_many_modules]
 STEADY += [programs_in_turns, hooks_for_one_call, a_global_function_made_anew, whole_steps_of_new_models]
+STEADY += [a_memoised_function_that_stays_empty]
 
 
 @pytest.mark.core

@@ -193,7 +193,7 @@ class Signature(Walk):
         if what.is_cached:
             self.results[what] = self._follow(function, lambda each: each(*args, **kwargs), path)
         else:
-            self.probes.append(Probe(lambda each: each.cache_info().misses, function))
+            self.probes.append(Probe(memoised.filling, function))
             self.notes[path] = "cached" if memoised.is_cached(function, args, kwargs) else "not cached"
 
     def _gradients(self) -> None:

@@ -1,5 +1,6 @@
 """What `functools.lru_cache` holds, which is state like any other."""
 
+import collections
 import contextlib
 import types
 from collections.abc import Callable, Mapping
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 
 from onerank._torch.overrides import Overrides, stock
+
+_own_misses = collections.Counter[int]()  # by the function's id
 
 
 class _NotCached(Exception):
@@ -34,7 +37,14 @@ def is_cached(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
         overrides.function(function, "__wrapped__", miss)
         function(*args, **kwargs)
         return True
+    _own_misses[id(function)] += 1
     return False
+
+
+def filling(function: Any) -> tuple[int, int]:
+    """It changes whenever an entry may have been added, but not when a walk asks for one."""
+    info = function.cache_info()
+    return info.misses - _own_misses[id(function)], info.currsize
 
 
 def as_text(args: tuple[Any, ...], kwargs: dict[str, Any], path_of: Callable[[Any], str | None]) -> str | None:
