@@ -12,7 +12,7 @@ from pathlib import Path
 
 from onerank import settings
 from onerank.artifact import toolchain
-from onerank.cli.probe import Outcome, Probe, Script
+from onerank.cli.probe import Outcome, RankProbe, Script
 from onerank.cli.tables import memory
 from onerank.errors import RANK_AS_INDEX, Error
 from onerank.program.program import Program
@@ -172,7 +172,7 @@ class _Search:
         context = multiprocessing.get_context("fork")
         receiver, sender = context.Pipe(duplex=False)
         sys.stdout.flush()
-        process = context.Process(target=lambda: Probe(self._script, rank, sender).run())
+        process = context.Process(target=lambda: RankProbe(self._script, rank, sender).run())
         process.start()
         sender.close()
         outcome = None

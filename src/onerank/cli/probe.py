@@ -55,7 +55,7 @@ class Outcome:
     error: str = ""
 
 
-class Probe:
+class RankProbe:
     def __init__(self, script: Script, rank: int, pipe: Connection) -> None:
         self._script, self._rank, self._pipe = script, rank, pipe
         self._outcome, self._calls = Outcome(), 0

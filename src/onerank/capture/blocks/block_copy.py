@@ -12,7 +12,7 @@ from onerank._torch import autograd
 from onerank._torch import symbols as symbolic
 from onerank._torch.tensors import local_of
 from onerank.capture.blocks.inputs import Unshareable
-from onerank.capture.blocks.template import BackwardTemplate, Link, Template, map_plain, with_layout_of
+from onerank.capture.blocks.template import BackwardTemplate, Joint, Template, map_plain, with_layout_of
 from onerank.capture.blocks.watcher import BlockWatcher
 from onerank.capture.recorder import Recorder, untraced
 from onerank.graph.ir import Block, Op, Origin, Value
@@ -74,7 +74,7 @@ class BlockCopy:
             made = recorder.fake((), (), torch.float32, "cpu") if at else output
             sources = (operands[each] for each in sender.operands.values())
             later = [
-                Link.apply(functools.partial(BlockCopy._backward, weakref.proxy(self), at), [made], *sources, *later)
+                Joint.apply(functools.partial(BlockCopy._backward, weakref.proxy(self), at), [made], *sources, *later)
             ]
             recorder.origins.name_newest_node(self._moved(self._template.origin_of(sender)))
         return later[0]

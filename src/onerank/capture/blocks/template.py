@@ -165,7 +165,7 @@ class Template:
             twin.requires_grad_(tensor.requires_grad)
         else:
             with torch.enable_grad():
-                twin = Link.apply(None, [twin], self._recorder.fake((), (), torch.float32, "cpu").requires_grad_())
+                twin = Joint.apply(None, [twin], self._recorder.fake((), (), torch.float32, "cpu").requires_grad_())
         if isinstance(tensor, torch.nn.Parameter):
             torch_tensors.mark_parameter(twin)
         for name in torch_tensors.user_attributes(tensor):
@@ -223,7 +223,7 @@ class Template:
         return self._recorder.origins.of_node(autograd.number_of(sender.node))
 
 
-class Link(torch.autograd.Function):
+class Joint(torch.autograd.Function):
     """A node that calls `backward` for the gradients of `sources`. Its result is the one item of `made`."""
 
     @staticmethod
