@@ -1,6 +1,5 @@
 """The fast path's check of a call's tensors: would a walk describe each as it did the one at that place?"""
 
-import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -13,8 +12,6 @@ from onerank.program.differences import size_path
 from onerank.signature.call import Signature
 from onerank.signature.tensors import Strides, TensorInfo, describe
 from onerank.signature.topology import mesh_identity
-
-_is_nested = operator.attrgetter("is_nested")
 
 
 class TensorCheck:
@@ -39,7 +36,7 @@ class TensorCheck:
         }
         self._has_overrides = any(type(each) is DTensor or subclasses.is_wrapped(each) for each in tensors)
         self._same_metadata = torch_tensors.same_metadata(self._with_shards(tensors), {**self._resized, **shards})
-        self._flags = [(each.is_leaf, *vars(each)) for each in tensors]
+        self._flags = [(each.is_leaf, tuple(vars(each))) for each in tensors]
         self._trained = [at for at, each in enumerate(tensors) if each.is_leaf and each.requires_grad]
         self._gradient_dtypes = [tensors[at].grad_dtype for at in self._trained]
         self._leaves = [at for at, each in enumerate(tensors) if each.is_leaf and signature.has_gradients]
@@ -55,16 +52,16 @@ class TensorCheck:
             return self._matches(tensors, self._with_shards(tensors), numbers)
 
     def _matches(self, tensors: Sequence[Any], with_shards: Sequence[Any], numbers: dict[str, Any]) -> bool:
-        if any(map(_is_nested, tensors)):  # the native test would abort the process
-            return False
+        for tensor, (is_leaf, names) in zip(tensors, self._flags):
+            if tensor.is_nested or tensor.is_leaf is not is_leaf:  # a nested one would abort the native test
+                return False
+            if (names or tensor.__dict__) and tuple(tensor.__dict__) != names:
+                return False
         if not self._same_metadata(*with_shards):
             if not all(self._fits(each, at, numbers) for at, each in enumerate(tensors)):  # which is less strict
                 return False
         elif (self._specs or self._resized) and not self._have_same_layouts(tensors, numbers):
             return False
-        for tensor, flags in zip(tensors, self._flags):
-            if (tensor.is_leaf, *tensor.__dict__) != flags:
-                return False
         for at, dtype in zip(self._trained, self._gradient_dtypes):
             if tensors[at].grad_dtype is not dtype:
                 return False
