@@ -54,7 +54,11 @@ class Replicas:
 
     def install(self, overrides: Overrides) -> None:
         ddp.override_forward(overrides, self._forward)
-        overrides.callback(lambda: [reducer.unhook() for reducer in self._reducers.values()])
+        overrides.callback(self._unhook)
+
+    def _unhook(self) -> None:
+        for reducer in self._reducers.values():
+            reducer.unhook()
 
     def finish(self) -> None:
         for reducer in self._reducers.values():
