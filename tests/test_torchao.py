@@ -1,4 +1,4 @@
-"""torchao as it ships, against eager. On the CPU its float8 products run as `_scaled_mm`, unless a test emulates them."""
+"""torchao as it ships, against eager. Its float8 products run as `_scaled_mm`, unless a test emulates them."""
 
 import dataclasses
 
@@ -26,6 +26,7 @@ from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8Weig
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import linear_nf4
 
 import onerank
+from onerank.artifact.format import Artifact
 
 each_recipe = pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "rowwise_with_gw_hp"])
 
@@ -60,14 +61,20 @@ def test_float8_training(recipe):
 
 
 @each_recipe
-def test_float8_casts_fuse_and_the_products_keep_their_kernel(recipe):
+def test_float8_casts_fuse_and_the_products_keep_their_kernel(recipe, cache):
     def scenario(compile):
         model = in_float8(block(), recipe)
         y = compile(model)(x := torch.randn(32, 32, requires_grad=True))
         y.backward(torch.randn_like(y))
         return y, x.grad, gradients(model)
 
-    (model,) = assert_matches_eager(scenario, "inductor", tolerance=1e-3)
+    assert_matches_eager(scenario, "inductor", tolerance=1e-3)
+    (artifact,) = cache.glob("*.onerank")
+    entries = (
+        Artifact.from_bytes(artifact.read_bytes(), str(artifact)).members["program.py"].decode().split("def region")[0]
+    )
+    assert entries.count("_scaled_mm") == (4 if recipe.endswith("hp") else 6)
+    assert "float8" not in entries
 
 
 def test_a_float8_module_compiles_whole_by_default():

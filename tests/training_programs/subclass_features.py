@@ -196,7 +196,7 @@ USES = Table(
     (1, 2, 3),
     {
         "a frozen wrapper": _use(
-            built=_for_each_block(_FROZEN), block="h = unwrap(F.linear(h, self.mix))", tags="mix", never="sharded, ddp"
+            built=_for_each_block(_FROZEN), block="h = unwrap(F.linear(h, self.mix))", tags="mix", never="tp"
         ),
         "a wrapper as a buffer": _use(
             built=_BUFFER,
@@ -209,13 +209,13 @@ USES = Table(
         "a trained wrapper": _use(
             built=_for_each_block(_TRAINED.format("Nested")),
             tags="trained wrapper",
-            never=f"tp, ddp, {_PLAIN_RESULTS}",
+            never=f"tp, {_PLAIN_RESULTS}",
         ),
         "a trained wrapper with wrapped gradients": _use(
             built="net.gain = nn.Parameter(scaled(torch.ones(4, dtype=dtype)))",
             net="h = unwrap(h * self.gain)",
             tags="trained wrapper",
-            never="sharded, ddp",
+            never="sharded",
         ),
         "FSDP2's extension": _use(
             built=_for_each_block(_TRAINED.format("Gathered")),

@@ -81,12 +81,12 @@ class Shell:
     def of(wrapper: torch.Tensor) -> "Shell":
         with torch_tensors.without_function_overrides():
             found = [_RAW[name](wrapper) for name in ("size", "stride", "storage_offset", "dtype", "device")]
-            return Shell(type(wrapper), *found, dispatched_by(wrapper))  # type: ignore[call-arg, arg-type]
+            return Shell(type(wrapper), *found, dispatched_by(wrapper))  # type: ignore[call-arg]
 
     def filled(self, attributes: Mapping[str, Any]) -> torch.Tensor:
         options = functools.reduce(operator.or_, map(_DISPATCHED.__getitem__, self.dispatched), dict[str, Any]())
         with torch_tensors.without_function_overrides():
-            wrapper = make_shell(
+            wrapper: torch.Tensor = make_shell(
                 self.kind, self.shape, self.strides, self.offset, dtype=self.dtype, device=self.device, **options
             )
         for name, value in attributes.items():
@@ -135,6 +135,14 @@ def with_plain(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tens
         return torch_tensors.wrap(new, torch_tensors.spec_of(old)) if isinstance(old, DTensor) else new
 
     return rebuilt(tensor)
+
+
+def as_plain(tensor: torch.Tensor) -> torch.Tensor:
+    """A wrapper is copied into a plain buffer, as DDP and FSDP2 do before they send it."""
+    if not is_subclass(type(tensor)):
+        return tensor
+    (buffer := torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)).copy_(tensor)
+    return buffer
 
 
 def gets_its_like(output: torch.Tensor) -> bool:

@@ -23,8 +23,10 @@ StridedShard = _StridedShard
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor, AsyncCollectiveTensor)
 _UNWRAPPED = frozenset([torch.Tensor, torch.nn.Parameter])
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
-_BOOKKEEPING = ("_is_param", "_is_buffer", "_is_hf_", "_dynamo_", "_has_dynamo_", "_specialize_on", "_fsdp_")
-_BOOKKEEPING += ("_sizes_capsule", "_strides_capsule", "_sym_sizes_capsule", "_sym_strides_capsule")
+_BOOKKEEPING = (
+    *("_is_param", "_is_buffer", "_is_hf_", "_dynamo_", "_has_dynamo_", "_specialize_on", "_fsdp_"),
+    *("_sizes_capsule", "_strides_capsule", "_sym_sizes_capsule", "_sym_strides_capsule"),
+)
 _FAKE_BOOKKEEPING = ("_", "constant", "fake_", "real_tensor", "pytype", "dispatch_keys")
 _SET_BY_USER = "_applications_attributes"
 

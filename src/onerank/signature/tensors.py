@@ -152,10 +152,10 @@ class UnevenShard:
     @staticmethod
     def of(tensor: DTensor, path: str) -> "UnevenShard | None":
         spec, local = torch_tensors.spec_of(tensor), torch_tensors.inner_of(tensor).shape
-        ends = ([0] * spec.mesh.ndim, [size - 1 for size in spec.mesh.shape], own_coordinate(spec.mesh))
-        first, last, own = (
-            each and Shards().local_shape(tensor.shape, spec.placements, spec.mesh.shape, each) for each in ends
-        )
+        if not (coordinate := own_coordinate(spec.mesh)):
+            return None
+        ends = [0] * spec.mesh.ndim, [size - 1 for size in spec.mesh.shape], coordinate
+        first, last, own = (Shards().local_shape(tensor.shape, spec.placements, spec.mesh.shape, each) for each in ends)
         uneven = [dim for dim in range(len(local)) if first[dim] != last[dim]]
         return UnevenShard(path, {dim: local[dim] for dim in uneven}) if uneven and own == tuple(local) else None
 

@@ -94,7 +94,7 @@ class FakeInput:
 
 
 def fake_input(recorder: Recorder, signature: Signature, path: str, fake_of: Callable[[Any], Any]) -> FakeInput:
-    """A wrapper has the real attributes until `take_attributes`. A DTensor's local wrapper must have its fake already."""
+    """A wrapper has the real attributes until `take_attributes`. One within a DTensor must have its fake by now."""
     info, real, symbols = signature.infos[path], signature.objects[path], recorder.symbols
     real = real.parameter if isinstance(real, FirstState) else real
 

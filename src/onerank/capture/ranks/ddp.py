@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from onerank._torch import autograd, ddp, fsdp
 from onerank._torch.overrides import Overrides
+from onerank._torch.subclasses import as_plain
 from onerank.capture.python.fakes import Fakes
 from onerank.capture.ranks.collectives import Collectives
 from onerank.capture.recorder import Recorder
@@ -205,13 +206,17 @@ class _Reducer:
         if gradient is None:
             round_.shares[name] = None
         else:
-            round_.shares[name] = gradient.clone() if _reduction(gradient) == "avg" else gradient / self._group.size()
+            plain = as_plain(gradient)
+            round_.shares[name] = plain.clone() if _reduction(plain) == "avg" else plain / self._group.size()
         round_.versions[name] = ddp.version_of(gradient)
 
     @torch.no_grad()
     def _reduce(self, round_: _Round) -> None:
         shares = {name: round_.shares.get(name) for name in round_.buckets.pop(0)}
-        filled = [torch.zeros_like(self._parameters[name]) if each is None else each for name, each in shares.items()]
+        filled = [
+            as_plain(torch.zeros_like(self._parameters[name])) if each is None else each
+            for name, each in shares.items()
+        ]
         with self._recorder.origins.batched(math.inf):
             round_.averages.update(
                 zip(shares, [self._collective("all_reduce", each, self._group, _reduction(each)) for each in filled])

@@ -10,7 +10,7 @@ from torch.distributed.tensor import Shard
 
 from onerank._torch import autograd, fsdp, modules
 from onerank._torch import tensors as torch_tensors
-from onerank._torch.subclasses import is_wrapped
+from onerank._torch.subclasses import as_plain
 from onerank.capture.python.fakes import Fakes
 from onerank.capture.ranks.collectives import Collectives
 from onerank.capture.ranks.fsdp_extensions import Extension, as_bytes
@@ -159,7 +159,11 @@ class ShardedBlock:
         with self._origins.batched(math.inf, prepares_a_gather=True):
             for each in extensions.values():
                 each.prepare(self._recorder)
-        sent = {at: _plain(self._shard(at), self.parameters[at].compute_dtype) for at in places if at not in extensions}
+        sent = {
+            at: as_plain(cast_floats(self.parameters[at].compute_dtype, self._shard(at)))
+            for at in places
+            if at not in extensions
+        }
         collective = as_bytes(self._owner.collective) if extensions else self._owner.collective
         with self._origins.batched(math.inf):
             for each in extensions.values():
@@ -228,7 +232,7 @@ class ShardedBlock:
             pairs = enumerate(zip(gradient.placements, spec.placements))
             wanted = [given if axis in parameter.unreduced_axes else own for axis, (given, own) in pairs]
             gradient = gradient.redistribute(placements=wanted).to_local()
-        gradient = _plain(gradient, parameter.reduce_dtype)
+        gradient = as_plain(cast_floats(parameter.reduce_dtype, gradient))
         return gradient / _divisor(parameter) if gradient.dtype == torch.float16 else gradient  # its sum could overflow
 
     def _scatter(self, parameter: fsdp.ShardedParameter, sharded: Tensor, local: Tensor) -> Tensor:
@@ -276,14 +280,6 @@ def _reduction(parameter: fsdp.ShardedParameter, gradient: Tensor) -> str:
 
 def _divisor(parameter: fsdp.ShardedParameter) -> float:
     return parameter.divide_factor or parameter.mesh.size()
-
-
-def _plain(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """Eager copies a wrapper into a plain buffer, as it does any tensor."""
-    if not is_wrapped(tensor := cast_floats(dtype, tensor)):
-        return tensor
-    (buffer := torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)).copy_(tensor)
-    return buffer
 
 
 def cast_floats(dtype: torch.dtype | None, tensor: Tensor) -> Tensor:
