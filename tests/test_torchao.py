@@ -26,7 +26,7 @@ from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8Weig
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import linear_nf4
 
 import onerank
-from onerank.artifact.format import Artifact
+from onerank.artifact.format import from_bytes
 
 each_recipe = pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "rowwise_with_gw_hp"])
 
@@ -70,9 +70,7 @@ def test_float8_casts_fuse_and_the_products_keep_their_kernel(recipe, cache):
 
     assert_matches_eager(scenario, "inductor", tolerance=1e-3)
     (artifact,) = cache.glob("*.onerank")
-    entries = (
-        Artifact.from_bytes(artifact.read_bytes(), str(artifact)).members["program.py"].decode().split("def region")[0]
-    )
+    entries = from_bytes(artifact.read_bytes(), str(artifact)).members["program.py"].decode().split("def region")[0]
     assert entries.count("_scaled_mm") == (4 if recipe.endswith("hp") else 6)
     assert "float8" not in entries
 

@@ -121,6 +121,8 @@ class Program:
         must_be_whole = draw.random() < _SHARE_OF_WHOLE
         for table in TABLES:
             is_settled = table.default and not table.features.keys().isdisjoint(program.names)
+            if has_subclass and not is_settled and table not in subclass_features.TABLES and draw.random() < 0.5:
+                is_settled = not table.default  # so that the time goes to the subclass
             for _ in range(0 if is_settled else draw.choice(table.counts)):
                 longer = [cls((*program.names, name)) for name in table.features if name not in program.names]
                 while longer:

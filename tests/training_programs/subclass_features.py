@@ -196,7 +196,7 @@ USES = Table(
     (1, 2, 3),
     {
         "a frozen wrapper": _use(
-            built=_for_each_block(_FROZEN), block="h = unwrap(F.linear(h, self.mix))", tags="mix", never="tp"
+            built=_for_each_block(_FROZEN), block="h = unwrap(F.linear(h, self.mix))", tags="mix", never="sharded"
         ),
         "a wrapper as a buffer": _use(
             built=_BUFFER,
@@ -252,7 +252,8 @@ USES = Table(
 
 
 def _at_the_fourth_call(lines, needs):
-    return _use(needs, between=f"if call == 3:\n    {lines}")
+    # Once `scaled` changes a value, a sum of wrapped gradients depends on its order.
+    return _use(needs, between=f"if call == 3:\n    {lines}", never="" if "net." in lines else "wrapped results")
 
 
 CHANGES = Table(
