@@ -160,7 +160,7 @@ def simulated(cache: str, cuda_python: str) -> Results:
     def costs(way: str, job: str) -> Results:
         return json.loads(python(cache, HERE / "simulated.py", way, *job.split(), interpreter=(STAND_IN, cuda_python)))
 
-    jobs = dict.fromkeys(("fsdp", "hsdp", "fsdp-tp"), tuple(SHARDED_WAYS))
+    jobs = dict.fromkeys(("fsdp", "hsdp", "fsdp-tp", "float8"), tuple(SHARDED_WAYS))
     jobs |= dict.fromkeys(("fsdp --layers 12", "fsdp --tied"), ("blocks", "onerank"))
     return {job: {way: costs(way, job) for way in ways} for job, ways in jobs.items()}
 
