@@ -23,6 +23,7 @@ _Params = ParamSpec("_Params")
 _Result = TypeVar("_Result")
 _Module = TypeVar("_Module", bound="torch.nn.Module")
 _Backend = Literal["inductor", "eager"]
+_Bytes = str | float | None
 _Folder = str | os.PathLike[str] | None
 
 
@@ -35,6 +36,7 @@ def compile(  # type: ignore[overload-overlap]
     dynamic: bool | None = ...,
     fullgraph: bool = ...,
     mode: str | None = ...,
+    memory_budget: _Bytes = ...,
 ) -> _Module: ...
 
 
@@ -47,6 +49,7 @@ def compile(
     dynamic: bool | None = ...,
     fullgraph: bool = ...,
     mode: str | None = ...,
+    memory_budget: _Bytes = ...,
 ) -> Step[_Params, _Result]: ...
 
 
@@ -58,6 +61,7 @@ def compile(
     dynamic: bool | None = ...,
     fullgraph: bool = ...,
     mode: str | None = ...,
+    memory_budget: _Bytes = ...,
 ) -> Callable[[Callable[_Params, _Result]], Step[_Params, _Result]]: ...
 
 
@@ -69,6 +73,7 @@ def compile(
     dynamic: bool | None = None,
     fullgraph: bool = False,
     mode: str | None = None,
+    memory_budget: _Bytes = None,
     **others: Any,
 ) -> Any:
     """Wrap a module or a function so that one rank compiles it and every rank runs the result. Also a decorator.
@@ -80,6 +85,8 @@ def compile(
         dynamic: When sizes become symbols. `None`: once they are seen to differ; `True`: at once; `False`: never.
         fullgraph: Raise where a call cannot be compiled whole. By default it runs in parts, with one warning.
         mode: As for `torch.compile`. `"reduce-overhead"` and `"max-autotune"` replay a GPU's work as CUDA graphs.
+        memory_budget: The most that a rank's tensors may hold in a call, inputs included, as `"70GiB"` or in bytes.
+            The backward pass recomputes what it takes to meet it.
     """
     for name, value in others.items():
         if name not in ("options", "disable") or value not in (None, False, "default"):
@@ -87,7 +94,13 @@ def compile(
             raise error_like("builtins:TypeError", f"onerank.compile has no option `{name}`. {fix}")
     if fn is None:
         return functools.partial(
-            compile, backend=backend, cache_dir=cache_dir, dynamic=dynamic, fullgraph=fullgraph, mode=mode
+            compile,
+            backend=backend,
+            cache_dir=cache_dir,
+            dynamic=dynamic,
+            fullgraph=fullgraph,
+            mode=mode,
+            memory_budget=memory_budget,
         )
     with (
         explaining_moved_names(),
@@ -96,7 +109,7 @@ def compile(
         import torch
 
         from onerank.module import compile_module
-        from onerank.runtime.options import Options
+        from onerank.runtime.options import Options, budget_in_bytes
         from onerank.step import Step
-    options = Options(backend, cache_dir, dynamic, bool(fullgraph), mode or None)
+    options = Options(backend, cache_dir, dynamic, bool(fullgraph), mode or None, budget_in_bytes(memory_budget))
     return compile_module(fn, options) if isinstance(fn, torch.nn.Module) else Step(fn, options)

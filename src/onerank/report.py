@@ -84,3 +84,9 @@ def name_ranks(ranks: Iterable[int], most: int = 12) -> str:
     if len(parts) > most:
         parts[most:] = [f"... ({len(ranks)} in all)"]
     return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(parts)}" if ranks else "no rank"
+
+
+def exact_size(nbytes: int) -> str:
+    """As `memory_budget` takes it, rounded up, and then in bytes."""
+    unit, scale = next(pair for pair in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10), ("B", 0)) if nbytes >= pair[1])
+    return f"{-(-100 * nbytes // scale) / 100:.12g}{unit} ({nbytes} bytes)" if scale else f"{nbytes} bytes"

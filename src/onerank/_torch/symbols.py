@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -282,6 +283,11 @@ class SymbolicEnv:
             if expr.free_symbols and expr.free_symbols <= backed:
                 found.setdefault(expr, "")
         return list(found.items())
+
+    def upper_bound(self, symbol: sympy.Symbol) -> int | None:
+        """Of an int. PyTorch gives some that have none the largest that it can hold."""
+        upper = self.shape_env.bound_sympy(symbol).upper
+        return int(upper) if upper < sys.maxsize // 2 else None
 
     def run_time_checks(self) -> list[sympy.Basic]:
         """What was assumed about values that depend on data."""

@@ -21,6 +21,7 @@ from onerank.capture.calls.backward import Backward, check_effects
 from onerank.capture.calls.branches import Branches, Unanswered
 from onerank.capture.calls.control_flow import ControlFlow
 from onerank.capture.calls.updates import Updates
+from onerank.capture.cases import Cases
 from onerank.capture.devices.direct_access import DirectAccess
 from onerank.capture.devices.streams import Streams
 from onerank.capture.origins import Origins
@@ -76,6 +77,8 @@ class Trace:
     conditions: tuple[Condition, ...]
     groups: dict[str, sources.GroupRef]
     flattened: tuple[sources.FlatMesh, ...]
+    cases: Cases  # of the symbols that vary over the ranks
+    upper_bounds: dict[str, int]  # of the sizes that depend on data, where they are known
     ops_hash: str
     warnings: list[str]
 
@@ -443,6 +446,8 @@ class Session:
             conditions=conditions,
             groups=ranks.groups,
             flattened=tuple(ranks.flattened),
+            cases=symbols.cases,
+            upper_bounds=symbols.upper_bounds(),
             ops_hash=self._branches.ops_hash,
             warnings=warnings,
         )

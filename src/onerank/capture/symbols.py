@@ -187,6 +187,10 @@ class SymbolTable(Shards):
         }
         return list(itertools.starmap(self._declare, kinds.items()))
 
+    def upper_bounds(self) -> dict[str, int]:
+        found = ((name, self.env.upper_bound(each)) for each, name in self._names.items() if name.startswith("data"))
+        return {name: bound for name, bound in found if bound is not None}
+
     def run_time_checks(self) -> list[Formula]:
         return list(dict.fromkeys(filter(None, map(self._formula, self.env.run_time_checks()))))
 

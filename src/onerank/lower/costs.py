@@ -46,6 +46,20 @@ def seconds(ops: Sequence[Op]) -> float:
     return max(moved / rates.memory_bytes, sum(map(_flops, ops)) / rates.flops)
 
 
+def seconds_to_repeat(ops: Sequence[Op]) -> float:
+    """Here attention and convolutions count by their arithmetic too. An op that fuses moves half of its bytes."""
+
+    def flops(op: Op) -> int:
+        if "scaled_dot_product" in op.definition.name or op.is_attention:
+            query, key = [each for each in op.operands if isinstance(each, Value)][:2]
+            return 4 * elements(query) * (_TYPICAL_SIZE if isinstance(key.shape[-2], Formula) else key.shape[-2])
+        if op.definition.name == "convolution":
+            return 2 * elements(op.values[0]) * elements(op.args[1]) // op.args[1].shape[0]
+        return 0
+
+    return sum(max(seconds([op]) / (1 + op.definition.is_fusible), flops(op) / _rates(op.tensors).flops) for op in ops)
+
+
 def _flops(op: Op) -> int:
     if op.target not in _LEFT_FACTORS or not op.values:
         return 0

@@ -15,9 +15,12 @@ from onerank.program.program import BACKWARD, Entry
 Variables = dict[str, Value | Symbol]
 
 
-def entry_points(trace: Trace, passes: Iterable[Pass]) -> list[tuple[Entry, Graph]]:
-    """`passes` run before the cut, where they see both a forward pass and its backward pass."""
-    whole = run_passes(taking_over(trace.graph, list(trace.earlier.values())), passes)
+def whole_graph(trace: Trace, passes: Iterable[Pass]) -> Graph:
+    """Before the cut, `passes` see both a forward pass and its backward pass."""
+    return run_passes(taking_over(trace.graph, list(trace.earlier.values())), passes)
+
+
+def entry_points(trace: Trace, whole: Graph) -> list[tuple[Entry, Graph]]:
     ops = whole.ops[bool(trace.earlier) :]
     whole = dataclasses.replace(whole, ops=ops, symbols=trace.graph.symbols)
     cut = next((at for at, op in enumerate(ops) if op.target is SUSPEND), None)

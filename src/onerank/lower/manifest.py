@@ -1,7 +1,7 @@
 """Describes a traced step as a `Program`: all that ranks need to tell whether it fits them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from onerank.artifact import toolchain
@@ -20,7 +20,7 @@ class StateMoved(Exception):
 
 
 def describe_program(
-    name: str, call: DescribedCall, trace: Trace, entries: Sequence[Entry], pruned: list[Graph], bucketed: list[Graph]
+    name: str, call: DescribedCall, trace: Trace, entries: dict[str, Entry], constants: Iterable[Value]
 ) -> Program:
     signature, read_facts = call.extended(trace.reads)
     varying = {source.path for source in trace.symbols.values() if isinstance(source, Number)}
@@ -45,16 +45,14 @@ def describe_program(
         guards=guards,
         groups=trace.groups,
         flattened=trace.flattened,
-        constants=tuple(map(_tensor_type, pruned[0].constants)),
-        entries={
-            graph.name: _completed(entry, graph, joined) for entry, graph, joined in zip(entries, pruned, bucketed)
-        },
+        constants=tuple(map(_tensor_type, constants)),
+        entries=entries,
         revision=REVISION,
         script=running_script(),
     )
 
 
-def _completed(entry: Entry, pruned: Graph, bucketed: Graph) -> Entry:
+def completed(entry: Entry, pruned: Graph, bucketed: Graph) -> Entry:
     # As in eager, a user's own kernel leaves version counters alone.
     written = {value.base for op in pruned.ops if op.traits for value in op.written}
     mutated = {path: value for path, value in pruned.inputs.items() if value in written}

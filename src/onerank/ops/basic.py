@@ -12,6 +12,9 @@ from onerank.ops.definition import Definition, define, define_operator
 
 # From this size on a tensor of a bucket has its own message, since packing it would take longer than that.
 SENT_ALONE_BYTES = 2**25
+# Gloo's rings take one round a member, and its reduce-scatter is a whole all-reduce. Its all-to-all takes one round.
+GLOO_DIRECT_MEMBERS = 8
+GLOO_DIRECT_BYTES = 2**16
 
 
 def _check(holds: bool, test: str) -> None:

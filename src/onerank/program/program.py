@@ -3,6 +3,7 @@
 docs/artifact-format.md explains each field.
 """
 
+import enum
 import functools
 import hashlib
 import json
@@ -21,6 +22,7 @@ WITHIN_BLOCK = "*"  # in the origin of a function's op, it stands for the module
 SECOND_BETA, LAST_RATE = "betas[1]", "_last_lr"  # what a program may ask of a scheduler, beside a group's keys
 DERIVATIVES = "derivatives"  # the fact that tells apart the programs for a call's `Derivative`s
 CUDA_GRAPHS = "CUDA graphs"  # the fact that a program has them
+BUDGET = "memory budget"  # likewise, in bytes
 BRANCHES = "branches on data"  # the fact that tells apart the programs for the two sides of a branch
 
 
@@ -166,12 +168,30 @@ class Entry:
         return {part.path for part in parts_of((self.result, self.effects)) if hasattr(part, "path")}
 
 
+class MemoryKind(enum.StrEnum):
+    PARAMETERS = "parameters"  # also gathered or cast
+    GRADIENTS = "gradients"
+    STATE = "optimizer state"
+    ACTIVATIONS = "activations"  # and all else
+    BUFFERS = "communication buffers"
+
+
 @dataclass(frozen=True)
 class Memory:
-    """An estimate in bytes, for the rank and the sizes that were traced."""
+    """An estimate in bytes, for the rank that needs most and the sizes that were traced."""
 
     inputs: int  # parameters, optimizer state and arguments
     peak: int  # of all that a call allocates
+    # At the peak, with the inputs:
+    kinds: dict[str, int] = field(default_factory=dict)
+    modules: dict[str, int] = field(default_factory=dict)  # those that hold most, with `*` for a number
+    lines: dict[str, int] = field(default_factory=dict)
+    course: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by kind, at even steps through a call's ops
+    recomputed: int = 0  # ops, for the sake of a budget
+
+    @property
+    def total(self) -> int:
+        return self.inputs + self.peak
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,10 @@ import torch.distributed as dist
 
 from onerank._torch import releases
 from onerank.job.patience import waiting_since
+from onerank.ops.basic import GLOO_DIRECT_BYTES, GLOO_DIRECT_MEMBERS
 from onerank.runtime.packing import Packing, copy_all, side_by_side, split
 
 Tensor = torch.Tensor
-
-# Gloo's rings take one round a member, and its reduce-scatter is a whole all-reduce. Its all-to-all takes one round.
-_GLOO_DIRECT_MEMBERS = 8
-_GLOO_DIRECT_BYTES = 2**16
 
 
 class Pending:
@@ -145,8 +142,8 @@ class Group:
 
     def _goes_direct(self, tensor: Tensor) -> bool:
         """Depends only on what all members agree on."""
-        few = self._gloo_on_cpu and tensor.is_cpu and self._size <= _GLOO_DIRECT_MEMBERS
-        return few and tensor.is_floating_point() and tensor.nbytes >= _GLOO_DIRECT_BYTES
+        few = self._gloo_on_cpu and tensor.is_cpu and self._size <= GLOO_DIRECT_MEMBERS
+        return few and tensor.is_floating_point() and tensor.nbytes >= GLOO_DIRECT_BYTES
 
 
 def _operation(reduction: str) -> Any:

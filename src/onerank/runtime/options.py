@@ -1,8 +1,12 @@
 """The arguments of `onerank.compile`."""
 
 import dataclasses
+import decimal
+import numbers
 import os
+import re
 from pathlib import Path
+from typing import Any
 
 from onerank import settings
 from onerank.errors import error_like
@@ -18,6 +22,30 @@ _MODES = {
 }
 
 
+_UNITS = {"": 1, "b": 1} | {
+    f"{prefix}{form}": base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for form, base in (("b", 1000), ("ib", 1024))
+}
+
+
+def budget_in_bytes(given: Any) -> int | None:
+    nbytes = None
+    if isinstance(given, str) and (
+        found := re.fullmatch(r"(\d{1,20}(?:\.\d{1,20})?) ?([a-z]*)", given.strip().lower(), re.ASCII)
+    ):
+        nbytes = int(decimal.Decimal(found[1]) * _UNITS.get(found[2], 0))
+    elif isinstance(given, numbers.Real) and not isinstance(given, bool) and 1 < float(given) < 2**63:
+        nbytes = int(float(given))
+    if given is not None and not (nbytes and nbytes > 1):  # 1 would be a share, as in torch.compile's own setting
+        raise error_like(
+            "builtins:ValueError" if isinstance(given, str | numbers.Real) else "builtins:TypeError",
+            f"`memory_budget` is {given!r:.60}. Pass a number of bytes, or a size such as '70GiB' in KiB, MiB, "
+            "GiB, TiB, kB, MB, GB or TB.",
+        )
+    return nbytes
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     backend: str = "inductor"
@@ -25,6 +53,7 @@ class Options:
     dynamic: bool | None = None
     fullgraph: bool = False
     mode: str | None = None
+    memory_budget: int | None = None  # in bytes
 
     def __post_init__(self) -> None:
         if self.backend not in _BACKENDS:

@@ -28,7 +28,17 @@ from onerank.job.job import Job
 from onerank.job.rendezvous import Rendezvous
 from onerank.job.store import explaining_lost_store
 from onerank.program.differences import size_path
-from onerank.program.program import BRANCHES, CUDA_GRAPHS, DERIVATIVES, REVISION, VERSION, Program, Verdict, digest
+from onerank.program.program import (
+    BRANCHES,
+    BUDGET,
+    CUDA_GRAPHS,
+    DERIVATIVES,
+    REVISION,
+    VERSION,
+    Program,
+    Verdict,
+    digest,
+)
 from onerank.program.sources import Environment
 from onerank.report import log
 from onerank.runtime import misses, recompiles, verdicts
@@ -134,6 +144,8 @@ class Resolver:
         if (line := verdict.cause.partition(": ")[0]) not in self._memory.warned and not self.is_part:
             self._memory.warned.add(line)
             verdicts.warn(self.name, verdict)
+            if self._options.memory_budget:
+                log.warning("The `memory_budget` of `%s` does not hold for a call that runs in parts.", self.name)
 
     def forget(self, program: Program) -> None:
         """Drop a verdict whose error has proved to be the step's own."""
@@ -160,6 +172,8 @@ class Resolver:
             and version == VERSION
         ):
             facts[CUDA_GRAPHS] = "True"
+        if self._options.memory_budget and not self.is_part and not (progress and progress.derivatives):
+            facts[BUDGET] = str(self._options.memory_budget)
         if progress and progress.answers:
             facts[BRANCHES] = f"{progress.answers} after {progress.ops_hash}"
         if progress and progress.derivatives:

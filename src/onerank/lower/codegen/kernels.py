@@ -20,6 +20,8 @@ from onerank.graph.ir import Formula, Function, Graph, Op, Value, map_leaves
 from onerank.graph.printer import as_python, literal
 from onerank.lower.codegen import native
 from onerank.lower.codegen.kernel_code import KernelCode
+from onerank.lower.codegen.scratch import most_bytes
+from onerank.lower.memory.sizes import Sizes
 from onerank.lower.passes.waits import place_waits
 from onerank.ops.definition import Definition
 from onerank.ops.flex import ATTENTION
@@ -75,10 +77,37 @@ _AS_IN_EAGER: dict[str, Any] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class _Compiled:
-    function: str  # the name of Inductor's wrapper
+class _Generated:
+    module: str  # Inductor's Python
     guards: list[str]
     misplaced: list[int]  # outputs that Inductor lays out otherwise than the trace, or shares with something else
+    scratch: float
+
+
+@dataclasses.dataclass(frozen=True)
+class _Compiled:
+    function: str  # the name of Inductor's wrapper
+    generated: _Generated
+
+
+class Generator:
+    """Has Inductor write each region's kernels once, however many of a budget's plans have that region."""
+
+    def __init__(self, values: Mapping[str, Any], isa: InstructionSet) -> None:
+        self._values, self.isa = values, isa
+        self._generated: dict[str, _Generated] = {}
+
+    def generate(self, region: Function, call: Op) -> _Generated:
+        if region.name not in self._generated:
+            self._generated[region.name] = _generate(region, call, self._values, self.isa)
+        return self._generated[region.name]
+
+    def scratch(self, region: Function, call: Op) -> float | None:
+        """What it takes beyond its results, as a share of the bytes of its tensors. None if it runs unfused."""
+        try:
+            return self.generate(region, call).scratch
+        except Exception:
+            return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +119,7 @@ class Fused:
 
 def fuse(
     regions: dict[Function, Op],
-    values: Mapping[str, Any],
-    isa: InstructionSet,
+    generator: Generator,
     stage: Callable[[str], None],
     meanwhile: Callable[[], object],
 ) -> Fused:
@@ -103,13 +131,14 @@ def fuse(
     stage(f"generating kernels for {len(regions)} distinct regions")
     for region, call in regions.items():
         try:
-            compiled[region] = _compile(region, call, values, isa, kernels)
+            generated = generator.generate(region, call)
+            compiled[region] = _Compiled(kernels.add(generated.module), generated)
         except Exception as error:
             _warn_unfused(region, str(error).partition("\n")[0], traceback.format_exc())
     if kernels.cpp_kernels:
         stage(f"building {len(kernels.cpp_kernels)} C++ kernels")
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            building = pool.submit(native.build_library, list(kernels.cpp_kernels.values()), isa)
+            building = pool.submit(native.build_library, list(kernels.cpp_kernels.values()), generator.isa)
             meanwhile()
             gc.collect()  # of the trace's many objects, which would otherwise hold up the first step
         library = building.result()
@@ -143,13 +172,13 @@ def _region_source(region: Function, compiled: _Compiled) -> str:
         *(f"scalar({each.name}, {device})" if each.kind is float else each.name for each in graph.symbols),
     ]
     lines = [f"def {region.name}({', '.join(parameters)}):"]
-    if compiled.guards:
+    if compiled.generated.guards:
         lines += [
-            f"    if not ({' and '.join(compiled.guards)}):",
+            f"    if not ({' and '.join(compiled.generated.guards)}):",
             f"        return {unfused}({', '.join(parameters)})",
         ]
     lines += [f"    out = list({compiled.function}([{', '.join(arguments)}]))"]
-    for position in compiled.misplaced:
+    for position in compiled.generated.misplaced:
         strides = [getattr(each, "text", each) for each in _results(graph)[position].strides]
         lines += [f"    out[{position}] = restrided(out[{position}], [{', '.join(map(str, strides))}])"]
     if written := _copied_in(graph):
@@ -202,9 +231,7 @@ def _device(graph: Graph) -> str:
     return next(each for each in (*graph.ops[0].operands, *graph.ops[0].values) if isinstance(each, Value)).device
 
 
-def _compile(
-    region: Function, call: Op, values: Mapping[str, Any], isa: InstructionSet, kernels: KernelCode
-) -> _Compiled:
+def _generate(region: Function, call: Op, values: Mapping[str, Any], isa: InstructionSet) -> _Generated:
     graph, symbols = region.graph, symbolic.SymbolicEnv()
     given = zip(graph.symbols, call.args[len(graph.inputs) :])
     ints = {
@@ -243,7 +270,13 @@ def _compile(
     guards = [f"({symbolic.as_python(test, names)})" for test, _ in symbols.guards()]
     if addresses := [f"{name}.data_ptr()" for name, value in graph.inputs.items() if value.is_aligned]:
         guards.append(f"not ({' | '.join(addresses)}) & 15")
-    return _Compiled(kernels.add(source), guards, misplaced)
+    hints = {name: symbolic.hint_of(number) for name, number in ints.items()}
+    nbytes, results = Sizes(hints).nbytes, _results(graph)
+    taken = most_bytes(source, {str(number): hints[name] for number, name in names.items()})
+    beyond = taken + nbytes(*(results[at] for at in misplaced)) - nbytes(*graph.outputs)  # type: ignore[arg-type]
+    return _Generated(
+        source, guards, misplaced, max(beyond, 0) / max(nbytes(*graph.inputs.values(), *graph.outputs), 1)
+    )  # type: ignore[arg-type]
 
 
 def _typical(formula: Formula) -> int:

@@ -1,10 +1,12 @@
 """Where a result's last bits matter. Two kernels for one op may round otherwise, and most uses cannot tell."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from onerank.graph.ir import Graph, Op, Phase, Value
 from onerank.ops.basic import SUSPEND
 from onerank.ops.chunks import IN_CHUNKS
+
+_EQUALITIES = ("eq", "ne", "_cdist_backward", "_pdist_backward", "_segment_reduce_backward")
 
 
 def is_continuous(op: Op) -> bool:
@@ -18,10 +20,17 @@ def is_continuous(op: Op) -> bool:
 
 
 def needed_exactly(graph: Graph) -> set[Hashable]:
-    """What the backward pass may compare with a result of the forward pass, as the gradient of a maximum does.
+    """What the backward pass may compare with a result of the forward pass, as the gradient of a maximum does."""
+    return _behind(graph, lambda op: not is_continuous(op))
 
-    A gradient is no such thing, so an op that is given one asks nothing of what the gradient was made from.
-    """
+
+def compared_exactly(graph: Graph) -> set[Hashable]:
+    """What it tests for equality. Rounding may also move a value across a threshold, but that costs only rounding."""
+    return _behind(graph, lambda op: op.definition.name in _EQUALITIES and _tensors(op)[0].dtype.is_floating_point)
+
+
+def _behind(graph: Graph, can_tell: Callable[[Op], bool]) -> set[Hashable]:
+    """A gradient is left out, so an op that is given one asks nothing of what the gradient was made from."""
     gradients: set[Hashable] = set()
     for op in graph.ops:
         passes_one_on = op.origin.phase == Phase.BACKWARD or op.target is IN_CHUNKS
@@ -30,7 +39,7 @@ def needed_exactly(graph: Graph) -> set[Hashable]:
     exact: set[Hashable] = set()
     for op in reversed(graph.ops):
         if op.origin.phase == Phase.BACKWARD:
-            is_sensitive = not is_continuous(op) or not exact.isdisjoint(op.writes)
+            is_sensitive = can_tell(op) or not exact.isdisjoint(op.writes)
             # A view as another dtype shows the bits themselves.
             exact.update(
                 each.storage

@@ -6,7 +6,7 @@ A result is computed again only if its operands are sure to be unchanged, and no
 import bisect
 import collections
 import dataclasses
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,13 +32,23 @@ def recompute(graph: Graph) -> Graph:
     exposed = always_alive - graph.constants.keys() if any(map(_suspends, graph.ops)) else set()
     if not backward or not (makers := _recomputable(graph, backward, exposed)):
         return graph
-    chosen = {value: makers[value] for value in _beyond_minimum_cut(makers, needed, always_alive - exposed)}
-    sources = dict.fromkeys(base for op in chosen.values() for base in _bases(op.operands) if base in exposed)
+    chosen = {value: [makers[value]] for value in _beyond_minimum_cut(makers, needed, always_alive - exposed)}
+    sources = dict.fromkeys(base for (op,) in chosen.values() for base in _bases(op.operands) if base in exposed)
     snapshots = {each: Value(each.shape, each.strides, each.dtype, each.device) for each in sources}
     again = _Recomputation(chosen, snapshots)
     for op in graph.ops:
         again.ops += _taking(snapshots, op) if _suspends(op) else []
         again.add(op)
+    return prune(dataclasses.replace(graph, ops=again.ops))
+
+
+def recomputing(graph: Graph, makers: Mapping[Value, Sequence[Op]]) -> Graph:
+    """The backward pass makes these values again, by these ops. They use the weights that FSDP2 has gathered last."""
+    again = _Recomputation(makers, {})
+    for op in graph.ops:
+        again.add(op)
+        for each in op.values:
+            again.prefer(each)
     return prune(dataclasses.replace(graph, ops=again.ops))
 
 
@@ -123,32 +133,52 @@ def _beyond_minimum_cut(makers: dict[Value, Op], needed: dict[Value, None], alwa
 class _Recomputation(Renamer):
     """Puts a copy of each op just before the first op of the backward pass that needs its result."""
 
-    def __init__(self, makers: dict[Value, Op], snapshots: dict[Value, Value]) -> None:
-        super().__init__(snapshots)
-        self._makers, self._snapshots, self._depth = makers, snapshots, 0
+    def __init__(self, makers: Mapping[Value, Sequence[Op]], stand_ins: dict[Value, Value]) -> None:
+        """Only the copies use the `stand_ins`, which are equal to their keys."""
+        super().__init__()
+        self._makers, self._stand_ins, self._is_copying = makers, Renamer(stand_ins), False
         self.ops: list[Op] = []
 
+    def prefer(self, value: Value) -> None:
+        if value.twin:
+            others = self._stand_ins.values.items()
+            self._stand_ins.values = {old: new for old, new in others if old.base is not value.twin} | {
+                value.twin: value
+            }
+
     def add(self, op: Op) -> None:
-        is_changed = op.origin.phase == Phase.BACKWARD and not self._makers.keys().isdisjoint(_bases(op.operands))
-        self.ops.append(self.with_operands(op) if is_changed else op)
+        if op.origin.phase != Phase.BACKWARD or self._makers.keys().isdisjoint(_bases(op.operands)):
+            return self.ops.append(op)
+        unmade = _bases(op.operands)[::-1]  # a chain may be too long for recursion
+        while unmade:
+            if not self._is_missing(unmade[-1]):
+                unmade.pop()
+            elif needed := self._missing_for(unmade[-1]):
+                unmade += needed[::-1]
+            else:
+                self.ops += map(self._copy, self._makers[unmade.pop()])
+        self.ops.append(self.with_operands(op))
+
+    def _is_missing(self, value: Value) -> bool:
+        return value in self._makers and value not in self.values
+
+    def _missing_for(self, value: Value) -> list[Value]:
+        own = self._makers[value][0].values
+        return [
+            each
+            for op in self._makers[value]
+            for each in _bases(op.operands)
+            if self._is_missing(each) and each not in own
+        ]
 
     def operand(self, thing: Any) -> Any:
-        """Only the copies use the snapshots."""
-        is_snapshot = isinstance(thing, Value) and thing.base in self._snapshots
-        return thing if is_snapshot and not self._depth else super().operand(thing)
+        if self._is_copying and isinstance(thing, Value) and thing.base in self._stand_ins.values:
+            return self._stand_ins.operand(thing)
+        return super().operand(thing)
 
-    def is_renamed(self, value: Value) -> bool:
-        return value.base in self._makers or value.base in self._snapshots
-
-    def other(self, value: Value) -> Value:
-        if value not in self._makers:
-            return value
-        self.ops.append(self.copy(self._makers[value]))
-        return self.values[value]
-
-    def copy(self, op: Op) -> Op:
-        self._depth += 1
-        copy = super().copy(op)
-        self._depth -= 1
+    def _copy(self, op: Op) -> Op:
+        self._is_copying = True
+        copy = self.copy(op)
+        self._is_copying = False
         copy.origin = dataclasses.replace(op.origin, phase=Phase.BACKWARD)
         return copy
