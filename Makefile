@@ -37,7 +37,7 @@ $(VENV)/.installed: pyproject.toml
 $(CUDA_VENV)/.installed-cuda: $(VENV)/.installed  # for the simulated GPU step
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(CUDA_VENV)
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(CUDA_VENV) '$(CUDA_TORCH)' --editable .
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(CUDA_VENV) '$(CUDA_TORCH)' torchao --editable .
 	touch $@
 
 $(VENV)/.installed-%: $(VENV)/.installed

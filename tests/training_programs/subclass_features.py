@@ -14,7 +14,7 @@ BOOST, RULES = 1.0, {{'boost': lambda x: x * 1.0}}
 VIEWS = {{aten.detach.default, aten.alias.default, aten.t.default, aten.view.default, aten._unsafe_view.default,
          aten.slice.Tensor, aten.as_strided.default, aten.split.Tensor, aten.expand.default, aten.transpose.int}}
 COPIES = {{aten.clone.default, aten._to_copy.default, aten.new_zeros.default, aten.empty_like.default}}
-tree_map_only = torch.utils._pytree.tree_map_only
+tree_leaves, tree_map_only = torch.utils._pytree.tree_leaves, torch.utils._pytree.tree_map_only
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,8 @@ class Scaled(torch.Tensor):
         values = tree_map_only(cls, lambda each: each._data * each.factor(), args)
         result = op(*values, **kwargs)
         if op._schema.is_mutable:
-            for target, value in zip(*(each if isinstance(each, list) else [each] for each in (first, values[0]))):
+            written = [at for at, each in enumerate(op._schema.arguments[: len(args)]) if each.is_write]
+            for target, value in zip(*(tree_leaves([each[at] for at in written]) for each in (args, values))):
                 if isinstance(target, cls):
                     target._data.copy_(value / target.factor())
             return None if isinstance(first, list) else first

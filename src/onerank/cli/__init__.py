@@ -65,6 +65,8 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("path", type=_path, nargs="?", metavar="PATH", help=in_cache)
     inspect.add_argument("--against", type=_path, metavar="PATH", help="show how another artifact differs")
     inspect.add_argument("--graph", action="store_true", help="also print each graph as Python")
+    inspect.add_argument("--gpu", metavar="NAME", help="say whether each program fits this GPU, such as h100")
+    inspect.add_argument("--plot", type=_path, metavar="FILE", help="draw memory over a call, as .png, .svg or .pdf")
     inspect.add_argument("--json", action="store_true", help="print JSON")
 
     prune = commands.add_parser("prune", help="delete damaged, old or surplus artifacts")

@@ -13,9 +13,11 @@ from onerank import settings
 from onerank.artifact import codec, toolchain
 from onerank.artifact.cache import SUFFIX, reading
 from onerank.artifact.format import GRAPH
-from onerank.cli.tables import memory, size, table
+from onerank.cli import memory_report
+from onerank.cli.tables import size, table
 from onerank.errors import ArtifactError, Error
 from onerank.program.differences import Difference, differences, with_sizes
+from onerank.program.gpus import Gpu, gpu_named
 from onerank.program.program import CollectiveCall, Program
 from onerank.report import name_ranks
 
@@ -26,7 +28,10 @@ def main(options: argparse.Namespace) -> int:
     path = options.path or settings.cache_dir()
     if options.against:
         return _compare(path, options.against, options.json)
-    reports = [_report(each, options.graph) for each in _artifacts_at(path)]
+    gpu = options.gpu and gpu_named(options.gpu)
+    reports = [_report(each, options.graph, gpu) for each in _artifacts_at(path)]
+    if options.plot:
+        memory_report.plot(reports, options.plot)
     if options.json:
         print(json.dumps({"programs": reports}, indent=1))
     else:
@@ -40,11 +45,12 @@ def _artifacts_at(path: Path) -> list[Path]:
     return sorted(path.rglob(f"*{SUFFIX}")) if path.is_dir() else [path]
 
 
-def _report(path: Path, with_graph: bool) -> dict[str, Any]:
+def _report(path: Path, with_graph: bool, gpu: Gpu | None) -> dict[str, Any]:
     report: dict[str, Any] = {"file": str(path), "checksums": "ok"}
     try:
         with reading(path) as reader:
             report |= _describe(reader.program) | {
+                "memory": memory_report.as_json(reader.program, gpu),
                 "format_version": reader.version,
                 "bytes": path.stat().st_size,
                 "members": reader.listing,
@@ -73,7 +79,6 @@ def _describe(program: Program) -> dict[str, Any]:
             for path in program.main.inputs
         ],
         "collectives": [_collective(each) for each in program.collectives],
-        "memory": codec.encode(program.memory),
         "toolchain": program.toolchain,
         "differs_from_here": [str(each) for each in toolchain.mismatches(program.toolchain)],
     }
@@ -96,7 +101,7 @@ def _readable(report: dict[str, Any]) -> str:
         *([("in parts", report["in_parts"])] if report["in_parts"] else []),
         ("serves", f"{name_ranks(report['ranks'])} of {report['world_size']}"),
         *(("condition", each) for each in conditions or ["none"]),
-        *([("memory", memory(**report["memory"]))] if report["memory"] else []),
+        *([("memory", memory_report.summary(report["memory"]))] if report["memory"] else []),
         ("toolchain", ", ".join(f"{name} {value}" for name, value in report["toolchain"].items())),
         *(("differs here", each) for each in report["differs_from_here"]),
         ("checksums", report["checksums"]),
@@ -114,6 +119,7 @@ def _readable(report: dict[str, Any]) -> str:
     parts = [
         report["file"],
         table(overview, "  "),
+        report["memory"] and memory_report.details(report["memory"], "  "),
         f"  inputs ({len(report['inputs'])})",
         table(inputs, "    "),
         f"  collectives ({len(report['collectives'])})",

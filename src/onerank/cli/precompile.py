@@ -12,8 +12,8 @@ from pathlib import Path
 
 from onerank import settings
 from onerank.artifact import toolchain
+from onerank.cli import memory_report
 from onerank.cli.probe import Outcome, RankProbe, Script
-from onerank.cli.tables import memory
 from onerank.errors import RANK_AS_INDEX, Error
 from onerank.program.program import Program
 from onerank.program.sources import Environment
@@ -45,8 +45,8 @@ def main(options: argparse.Namespace) -> int:
         print(f"  {program.name}: {search.served_by(path, program)}\n    {path}")
         if program.verdict:
             print(f"    runs in parts: {program.verdict.cause}")
-        if program.memory:
-            print(f"    {memory(program.memory.inputs, program.memory.peak)}")
+        if memory := memory_report.as_json(program, None):
+            print(f"    {memory_report.summary(memory)}")
     print(f"Probed {name_ranks(search.outcomes, most=64)}.")
     return 0
 

@@ -14,7 +14,3 @@ def size(count: int) -> str:
         if count >= scale:
             return f"{count / scale:.1f} {unit}"
     return f"{count} B"
-
-
-def memory(inputs: int, peak: int) -> str:
-    return f"about {size(inputs + peak)} on a rank at its peak, of which {size(inputs)} are its inputs"

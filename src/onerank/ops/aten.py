@@ -50,6 +50,21 @@ _OTHER_CONTINUOUS = """
     new_zeros nll_loss_backward ones_like sigmoid_backward silu_backward stack sum tanh_backward zeros_like
 """
 
+# Measured with oneDNN's convolutions, which reorder all their tensors. Attention's backward pass sums in float32.
+_WORKSPACES = {
+    "convolution": 1,
+    "convolution_backward": 1.25,
+    "native_batch_norm": 0.01,
+    "native_batch_norm_backward": 0.35,
+    "_scaled_dot_product_flash_attention_for_cpu": 0.1,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": 0.1,
+    **{f"_scaled_dot_product_{kind}_attention_backward": 0.25 for kind in ("flash", "efficient", "cudnn")},
+}
+_NEED_CONTIGUOUS = """
+    _fused_rms_norm _fused_rms_norm_backward _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data
+    embedding_dense_backward native_group_norm native_group_norm_backward native_layer_norm native_layer_norm_backward
+"""
+
 ZEROS = (aten.new_zeros.default, aten.zeros.default, aten.zeros_like.default)
 IN_PLACE_SCATTERS: dict[Any, Any] = {
     aten.index_add.default: aten.index_add_.default,
@@ -77,4 +92,6 @@ def definition_of(operator: Operator) -> Definition:
         is_fusible=traits.namespace == "aten" and name in FUSIBLE,
         is_continuous=name in (*_CHEAP.split(), *_OTHER_CONTINUOUS.split()),
         is_cheap=name in _CHEAP.split(),
+        workspace=_WORKSPACES.get(name, 0),
+        needs_contiguous=name in _NEED_CONTIGUOUS.split(),
     )

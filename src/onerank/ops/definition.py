@@ -25,6 +25,8 @@ class Definition:
     is_continuous: bool = False  # a small change in a float operand makes a small change in the result
     is_cheap: bool = False  # to compute again in the backward pass
     is_capturable: bool = False  # in a CUDA graph: given GPU tensors, it only launches work that their layouts decide
+    workspace: float = 0  # what its kernel takes while it runs, as a share of the bytes of its operands and results
+    needs_contiguous: bool = False  # its kernel copies any other operand
 
     def __str__(self) -> str:
         return self.name

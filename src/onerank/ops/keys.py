@@ -42,4 +42,5 @@ define_operator(
     draws=True,
     is_fusible=True,
     is_capturable=True,
+    workspace=2,
 )

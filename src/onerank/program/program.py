@@ -23,6 +23,7 @@ SECOND_BETA, LAST_RATE = "betas[1]", "_last_lr"  # what a program may ask of a s
 DERIVATIVES = "derivatives"  # the fact that tells apart the programs for a call's `Derivative`s
 CUDA_GRAPHS = "CUDA graphs"  # the fact that a program has them
 BUDGET = "memory budget"  # likewise, in bytes
+BUDGET_LINE = "the memory budget"  # where its bounds on sizes come from
 BRANCHES = "branches on data"  # the fact that tells apart the programs for the two sides of a branch
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from onerank.graph.ir import Function, Graph, Op, Origin, Phase, Role, Value
 from onerank.lower.memory.messages import messages_of
 from onerank.lower.memory.sizes import Sizes
+from onerank.lower.memory.workspace import workspace_of
 from onerank.ops.basic import FREE, PACK, TAKE, WAIT
 from onerank.ops.chunks import IN_CHUNKS
 from onerank.program.program import WITHIN_BLOCK, MemoryKind
@@ -91,6 +92,8 @@ class Allocations:
             self._run_chunk(op)
         elif op.callee and op.callee.role is Role.REGION:
             self._release(_held([self._new(self._scratch_of(op.callee, op), op.tensors[0], kind, origin)]))
+        elif nbytes := workspace_of(op, self._sizes):
+            self._release(_held([self._new(nbytes, op.tensors[0], kind, origin)]))
 
     def _scratch_of(self, region: Function, call: Op) -> int:
         if (share := self._scratch[region.name]) is not None:

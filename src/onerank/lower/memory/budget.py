@@ -14,10 +14,9 @@ from onerank.lower.memory.policy import choices_for, recomputed_by
 from onerank.lower.memory.sizes import Shapes
 from onerank.lower.passes import order
 from onerank.lower.passes.recompute import recomputing
-from onerank.program.program import Condition
+from onerank.program.program import BUDGET_LINE, Condition
 from onerank.report import exact_size
 
-LINE = "the memory budget"  # of the conditions that it adds
 _LARGEST_NUMBER = 2**40
 
 
@@ -71,7 +70,7 @@ class Budget:
         tests = [f"{name} <= {each}" for name, each in bounds.items()]
         # A tensor may also grow as a number shrinks.
         tests += [f"{name} >= {each}" for name, each in numbers.items() if each > 2 and fails(bounds | {name: 2})]
-        return [Condition(test, LINE) for test in tests]
+        return [Condition(test, BUDGET_LINE) for test in tests]
 
     def _total(self, lowered: Lowered, numbers: Mapping[str, int]) -> int:
         return Estimate(lowered, self._shapes.largest(numbers), self._shapes.trace.signature).total
@@ -83,9 +82,9 @@ class Budget:
 
         @functools.cache
         def taking(count: int) -> Plan:
-            rewrite = functools.partial(recomputing, makers=recomputed_by(choices[:count]))
-            lowered = self._lower(graph := order.run_pass(rewrite, plain.graph))
-            return Plan(graph, lowered, self._total(lowered, numbers), len({*graph.ops} - {*plain.graph.ops}))
+            makers = recomputed_by(choices[:count])
+            lowered = self._lower(graph := order.run_pass(functools.partial(recomputing, makers=makers), plain.graph))
+            return Plan(graph, lowered, self._total(lowered, numbers), len(set().union(*makers.values())))
 
         def meets(count: int) -> bool:
             return taking(count).total <= self.nbytes

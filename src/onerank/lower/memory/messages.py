@@ -15,7 +15,7 @@ class Messages:
     in_place: bool = False  # its results are its operands
 
     def send(self, at: int, tensor: Value, sizes: Sizes) -> None:
-        if _is_contiguous(tensor, sizes):
+        if sizes.is_contiguous(tensor):
             self.kept.append(at)
         else:
             self.buffers.append(sizes.nbytes(tensor))
@@ -27,7 +27,7 @@ def messages_of(op: Op, sizes: Sizes, is_packed: bool) -> Messages:
     kind, results, found = op.collective.kind, list(op.awaited), Messages()
     tensors = [each for each in op.operands if isinstance(each, Value)]
     if kind.startswith("all_reduce"):
-        found.in_place = bool(op.kwargs.get("may_overwrite")) and is_packed and _is_contiguous(tensors[0], sizes)
+        found.in_place = bool(op.kwargs.get("may_overwrite")) and is_packed and sizes.is_contiguous(tensors[0])
         if kind.endswith("_bucket") and not op.kwargs.get("may_share"):
             return Messages(kept=[0]) if found.in_place else Messages([sizes.nbytes(*tensors)])
         found.at_once += [] if found.in_place else [results]
@@ -73,8 +73,3 @@ def _divided(wholes: list[Value], sizes: Sizes, fewest: int) -> tuple[list[Value
 def _goes_direct(whole: Value, part: Value, sizes: Sizes) -> bool:
     is_few = sizes.elements(whole) <= GLOO_DIRECT_MEMBERS * sizes.elements(part)
     return whole.device == "cpu" and is_few and sizes.nbytes(whole) >= GLOO_DIRECT_BYTES
-
-
-def _is_contiguous(value: Value, sizes: Sizes) -> bool:
-    shape, strides = (tuple(map(sizes.number, each)) for each in (value.shape, value.strides))
-    return Value(shape, strides, value.dtype, value.device).is_contiguous

@@ -29,6 +29,10 @@ class Sizes:
     def nbytes(self, *values: Value) -> int:
         return sum(self.elements(each) * each.dtype.itemsize for each in values)
 
+    def is_contiguous(self, value: Value) -> bool:
+        shape, strides = (tuple(map(self.number, each)) for each in (value.shape, value.strides))
+        return Value(shape, strides, value.dtype, value.device).is_contiguous
+
 
 @dataclasses.dataclass(frozen=True)
 class Shapes:

@@ -9,10 +9,11 @@ from onerank.graph.liveness import live_ops
 def prune(graph: Graph) -> Graph:
     ops = live_ops(graph)
     used = set().union(*map(needs, graph.outputs), *(each.symbols for each in graph.outputs), *(op.reads for op in ops))
-    for op in ops:
+    for at, op in enumerate(ops):
         if op.traits and not any(value.view for value in op.values):
             measured = [each.value for each in op.sizes]
-            op.results = [each if each in used or each in measured else None for each in op.results]
+            results = [each if each in used or each in measured else None for each in op.results]
+            ops[at] = op if results == op.results else dataclasses.replace(op, results=results)
     operands = [*graph.outputs, *(each for op in ops for each in op.operands)]
     bases = {each.base for each in operands if isinstance(each, Value)}
     inputs = {name: value for name, value in graph.inputs.items() if value in bases}
