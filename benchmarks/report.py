@@ -33,6 +33,7 @@ SIMULATED_TARGETS = [
     ("bytes", "moved_bytes", 1),
     ("peak", "peak_bytes", 1),
 ]
+FLOAT8_TARGETS = [("step", "step_ms", 1), ("bytes", "moved_bytes", 1)]
 LEFT_OUT = (
     "No GPU ran this. The simulation leaves out the host's time, caches, kernels that miss the peak rates, contention\n"
     "for memory and links, and slower ranks."
@@ -73,7 +74,13 @@ def targets(results: Results) -> Iterator[tuple[str, float, float]]:
         ):
             best = min(found.get(f"{peer}_{figure}", float("inf")) for peer in ("eager", "blocks"))
             yield f"arithmetic: {way}_{figure} / the best peer's", found[f"{way}_{figure}"] / best, most
-        yield "arithmetic: error of the memory estimate", abs(found["estimate_mb"] / found["onerank_mb"] - 1), 0.1
+        yield "arithmetic: error of the memory estimate", abs(found["estimate_mb"] / found["onerank_mb"] - 1), 0.03
+    if found := results.get("budgets"):
+        peer = found["checkpoints"]["step_s"]
+        yield "a step within 350MiB / each block's with checkpoints", found["350MiB"]["step_s"] / peer, 0.85
+        for way in (way for way in found if way.endswith("MiB")):
+            yield f"memory / a budget of {way}", found[way]["mb"] / int(way.removesuffix("MiB")), 1
+            yield f"error of the estimate, within {way}", abs(found[way]["estimate_mb"] / found[way]["mb"] - 1), 0.03
     for row, found in results.get("calls", {}).items():
         yield f"host time, {row} / torch.compile's", found["onerank_us"] / found["torch_us"], 1.05
     if found := results.get("parts"):
@@ -97,8 +104,16 @@ def targets(results: Results) -> Iterator[tuple[str, float, float]]:
         for name, peer in (("dropout", "eager"), ("experts", "eager"), ("attention", "torch")):
             yield f"{name} / {peer}", found[name]["onerank_s"] / found[name][f"{peer}_s"], 1
     for layout, found in results.get("simulated", {}).items():
-        ours, peer = found["onerank"], found["blocks"]
-        for what, figure, most in SIMULATED_TARGETS:
+        ours, peer = found["onerank"], found.get("blocks")
+        yield (
+            f"error of the estimate on the stand-in, {layout}",
+            abs(ours["estimate_bytes"] / ours["peak_bytes"] - 1),
+            0.03,
+        )
+        if not peer:
+            yield f"memory on the stand-in / its budget, {layout}", ours["peak_bytes"] / ours["budget_bytes"], 1
+            continue
+        for what, figure, most in FLOAT8_TARGETS if layout == "float8" else SIMULATED_TARGETS:
             yield f"simulated {what}, {layout} / each block's", ours[figure] / peer[figure], most
         yield f"simulated syncs, {layout}", ours["syncs"], 0
         if by_block := found.get("onerank_blocks"):
@@ -153,4 +168,24 @@ def plot(results: Results, path: Path) -> None:
     for panel, bound in zip(axes[:, 0], ("dispatch", "arithmetic")):
         panel.set_ylabel(f"bound by {bound}")
     figure.supxlabel(f"{results['setting']}; shorter is better", fontsize=9)
+    figure.savefig(path, dpi=110)
+
+
+def plot_budgets(results: Results, path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(figsize=(6.4, 3.4), layout="constrained")
+    names = {"blocks": "no checkpoints", "checkpoints": "checkpoints", "onerank": "no budget"}
+    for label, colour, is_ours in ((WAYS["blocks"], "#868e96", False), ("onerank", "#1f6feb", True)):
+        ways = {way: each for way, each in results["budgets"].items() if ("estimate_mb" in each) == is_ours}
+        points = sorted((each["mb"], each["step_s"], names.get(way, way)) for way, each in ways.items())
+        axes.plot(*list(zip(*points))[:2], "o-" if is_ours else "s", color=colour, label=label)
+        for mb, seconds, name in points:
+            axes.annotate(name, (mb, seconds), (0, 7), textcoords="offset points", ha="center", fontsize=8)
+    axes.set(xlabel="peak memory of a rank, MiB", ylabel="a step, s")
+    axes.margins(0.15)
+    axes.set_ylim(bottom=0)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    figure.supxlabel(results["setting"], fontsize=8)
     figure.savefig(path, dpi=110)

@@ -113,6 +113,10 @@ def arithmetic(cache: str) -> Results:
     return results | job(cache, "steps", script="sharded.py", ranks=2)
 
 
+def budgets(cache: str) -> Results:
+    return job(cache, "budgets", script="sharded.py", ranks=2)
+
+
 def scale(cache: str) -> Results:
     sizes = (512, 4), (512, 80), (1024, 4), (131072, 4)
     return in_turns(
@@ -162,12 +166,13 @@ def simulated(cache: str, cuda_python: str) -> Results:
 
     jobs = dict.fromkeys(("fsdp", "hsdp", "fsdp-tp", "float8"), tuple(SHARDED_WAYS))
     jobs |= dict.fromkeys(("fsdp --layers 12", "fsdp --tied"), ("blocks", "onerank"))
+    jobs |= {f"fsdp --layers 12 --budget {size}GiB": ("onerank",) for size in (16, 13, 10)}
     return {job: {way: costs(way, job) for way in ways} for job, ways in jobs.items()}
 
 
 PARTS: dict[str, Any] = {
     part.__name__: part
-    for part in (dispatch, arithmetic, calls, parts, scale, memory, features, overlap, store, simulated)
+    for part in (dispatch, arithmetic, budgets, calls, parts, scale, memory, features, overlap, store, simulated)
 }
 
 
@@ -193,6 +198,8 @@ def main() -> None:
     print(report.text(results))
     if {"dispatch", "arithmetic"} <= results.keys():
         report.plot(results, options.out / "benchmark.png")
+    if "budgets" in results:
+        report.plot_budgets(results, options.out / "budgets.png")
 
 
 if __name__ == "__main__":

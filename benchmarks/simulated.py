@@ -22,6 +22,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import loss_parallel
 
 import onerank
+from onerank import settings
+from onerank.artifact.cache import Cache
+from onerank.program.program import BUDGET
 
 WIDTH, HIDDEN = 4096, 14336
 LAYOUTS = {
@@ -66,7 +69,7 @@ def sharded_model(
     return fully_shard(model, **options).to_empty(device="cuda")
 
 
-def prepare(way: str, layout: str, layers: int, is_tied: bool) -> Callable[[], Any]:
+def prepare(way: str, layout: str, layers: int, is_tied: bool, budget: str | None) -> Callable[[], Any]:
     decoder.VOCABULARY, decoder.HEAD, decoder.LENGTH = 128_256, 128, 8192
     compile_block = BY_BLOCK.get(way, lambda block: block)
     model = sharded_model(layers, is_tied, LAYOUTS[layout], compile_block, layout == "float8")
@@ -79,7 +82,7 @@ def prepare(way: str, layout: str, layers: int, is_tied: bool) -> Callable[[], A
         decoder.update(model, optimizer)
         return loss.detach()
 
-    step = onerank.compile(train, fullgraph=True) if way == "onerank" else train
+    step = onerank.compile(train, fullgraph=True, memory_budget=budget) if way == "onerank" else train
     tokens, targets = (torch.zeros(1, decoder.LENGTH, dtype=torch.long, device="cuda") for _ in range(2))
     return lambda: step(model, optimizer, tokens, targets)
 
@@ -90,10 +93,16 @@ def main() -> None:
     parser.add_argument("layout", choices=LAYOUTS)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--tied", action="store_true", help="the head shares the embedding's weight")
+    parser.add_argument("--budget", help="the whole step's `memory_budget`")
     options = parser.parse_args()
     with timeline.first_of(math.prod(LAYOUTS[options.layout].values())):
-        step = prepare(options.way, options.layout, options.layers, options.tied)
-        print(json.dumps(vars(timeline.simulate(step))))
+        step = prepare(options.way, options.layout, options.layers, options.tied, options.budget)
+        figures = vars(timeline.simulate(step))
+    if options.way == "onerank":
+        cache = Cache(settings.cache_dir())
+        (program,) = cache.programs(cache.newest("train")[:1], []).values()
+        figures |= {"estimate_bytes": program.memory.total, "budget_bytes": int(program.facts.get(BUDGET, 0))}
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":

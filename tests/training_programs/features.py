@@ -660,6 +660,8 @@ CHANGES = Table(
     },
 )
 
+BUDGETS = Table((0, 0, 0, 0, 0, 0, 0, 1), {"the least memory budget": Feature()})
+
 TABLES = [
     JOB,
     COMPILED,
@@ -682,4 +684,5 @@ TABLES = [
     HOOKS,
     STEPS,
     CHANGES,
+    BUDGETS,
 ]

@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 import importlib.util
 import io
+import itertools
 import os
 import random
+import re
 import sys
 import traceback
 import warnings
@@ -42,15 +44,25 @@ class Verdict:
 
 
 def judge(program, settings, folder):
-    """The `folder` is empty, and shared by the ranks."""
+    """The `folder` is empty, and shared by the ranks. A budget rises to the least that each of its calls can meet."""
+    budget = 2 if "the least memory budget" in program.names else None
+    for attempt in itertools.count():
+        verdict = _judge(program, settings, Path(folder, str(attempt)), budget)
+        if not (least := re.search(r"can meet is .*?(\d+) bytes", verdict.detail)) or int(least[1]) <= budget:
+            return verdict
+        budget = int(least[1])
+
+
+def _judge(program, settings, folder, budget):
     source, steps = program.source(), []
     path = Path(folder, str(dist.get_rank() if dist.is_initialized() else 0), f"drawn_{zlib.crc32(source.encode())}.py")
-    path.parent.mkdir()
+    path.parent.mkdir(parents=True)
     path.write_text(source)
     os.environ.update(ONERANK_CACHE_DIR=str(Path(folder, "cache")), ONERANK_VERIFY=str(5 * settings.verify))
 
     def compile(fn):
-        steps.append(onerank.compile(fn, backend=settings.backend, mode=settings.mode, fullgraph=program.is_whole))
+        options = {"backend": settings.backend, "mode": settings.mode, "memory_budget": budget}
+        steps.append(onerank.compile(fn, fullgraph=program.is_whole, **options))
         return steps[-1]
 
     try:

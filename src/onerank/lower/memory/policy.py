@@ -4,7 +4,6 @@ The forward pass is cut into segments, and each is recomputed only from what it 
 segment's recomputed values at a time. Within a segment, a minimum cut weighs time against bytes at every price.
 """
 
-import bisect
 import collections
 import dataclasses
 import functools
@@ -19,6 +18,7 @@ from onerank.lower.memory.recipes import Recipes, bases_of
 from onerank.lower.memory.sizes import Sizes
 
 _MOST_HALVINGS = 5  # of the range of prices, for one segment
+_WITHIN_BLOCK = 1.25  # how much dearer an end counts there, so that equal blocks stay equal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,29 +52,29 @@ def recomputed_by(choices: Iterable[Choice]) -> dict[Value, Sequence[Op]]:
 
 
 def _segments(graph: Graph, recipes: Recipes, sizes: Sizes) -> Iterator[range]:
-    """Each holds about the root of all that is saved times what passes between two of them, which keeps least."""
-    ops, crossing = graph.ops, [0] * (len(graph.ops) + 2)
-    saved = [sizes.nbytes(*filter(recipes.is_saved, op.values)) * (op.origin.phase == Phase.FORWARD) for op in ops]
+    """Each ends where least would be kept if all were like it: its own values, and what passes between segments."""
+    ops, changes = graph.ops, [0] * (len(graph.ops) + 2)
+    saved = (sizes.nbytes(*filter(recipes.is_saved, op.values)) * (op.origin.phase == Phase.FORWARD) for op in ops)
     for value, (first, last) in recipes.forward_spans.items():
-        crossing[first + 1] += sizes.nbytes(value)
-        crossing[last + 1] -= sizes.nbytes(value)
-    crossing, before = list(itertools.accumulate(crossing)), [0, *itertools.accumulate(saved)]
-    widths = sorted(crossing[at + 1] for at, each in enumerate(saved) if each) or [0]
-    wanted, start = math.isqrt(before[-1] * widths[len(widths) // 8]), 0
-    ends = [at for at in range(1, len(ops)) if _must_end(ops[at - 1], ops[at])]
-    for end in (*ends, len(ops)):
-        while before[end] > before[start]:
-            low, high = (
-                bisect.bisect_left(before, before[start] + wanted * share, start + 1, end) for share in (0.25, 2)
-            )
-            blocks = (
-                at for at in range(low, min(high + 1, end)) if ops[at].origin.block is not ops[at - 1].origin.block
-            )
-            middle = bisect.bisect_left(before, before[start] + wanted * 0.7, low, high)
-            cut = next(blocks, None) or (min(range(middle, high + 1), key=crossing.__getitem__) if high < end else end)
-            yield range(start, cut)
-            start = cut
-        start = end
+        changes[first + 1] += sizes.nbytes(value)
+        changes[last + 1] -= sizes.nbytes(value)
+    passing, before = list(itertools.accumulate(changes)), [0, *itertools.accumulate(saved)]
+
+    def best_end(start: int, limit: int) -> int:
+        best, least = limit, math.inf
+        for at in range(start + 1, limit + 1):
+            if (own := before[at] - before[start]) >= least:
+                break
+            is_within_block = at < limit and ops[at].origin.block and ops[at].origin.block is ops[at - 1].origin.block
+            kept = own and (own + passing[at] * before[-1] / own) * (_WITHIN_BLOCK if is_within_block else 1)
+            best, least = (at, kept) if 0 < kept < least else (best, least)
+        return best
+
+    start = 0
+    for limit in (*(at for at in range(1, len(ops)) if _must_end(ops[at - 1], ops[at])), len(ops)):
+        while before[limit] > before[start]:
+            yield range(start, start := best_end(start, limit))
+        start = limit
 
 
 def _must_end(last: Op, op: Op) -> bool:

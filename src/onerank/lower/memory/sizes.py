@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -61,7 +62,8 @@ class Shapes:
     @property
     def varying(self) -> dict[str, int]:
         """The numbers that differ from call to call, as they are in this one."""
-        found = (name for name in sorted(self.names) if isinstance(self.trace.symbols.get(name), Number))
+        fixed = {name for each in self.trace.conditions for name in re.findall(r"^(\w+) == \d+$", each.test)}
+        found = (name for name in sorted(self.names - fixed) if isinstance(self.trace.symbols.get(name), Number))
         return {name: self.trace.values[name] for name in found}
 
     @property
