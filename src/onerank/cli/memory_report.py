@@ -38,7 +38,7 @@ def summary(memory: dict[str, Any]) -> str:
 def details(memory: dict[str, Any], indent: str) -> str:
     """Artifacts of earlier formats have only the summary."""
     parts = []
-    for key, title in (("kinds", "memory at the peak"), ("modules", "modules that hold most"), ("lines", "lines")):
+    for key, title in (("kinds", "memory at the peak"), ("modules", "modules that hold most"), ("lines", "lines that hold most")):
         if rows := [(name, size(nbytes)) for name, nbytes in memory[key].items()]:
             parts += f"{indent}{title}", table(rows, indent + "  ")
     if memory["budget"]:
@@ -83,7 +83,7 @@ def _draw(axes: Any, step: str, memory: dict[str, Any]) -> None:
     axes.stackplot(shares, courses, labels=list(memory["course"]), step="post")
     limits = {"budget": memory["budget"], **({memory["gpu"]["name"]: memory["gpu"]["bytes"]} if memory["gpu"] else {})}
     for (name, nbytes), style in zip(limits.items(), ("--", ":")):
-        if nbytes:
+        if nbytes and nbytes < 3 * memory["total"]:
             axes.axhline(nbytes / scale, color="black", linestyle=style, label=name)
     axes.set_title(f"{step}: about {size(memory['total'])} at its peak", parse_math=False)
     axes.set(xlabel="ops run, %", ylabel=f"estimated memory, {unit}", xlim=(0, 100))

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from onerank._torch import releases
 from onerank.job.patience import waiting_since
 from onerank.ops.basic import GLOO_DIRECT_BYTES, GLOO_DIRECT_MEMBERS
-from onerank.runtime.packing import Packing, copy_all, side_by_side, split
+from onerank.runtime.packing import copy_all, packing_of, side_by_side, split
 
 Tensor = torch.Tensor
 
@@ -103,7 +103,7 @@ class Group:
     ) -> Pending:
         if not self._may_bucket():
             return _together([self.all_reduce(each, reduction) for each in tensors])
-        packing = Packing([each.shape for each in tensors])
+        packing = packing_of(*[each.shape for each in tensors])
         flat = packing.buffer_of(tensors) if may_overwrite else None
         flat = torch.cat([tensors[at].reshape(-1) for at in packing.order]) if flat is None else flat
         return self.all_reduce(flat, reduction, True).then(lambda flat: packing.results(flat, may_share))
@@ -112,7 +112,7 @@ class Group:
         tensors, dtype = list(map(torch.atleast_1d, tensors)), dtype or tensors[0].dtype
         if not self._may_bucket():
             return _together([self.all_gather_into_tensor(each.to(dtype)) for each in tensors])
-        packing = Packing([each.shape for each in tensors])
+        packing = packing_of(*[each.shape for each in tensors])
         parts = packing.views(flat := tensors[0].new_empty(packing.length, dtype=dtype))
         copy_all(parts, tensors)
         alone, packed, start = packing.divided(self._size * dtype.itemsize, 3)  # unpacking takes two launches
@@ -120,7 +120,7 @@ class Group:
         if packed:
             shapes = [(self._size * len(parts[at]), *parts[at].shape[1:]) for at in packed]
             started.append(self.all_gather_into_tensor(flat[None, start:]).unpacked(lambda rows: split(rows, shapes)))
-        return _together(started).then(lambda lists: packing.in_given_order(itertools.chain(*lists)))
+        return _together(started).freeing(flat).then(lambda lists: packing.in_given_order(itertools.chain(*lists)))
 
     def reduce_scatter_tensor_bucket(
         self, tensors: list[Tensor], reduction: str, dtype: torch.dtype | None = None, may_share: bool = False
@@ -128,7 +128,7 @@ class Group:
         dtype = dtype or tensors[0].dtype
         if not self._may_bucket():
             return _together([self.reduce_scatter_tensor(each.to(dtype), reduction) for each in tensors])
-        packing = Packing([(len(each) // self._size, *each.shape[1:]) for each in tensors])
+        packing = packing_of(*[(len(each) // self._size, *each.shape[1:]) for each in tensors])
         parts = packing.views(flat := tensors[0].new_empty(packing.length, dtype=dtype))
         alone, packed, start = packing.divided(self._size * dtype.itemsize)
         started = [self.reduce_scatter_tensor(tensors[at].to(dtype), reduction, parts[at]) for at in alone]

@@ -1,6 +1,7 @@
 """Packs a bucket's tensors into one buffer, and takes them out again, in one launch each."""
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -48,6 +49,11 @@ class Packing:
         places = [(storage_id(tensors[at]), tensors[at].storage_offset()) for at in self.order]
         is_packed = places == [(storage_id(first), start) for start in self._starts]
         return first.as_strided([self.length], [1]) if is_packed and all(map(Tensor.is_contiguous, tensors)) else None
+
+
+@functools.lru_cache(256)
+def packing_of(*shapes: tuple[int, ...]) -> Packing:
+    return Packing(shapes)
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
