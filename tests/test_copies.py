@@ -128,7 +128,7 @@ def test_scaling_many_tensors_is_one_launch(obstacle):
 
 @on_ranks(2)
 def test_buckets_give_the_same_whichever_tensors_go_alone():
-    group, rank = Group(dist.group.WORLD, lambda: True), dist.get_rank()
+    group, rank = Group(dist.group.WORLD), dist.get_rank()
     torch.manual_seed(0)
     everyones = [torch.randn(2, *shape).bfloat16() for shape in ((4,), (64, 300), (6, 3), (2, 20000), (6, 3), (8,))]
     own, means = [each[rank] for each in everyones], [each.float().mean(0) for each in everyones]

@@ -20,7 +20,8 @@ from onerank.artifact import format as artifacts
 from onerank.artifact import toolchain
 from onerank.artifact.cache import reading
 from onerank.errors import ArtifactError
-from onerank.job import channels, handshake
+from onerank.job import attendance, channels
+from onerank.job.job import History
 from onerank.ops.basic import CONFORM
 from onerank.program.program import CollectiveCall
 from onerank.runtime.groups import Group
@@ -324,7 +325,7 @@ def test_an_incoming_gradient_may_have_other_placements():
 
 @on_ranks(2)
 def test_collectives_leave_their_operands_alone_and_take_any_layout():
-    group, rank, everyones = Group(dist.group.WORLD, lambda: True), dist.get_rank(), torch.randn(2, 4, 6)
+    group, rank, everyones = Group(dist.group.WORLD), dist.get_rank(), torch.randn(2, 4, 6)
     for x in (everyones[rank].clone(), everyones[rank].T.contiguous().T):
         assert_same(group.all_reduce(x, "sum").wait(), everyones.sum(0))
         assert_same(group.broadcast(x, 0).wait(), everyones[0])
@@ -337,14 +338,16 @@ def test_collectives_leave_their_operands_alone_and_take_any_layout():
 
 @on_ranks(2)
 def test_only_a_sum_of_floats_goes_as_an_all_to_all():
-    group, rank, everyones = Group(dist.group.WORLD, lambda: True), dist.get_rank(), torch.randn(2, 2**15)
+    group, rank, everyones = Group(dist.group.WORLD), dist.get_rank(), torch.randn(2, 2**15)
     assert_same(group.reduce_scatter_tensor(everyones[rank], "max").wait(), everyones.amax(0).chunk(2)[rank])
     assert group.reduce_scatter_tensor(everyones[rank].int(), "sum").wait().dtype == torch.int32
 
 
 @on_ranks(2)
 def test_ranks_that_would_bucket_differently_send_one_by_one():
-    tensors, group = [own_data(4), own_data(6)], Group(dist.group.WORLD, lambda: False)
+    channel = channels.Channel([0, 1], 60, History(), is_complete=True)
+    channel.history.may_bucket[channel.outline] = False
+    tensors, group = [own_data(4), own_data(6)], Group(dist.group.WORLD, channel)
     for name, args in (("all_reduce", ["sum"]), ("all_gather_into_tensor", []), ("reduce_scatter_tensor", ["sum"])):
         with mock.patch.object(group, "_start", wraps=group._start) as start:
             getattr(group, f"{name}_bucket")(tensors, *args).wait()
@@ -373,7 +376,7 @@ def test_schedules_differ_by_size_dtype_and_reduction():
 
 def test_a_schedule_that_ends_early_is_a_mismatch_only_within_one_step():
     def side(schedule, ends_step):
-        return handshake._Side(schedule, [], [], ends_step)
+        return attendance._Side(schedule, [], [], ends_step)
 
     assert side(["a"], "step").first_mismatch(side(["a", "b"], "step")) == 1
     assert side(["a"], "step").first_mismatch(side(["a", "b"], "other")) is None

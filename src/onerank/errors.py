@@ -11,6 +11,8 @@ RANK_AS_INDEX = (
 class Error(RuntimeError):
     """The base of every error that onerank raises."""
 
+    concerns_peers = True  # and they have yet to be told
+
 
 class Refusal(Error):
     """The step does something that cannot be compiled faithfully."""

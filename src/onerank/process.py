@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import gc
 import os
 import sys
@@ -53,6 +54,10 @@ def _after_fork() -> None:
 
 os.register_at_fork(after_in_child=_after_fork)
 
-# Gloo's thread needs the GIL to drop the last collective's tensors, and aborts the process if Python has begun to shut
-# down. A compiled step returns so soon after that collective that the thread may not have run yet.
-atexit.register(time.sleep, 0.05)
+
+@functools.cache
+def pause_at_exit() -> None:
+    """Gloo's thread needs the GIL to drop the last collective's tensors, and aborts the process if Python has begun to
+    shut down. A compiled step returns so soon after that collective that the thread may not have run yet.
+    """
+    atexit.register(time.sleep, 0.05)

@@ -1,15 +1,11 @@
 """What capturing CUDA graphs needs beyond PyTorch's public interface."""
 
 import contextlib
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 _native: Any = torch._C
-_overridden = contextlib.ExitStack()
 
 
 def unowned(tensor: torch.Tensor) -> torch.Tensor:
@@ -37,22 +33,3 @@ def stop_allocating_from(device: torch.device, pool: Any) -> None:
     """Some releases skip this when a capture fails."""
     with contextlib.suppress(RuntimeError):
         _native._cuda_endAllocateToPool(device.index, pool)
-
-
-@functools.cache
-def call_before_a_group_ends(callback: Callable[[], None]) -> None:
-    """Once, in whichever thread. PyTorch has no hook for `destroy_process_group`."""
-
-    def wrap(stock: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(stock)
-        def end(*args: Any, **kwargs: Any) -> None:
-            _overridden.close()
-            callback()
-            stock(*args, **kwargs)
-
-        return end
-
-    _overridden.callback(call_before_a_group_ends.cache_clear)
-    for name in ("shutdown", "abort"):
-        _overridden.callback(setattr, dist.ProcessGroup, name, vars(dist.ProcessGroup)[name])
-        setattr(dist.ProcessGroup, name, wrap(getattr(dist.ProcessGroup, name)))

@@ -16,7 +16,6 @@ from onerank._torch.overrides import Overrides, stock
 
 # Where one mesh dimension lies in its root's list of ranks: sizes, then strides.
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
-_UNUSED_TAG = 0x6F6E6572
 
 
 def root_of(mesh: DeviceMesh) -> DeviceMesh:
@@ -79,6 +78,20 @@ def flatten(root: DeviceMesh, name: str, layout: Layout, connect: bool = True) -
 
 def default_store() -> Any:
     return c10d._get_default_store()
+
+
+def address_of(store: Any) -> str:
+    """Such as ` at host:port`, for a message."""
+    store = getattr(store, "_underlying_non_prefix_store", store)
+    return f" at {store.host}:{store.port}" if isinstance(store, dist.TCPStore) else ""
+
+
+def group_count() -> int:
+    return len(c10d._pg_names)
+
+
+def members_of(name: str) -> list[int]:
+    return dist.get_process_group_ranks(group_named(name))
 
 
 def timeout_of(group: dist.ProcessGroup) -> datetime.timedelta:
@@ -152,23 +165,9 @@ def real_tensors() -> contextlib.ExitStack:
     return stack
 
 
-def gloo_backend(group: dist.ProcessGroup) -> Any:
-    """None if the group has no such back end, or no other member."""
-    has_one = "cpu:gloo" in dist.get_backend_config(group) and group.size() > 1
-    backend = group._get_backend(torch.device("cpu")) if has_one else None
-    return backend if isinstance(backend, dist.ProcessGroupGloo) else None
-
-
 def backend_timeout(backend: Any) -> datetime.timedelta:
     return backend.options._timeout
 
 
 def set_backend_timeout(backend: Any, timeout: datetime.timedelta) -> None:
     (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(timeout)
-
-
-def abort(backend: Any) -> None:
-    """Fail all that a gloo back end has under way. It does so when any wait times out, so make one."""
-    with contextlib.suppress(RuntimeError):
-        work = backend.recv([torch.empty(1, device="cpu")], (backend.rank() + 1) % backend.size(), _UNUSED_TAG)
-        work.wait(datetime.timedelta(milliseconds=1))

@@ -32,16 +32,21 @@ def _is_watched(backend: Any) -> bool:
     return isinstance(backend, _native.ProcessGroupNCCL) and not getattr(backend.options, "enable_reconfigure", False)
 
 
+def _setting(*names: str, usual: str) -> str:
+    return next(filter(None, map(os.environ.get, names)), usual).lower()
+
+
+def is_recorded() -> bool:
+    """Whether the flight recorder is on, for any back end."""
+    return int(_setting("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE", usual="1")) > 0
+
+
 def has_usual_watchdog() -> bool:
     """Whether collectives are recorded, and one that times out ends the process."""
-
-    def setting(*names: str, usual: str) -> str:
-        return next(filter(None, map(os.environ.get, names)), usual).lower()
-
     return (
-        setting("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING", usual="3") in ("1", "3")
-        and setting("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT", usual="0") in ("0", "n", "no", "f", "false")
-        and int(setting("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE", usual="1")) > 0
+        _setting("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING", usual="3") in ("1", "3")
+        and _setting("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT", usual="0") in ("0", "n", "no", "f", "false")
+        and is_recorded()
     )
 
 
@@ -55,6 +60,12 @@ class Unfinished:
     group: str
     name: str
     timeout: datetime.timedelta  # as it was when it started, where the record has that
+    number: int  # a collective's is the same on every member
+    peer: int | None = None
+
+    @property
+    def is_message(self) -> bool:
+        return self.name.startswith(("send", "recv"))
 
 
 def unfinished() -> list[Unfinished]:
@@ -76,7 +87,7 @@ def unfinished() -> list[Unfinished]:
         has_own_timeout = each["profiling_name"] == "nccl2:barrier"  # which is not recorded
         if is_under_way and not each["retired"] and not has_own_timeout and group in timeouts:
             timeout = timeouts[group] if _RECORDS_BY_HOOK else datetime.timedelta(milliseconds=each["timeout_ms"])
-            found.append(Unfinished(group, name, timeout))
+            found.append(Unfinished(group, name, timeout, each["collective_seq_id"]))
     return found[::-1]
 
 

@@ -21,6 +21,7 @@ class Request:
     fullgraph: bool = True  # otherwise a refusal or an error is cheap, since the call can run in parts
     is_part: bool = False  # of a call that does
     fuses: bool = False  # so that its kernels need not be eager's
+    must_communicate: bool = False  # as far as eager does before the step raises, so the program then raises too
 
 
 @dataclasses.dataclass(frozen=True)

@@ -49,7 +49,7 @@ from onerank.capture.shape_rules import ShapeRules
 from onerank.capture.short_shards import watch_layout_queries
 from onerank.capture.symbols import ShortShards, SymbolTable
 from onerank.errors import RANK_AS_INDEX, Error, Refusal
-from onerank.graph.ir import Formula, Graph, Op, Symbol, Value, variables_of
+from onerank.graph.ir import Collective, Formula, Graph, Op, Symbol, Value, variables_of
 from onerank.ops.aten import ZEROS
 from onerank.ops.basic import SUSPEND
 from onerank.program import results, sources
@@ -142,6 +142,10 @@ class Session:
     @property
     def has_branched(self) -> bool:
         return bool(self._request.answers) and self._branches.are_all_used
+
+    @property
+    def has_communicated(self) -> bool:
+        return any(isinstance(op.target, Collective) for op in self._recorder.ops)
 
     def symbolic_kinds(self) -> set[type]:
         return set(map(type, self._symbols.values.values()))
@@ -313,7 +317,8 @@ class Session:
                 returned = call()
             except (Exception, SystemExit) as error:
                 is_the_steps = self._attempt.keeps_errors or was_raised_on_purpose(error) or type(error) is SystemExit
-                if not (self.has_branched and is_the_steps) or isinstance(error, (Error, *symbolic.NEEDS_DATA)):
+                has_acted = self.has_branched or (self._attempt.keeps_errors and self.has_communicated)
+                if not (has_acted and is_the_steps) or isinstance(error, (Error, *symbolic.NEEDS_DATA)):
                     raise
                 returned, raises = error.with_traceback(None), True
         with ambient.without_function_modes():

@@ -21,8 +21,8 @@ from onerank.signature.code import definition_line, quoted_line, user_line_of, w
 class Stopped(Exception):
     """No attempt came to the step's end. `assumed` tells other calls that would fare alike."""
 
-    def __init__(self, error: Error, is_on_purpose: bool, assumed: Guards, values: dict[str, Any]) -> None:
-        self.error, self.is_on_purpose, self.assumed, self.values = error, is_on_purpose, assumed, values
+    def __init__(self, error: Error, has_communicated: bool, assumed: Guards, values: dict[str, Any]) -> None:
+        self.error, self.has_communicated, self.assumed, self.values = error, has_communicated, assumed, values
 
 
 def trace(request: Request) -> Trace:
@@ -43,6 +43,8 @@ def trace(request: Request) -> Trace:
                 each for each in _fallbacks(attempt, session, error, request.fullgraph) if each not in attempts
             ]
             failures[1:] = [(error, attempt, session)]
+            if attempt is attempts[-1] and request.must_communicate and not attempt.keeps_errors:
+                attempts += _keeping_the_error(failures)
         finally:
             for reason in session.blocks.reasons:
                 log.debug(reason)
@@ -53,7 +55,7 @@ def trace(request: Request) -> Trace:
     assumed, values = (failures[0][2] if isinstance(explained, Refusal) else session).assumed()
     files = map(SourceFile, dict.fromkeys(session.reads.users_code.values()))  # a fix may come anywhere in them
     assumed = dataclasses.replace(assumed, reads=tuple(dict.fromkeys((*assumed.reads, *files))))
-    raise Stopped(explained, cause.__traceback__ is not None and was_raised_on_purpose(cause), assumed, values)
+    raise Stopped(explained, session.has_communicated, assumed, values)
 
 
 def _fallbacks(attempt: Attempt, session: Session, error: Exception, fullgraph: bool) -> list[Attempt]:
@@ -72,6 +74,15 @@ def _fallbacks(attempt: Attempt, session: Session, error: Exception, fullgraph: 
         else []
     )
     return [] if attempt.keeps_errors else [*(dataclasses.replace(attempt, concrete=each) for each in choices), *last]
+
+
+def _keeping_the_error(failures: list[tuple[Exception, Attempt, Session]]) -> list[Attempt]:
+    """For a step that raises after it has communicated. The first attempt's program would serve the most calls."""
+    (first, general, _), (last, attempt, session) = failures[0], failures[-1]
+    if isinstance(last, Error) or not (session.has_communicated and last.__traceback__ and was_raised_on_purpose(last)):
+        return []
+    is_same = type(first) is type(last) and user_line_of(first) == user_line_of(last)
+    return [dataclasses.replace(general if is_same else attempt, keeps_errors=True)]
 
 
 def _explained(error: Exception, attempt: Attempt, request: Request) -> Error:

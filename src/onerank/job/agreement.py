@@ -4,9 +4,11 @@ A rank that leaves a step's programs says so in the Store, once. Those that woul
 then on none of them runs a program of that step which communicates. So no later call needs the Store.
 """
 
+import contextlib
 from collections.abc import Iterable
 
 from onerank.job.channels import Channel
+from onerank.job.connection import LostStore
 from onerank.job.in_parts import InParts
 from onerank.job.job import Heartbeat, Job
 from onerank.job.rendezvous import Rendezvous
@@ -24,10 +26,21 @@ class Agreement:
         self._entered: set[str] = set()  # the channels on which it has run programs
         self._left: set[int] = set()
         self._verdict: Verdict | None = None  # once this rank has left
+        self.left_plainly = False  # the first rank to leave was within a plain call, so no rank compiles its parts
 
     @property
     def communicates(self) -> bool:
         return bool(self._entered)
+
+    @property
+    def has_left(self) -> bool:
+        return self._verdict is not None
+
+    def allows_trial(self) -> bool:
+        """Not where peers may already be compiling this call's parts, whose collectives differ from plain ones."""
+        with contextlib.suppress(LostStore):
+            return not self.has_left and (self.communicates or self._keys.peek("is plain") is not False)
+        return not self.has_left
 
     def follow(self, channels: Iterable[Channel], is_overdue: bool = False) -> None:
         """Raises `InParts` if a member of one of the channels has left. It `is_overdue` once a member stays away."""
@@ -48,10 +61,20 @@ class Agreement:
             self.follow(channels)
             self._entered.update(each.id for each in channels)
 
-    def leave(self, verdict: Verdict) -> bool:
-        """Before a call runs in parts. False if a member has gone on into a program."""
-        if self._verdict:
+    def leave(self, verdict: Verdict, is_plain: bool = False) -> bool:
+        """Before a call runs in parts, or communicates if it `is_plain`. False if a member has gone on otherwise."""
+        try:
+            return self.has_left or self._leave(verdict, is_plain)
+        except LostStore:
+            if self.communicates:
+                raise
+            self._verdict = verdict  # no member can run a program with this rank, for want of a handshake
             return True
+
+    def _leave(self, verdict: Verdict, is_plain: bool) -> bool:
+        self.left_plainly = self._keys.post_first("is plain", is_plain)
+        if is_plain and not self.left_plainly:
+            return False
         for keys in (self._keys, self._namesakes):
             keys.post_first("cause", verdict.cause)
             keys.append("ranks", self.job.rank)

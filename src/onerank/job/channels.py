@@ -4,12 +4,12 @@ import collections
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
-from onerank._torch.meshes import timeout_of
 from onerank.job.job import History, Job
-from onerank.job.watchdog import own_seconds
-from onerank.program.program import CollectiveCall, Program, digest
+from onerank.job.patience import own_timeout
+from onerank.program.program import DERIVATIVES, MAIN, CollectiveCall, Program, digest
 from onerank.program.sources import WORLD, FlatMesh, NamedGroup
 from onerank.signature.fit import Fit
 from onerank.signature.position import evaluate, own_position
@@ -27,6 +27,9 @@ class Channel:
     calls: list[CollectiveCall] = dataclasses.field(default_factory=list)
     schedule: list[str] = dataclasses.field(default_factory=list)  # each in words
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)  # by entry point
+    derivatives: str = ""  # that the program gives, which a peer's plain backward pass would not match
+    is_late: bool = False  # a message, or the step's return, comes before its first collective
+    handshake: Callable[[], None] | None = None  # what is left of it, if it has been put off
 
     @functools.cached_property
     def id(self) -> str:
@@ -35,7 +38,7 @@ class Channel:
     @functools.cached_property
     def outline(self) -> str:
         """A hash of the schedule without its sizes, which may change with no miss."""
-        return digest([(each.op, each.dtype) for each in self.calls])
+        return digest([self.derivatives, *((each.op, each.dtype) for each in self.calls)])
 
     @property
     def buckets(self) -> list[int]:
@@ -47,8 +50,14 @@ class Channel:
     def may_bucket(self) -> bool:
         return self.history.may_bucket.get(self.outline, True)
 
+    @property
+    def is_known(self) -> bool:
+        """Whether these ranks have run such a schedule before."""
+        return self.outline in self.history.may_bucket
+
 
 def channels_of(program: Program, fit: Fit, job: Job) -> list[Channel]:
+    """In the order of their first collectives."""
     topology, position = fit.signature.topology, own_position(fit.signature.topology)
     by_members: dict[tuple[int, ...], Channel] = {}
     by_group = {}
@@ -57,19 +66,25 @@ def channels_of(program: Program, fit: Fit, job: Job) -> list[Channel]:
             sorted(position.members(ref)),
             topology.groups[ref.label if isinstance(ref, NamedGroup) else WORLD],
         )
-        timeout = own_seconds(timeout_of(group))
-        new = Channel(members, timeout, job.histories[digest(members)], program.main.branch is None)
+        new = Channel(members, own_timeout(group), job.histories[digest(members)], program.main.branch is None)
+        new.derivatives = program.facts.get(DERIVATIVES, "")
         channel = by_members.setdefault(tuple(members), new)
         channel.groups.add(name)
         by_group[name] = channel, ref.name if isinstance(ref, FlatMesh) else group.group_name
-    for entry_name, entry in program.entries.items():
+    used, has_exchanged = [], False
+    for entry_name, entry in sorted(program.entries.items(), key=lambda pair: pair[0] != MAIN):
         for call in entry.collectives:
-            if call.op != "exchange":  # only two members take part, and the other may be outside any compiled step
-                channel, group_name = by_group[call.group]
-                channel.schedule.append(f"{_describe(call, fit.values)} on group {group_name!r}")
-                channel.calls.append(call)
-                channel.counts[entry_name] += 1
-    return [each for each in by_members.values() if each.schedule and len(each.members) > 1]
+            if call.op == "exchange":  # only two members take part, and the other may be outside any compiled step
+                has_exchanged = True
+                continue
+            channel, group_name = by_group[call.group]
+            if not channel.calls:
+                channel.is_late = has_exchanged or entry_name != MAIN
+                used.append(channel)
+            channel.schedule.append(f"{_describe(call, fit.values)} on group {group_name!r}")
+            channel.calls.append(call)
+            channel.counts[entry_name] += 1
+    return [each for each in used if len(each.members) > 1]
 
 
 def _describe(call: CollectiveCall, values: dict[str, Any]) -> str:

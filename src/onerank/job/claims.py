@@ -6,19 +6,20 @@ rank has finished with a claim, only its outcome stays, to keep its place in the
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import threading
+import time
 from collections.abc import Callable, Collection
 from typing import Any
-
-import torch.distributed as dist
 
 from onerank.artifact import cache as caching
 from onerank.artifact import codec
 from onerank.artifact.format import Artifact, from_bytes
-from onerank.errors import ArtifactError
+from onerank.errors import ArtifactError, Error
 from onerank.job.channels import channels_of
+from onerank.job.connection import LostStore
 from onerank.job.job import Heartbeat, Job
 from onerank.job.rendezvous import Rendezvous, failure_note, raise_failure
 from onerank.job.store import Keys
@@ -45,6 +46,7 @@ class Claims:
     cache: caching.Cache
     fits: Callable[[Program], bool]
     compile: Callable[[Survey], tuple[Artifact, bytes]]
+    scope_of_failure: Callable[[], Artifact | None] = lambda: None  # the guards of a trace that has just raised
 
     def obtain(self) -> Artifact:
         job = self.rendezvous.job
@@ -79,12 +81,28 @@ class Claims:
             return artifact
         except BaseException as error:
             self.rendezvous.announce(error)  # first, or a peer that moves on would meet it in its next call
-            claim.post_first("outcome", {"failure": failure_note(job.rank, error)})
+            with contextlib.suppress(LostStore):
+                self._post_failure(claim, error)
             raise
         finally:
+            job.chores.append((time.monotonic() + _KEPT_FOR, functools.partial(_clear, job, claim)))
             finish_with(job, claim)
-            (expiry := threading.Timer(_KEPT_FOR, _clear, (job, claim))).daemon = True
-            expiry.start()
+
+    def _post_failure(self, claim: Keys, error: BaseException) -> None:
+        """An interruption is this rank's alone, and so is an error that its own batch may have caused."""
+        rank = self.rendezvous.job.rank
+        if not isinstance(error, Error):
+            claim.post_first("outcome", {"interrupted": rank})
+            return
+        if scope := self.scope_of_failure():
+            claim.post_bytes("artifact", scope.to_bytes())
+        claim.post_first("outcome", {"failure": failure_note(rank, error), "has_scope": bool(scope)})
+
+    def _would_fail_alike(self, claim: Keys, outcome: dict[str, Any]) -> bool:
+        if not outcome.get("has_scope"):
+            return True
+        data = claim.fetch_bytes("artifact")
+        return data is not None and bool(self.call.fit(from_bytes(data, "a failed trace's guards").program))
 
     def _survey(self, claim: Keys, program: Program) -> Collection[str]:
         """Ask the waiting ranks which pinned numbers, such as a vocabulary offset, are otherwise for them."""
@@ -94,6 +112,7 @@ class Claims:
         claim.post_bytes("guards", json.dumps(brief).encode())
         claim.post("draft", {"read_facts": digest(guards.read_facts), "pins": digest(guards.pins)})
         needed = [each for each in channels_of(program, self.call.fit(program), job) if not each.history.identity]
+        needed = [each for each in needed if not each.is_late]  # their members may be waiting for this very step
 
         def are_all_here() -> bool:
             if (busy := rendezvous.busy_ranks()) >= job.world_size:
@@ -145,7 +164,7 @@ class Claims:
                 log.warning("Rank %s has been silent for %g s, so another rank compiles.", owner, job.patience)
         if "lost" in outcome:
             job.lost.add(owner)
-        if "failure" in outcome:
+        if "failure" in outcome and self._would_fail_alike(claim, outcome):
             finish_with(job, claim)
             raise_failure(outcome["failure"])
         return outcome
@@ -197,7 +216,7 @@ def found_in_cache(job: Job, name: str) -> None:
 
 
 def _clear(job: Job, claim: Keys) -> None:
-    with contextlib.suppress(dist.DistError):
+    with contextlib.suppress(LostStore):
         if name := (claim.peek("outcome") or {}).get("file"):
             (job.keys / "artifacts").delete(name)
         for name in ("artifact", "pins", "guards"):

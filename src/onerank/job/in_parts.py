@@ -11,6 +11,8 @@ class InParts(Exception):
     def __init__(self, verdict: Verdict, program: Program | None = None) -> None:
         super().__init__(verdict.cause)
         self.verdict, self.program = verdict, program
+        self.is_on_trial = False  # its trace raised, and peers are not told unless the real run comes to a collective
+        self.is_plain = False  # so that not even its parts are compiled
 
     def anew(self) -> InParts:
         """Without a traceback, whose frames hold tensors."""

@@ -1,20 +1,25 @@
 """This process's part in a job. All that it remembers of the job ends with the default process group."""
 
+import atexit
 import collections
 import contextlib
 import dataclasses
+import math
+import os
 import threading
 import time
 import uuid
-import weakref
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from onerank import process, settings
+from onerank._torch import endings
 from onerank._torch.meshes import default_store
+from onerank.job.connection import Connection, LostStore
+from onerank.job.patience import SHORTEST_SILENCE, own_timeout
 from onerank.job.store import Keys
 
 _RANKS_PER_POLL_STEP = 1024
@@ -28,11 +33,10 @@ class History:
     position: int = 0  # how many have run
     errors: int = 0
     may_bucket: dict[str, bool] = dataclasses.field(default_factory=dict)  # by each schedule that they have run
+    settle: Callable[[], None] | None = None  # ends their first handshake, which a program has put off
 
 
 class Job:
-    _by_group: ClassVar[weakref.WeakKeyDictionary[Any, "Job"]] = weakref.WeakKeyDictionary()
-
     def __init__(self, store: Any, rank: int, world_size: int) -> None:
         self.keys, self.rank, self.world_size = Keys(store, "onerank"), rank, world_size
         self.incarnation = uuid.uuid4().hex[:12]  # tells this process from an earlier one of its rank
@@ -42,29 +46,34 @@ class Job:
         self.taken: set[str] = set()  # the claims whose programs it has had
         self.finished_with: set[str] = set()  # the claims that it has told so
         self.lost: set[int] = set()
+        self.chores: collections.deque[tuple[float, Callable[[], None]]] = collections.deque()  # each with its time
+        self.until_end = contextlib.ExitStack()
 
     @property
     def patience(self) -> float:
         return settings.peer_timeout()
 
     @property
-    def is_current(self) -> bool:
-        return (world := dist.group.WORLD) is not None and self._by_group.get(world) is self
+    def timeout(self) -> float:
+        """The default group's, as the script has set it."""
+        return own_timeout(world) if (world := dist.group.WORLD) else math.inf
 
-    @classmethod
-    def current(cls) -> "Job | None":
+    @staticmethod
+    def current() -> "Job | None":
         """None where there is nobody to agree with, or the process group is that of a parent process."""
-        if (world := dist.group.WORLD) is None or process.is_inherited(world) or torch.utils.data.get_worker_info():
-            return None
-        if world not in cls._by_group:
-            if dist.get_world_size() == 1 or dist.get_backend() == "fake":
-                return None
-            cls._by_group[world] = cls(default_store(), dist.get_rank(), dist.get_world_size())
-        return cls._by_group[world]
+        if dist.group.WORLD is not _membership.world:
+            _membership.renew()
+        return _membership.job
 
-    def post_position(self, history: History) -> None:
-        """Tell the other members that this rank waits within a program."""
-        (self.keys / "channels" / history.identity).post("position", history.position)
+    def post_positions(self) -> None:
+        """Tell the other members of each group that this rank waits, and how far its programs have come."""
+        for history in list(self.histories.values()):
+            if history.identity and history.position > self.position_of_peers(history):
+                (self.keys / "channels" / history.identity).post("position", history.position)
+
+    def run_due_chores(self) -> None:
+        while self.chores and self.chores[0][0] <= time.monotonic():
+            self.chores.popleft()[1]()
 
     def position_of_peers(self, history: History) -> int:
         return (self.keys / "channels" / history.identity).count("position")
@@ -82,8 +91,8 @@ class Job:
         stop, interval = threading.Event(), min(1.0, self.patience / 5)
 
         def beat() -> None:
-            with contextlib.suppress(dist.DistError):  # the working thread meets it too
-                while not stop.wait(interval):
+            while not stop.wait(interval):
+                with contextlib.suppress(LostStore):  # the working thread meets it too
                     for keys in (self.keys, *more):
                         keys.add("heartbeat")
 
@@ -94,6 +103,62 @@ class Job:
         finally:
             stop.set()
             thread.join()
+
+
+class _Membership:
+    """The default process group as this process last saw it, and its job."""
+
+    def __init__(self) -> None:
+        self.world: dist.ProcessGroup | None = None
+        self.job: Job | None = None
+        self._lock = threading.RLock()
+
+    def renew(self) -> None:
+        with self._lock:
+            if (world := dist.group.WORLD) is self.world:
+                return
+            self.end()
+            if world is not None:
+                endings.watch_groups()
+                is_alone = dist.get_world_size() == 1 or dist.get_backend() == "fake"
+                if not (is_alone or process.is_inherited(world) or torch.utils.data.get_worker_info()):
+                    self.job = _join()
+            self.world = world
+
+    def end(self) -> None:
+        with self._lock:
+            job, self.job, self.world = self.job, None, None
+        if job:
+            job.until_end.close()
+
+    def after_fork(self) -> None:
+        """The job's threads and sockets are the parent's."""
+        self._lock, self.job = threading.RLock(), None
+
+
+def _join() -> Job:
+    # By the group's timeout, a plain collective with the Store's host would have raised.
+    connection = Connection(default_store(), lambda: max(SHORTEST_SILENCE, min(job.patience, job.timeout)))
+    job: Job = Job(connection, dist.get_rank(), dist.get_world_size())
+    job.until_end.callback(connection.close)
+    job.until_end.callback(job.chores.clear)
+    return job
+
+
+@endings.before_a_group_ends
+def _end_job(group: dist.ProcessGroup) -> None:
+    if group is _membership.world:
+        # Any other Store may have ended already, and PyTorch would print a stack trace for the request.
+        if (job := _membership.job) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            with contextlib.suppress(LostStore):
+                for _, chore in list(job.chores):
+                    chore()
+        _membership.end()
+
+
+_membership = _Membership()
+atexit.register(_membership.end)
+os.register_at_fork(after_in_child=_membership.after_fork)
 
 
 class Heartbeat:

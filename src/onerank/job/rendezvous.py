@@ -2,12 +2,10 @@
 
 import contextlib
 import time
-from collections.abc import Collection
 from typing import Any
 
-import torch.distributed as dist
-
-from onerank.errors import error_like, kind_of
+from onerank.errors import Error, error_like, kind_of
+from onerank.job.connection import LostStore
 from onerank.job.job import Job
 from onerank.signature.code import process_start
 
@@ -35,9 +33,10 @@ class Rendezvous:
     def leave(self) -> None:
         if self._is_busy:
             self._is_busy = False
-            self.keys.delete(f"busy {self.job.rank}")
-            if self.keys.add("busy", -1) <= 0:
-                self.keys.delete("busy")
+            with contextlib.suppress(LostStore):
+                self.keys.delete(f"busy {self.job.rank}")
+                if self.keys.add("busy", -1) <= 0:
+                    self.keys.delete("busy")
 
     @property
     def age(self) -> float:
@@ -46,22 +45,25 @@ class Rendezvous:
     def busy_ranks(self) -> int:
         return max(0, self.keys.count("busy"))
 
-    def announce(self, error: BaseException) -> None:
-        """Let the ranks that wait for this one raise its error."""
-        with contextlib.suppress(dist.DistError):
-            if not hasattr(error, "is_announced"):
-                note = failure_note(self.job.rank, error) | {"call": self.keys.prefix, "time": time.time()}
-                self.job.keys.post(f"failure/{self.job.keys.add('failures')}", note)
-                error.is_announced = True  # type: ignore[attr-defined]
-            self.leave()
+    def announce(self, error: BaseException, stops_all: bool = False) -> None:
+        """Let the ranks that wait for this one in this call raise its error, if that is onerank's own.
 
-    def raise_any_failure(self, needed: Collection[int]) -> None:
-        """Since this rank arrived, of a rank in this call or of one that it needs."""
+        After any other, such as the step's for a bad batch, they wait for this rank's next call as they would in eager.
+        """
+        with contextlib.suppress(LostStore):
+            if isinstance(error, Error) and error.concerns_peers:
+                error.concerns_peers = False
+                note = failure_note(self.job.rank, error) | {"call": self.keys.prefix, "stops_all": stops_all}
+                self.job.keys.post(f"failure/{self.job.keys.add('failures')}", note | {"time": time.time()})
+        self.leave()
+
+    def raise_any_failure(self, is_waiting: bool) -> None:
+        """Of a rank in this call, since this one arrived. One that `is_waiting` for nobody need not share it."""
         while self._failures < self.job.keys.count("failures") and (
             note := self.job.keys.peek(f"failure/{self._failures + 1}")
         ):
             self._failures += 1
-            if note["call"] == self.keys.prefix or note["rank"] in needed:
+            if note["call"] == self.keys.prefix and (is_waiting or note.get("stops_all")):
                 raise_failure(note)
 
     def raise_earlier_failure(self) -> None:
@@ -72,12 +74,11 @@ class Rendezvous:
                 raise_failure(note)
 
 
-def failure_note(rank: int, error: BaseException) -> dict[str, Any]:
-    message = str(error) if isinstance(error, Exception) else f"it was interrupted ({type(error).__name__})"
-    return {"kind": kind_of(error), "message": f"{message[:20_000]} [raised on rank {rank}]", "rank": rank}
+def failure_note(rank: int, error: Error) -> dict[str, Any]:
+    return {"kind": kind_of(error), "message": f"{str(error)[:20_000]} [raised on rank {rank}]", "rank": rank}
 
 
 def raise_failure(note: dict[str, Any]) -> None:
     error = error_like(note["kind"], note["message"])
-    error.is_announced = True  # type: ignore[attr-defined]
+    error.concerns_peers = False
     raise error

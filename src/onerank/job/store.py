@@ -1,13 +1,7 @@
 """The job's c10d Store, which is polled and never blocked on."""
 
-import contextlib
 import json
-from collections.abc import Iterator
 from typing import Any
-
-import torch.distributed as dist
-
-from onerank.errors import Error
 
 _CHUNK_BYTES = 4 * 2**20  # the Store refuses a value over 8 MiB
 
@@ -71,11 +65,3 @@ class Keys:
 
 
 _NEVER_STORED = "?"  # a Store answers with this, or with nothing, if it lacks the key
-
-
-@contextlib.contextmanager
-def explaining_lost_store() -> Iterator[None]:
-    try:
-        yield
-    except (dist.DistNetworkError, dist.DistStoreError) as error:
-        raise Error(f"The job's Store no longer answers, so the process that hosts it has died: {error}") from error

@@ -37,6 +37,7 @@ class Compiler:
         self.call: DescribedCall | None = None  # as it was when it was compiled
         self._assumed: tuple[Guards, dict[str, Any]] | None = None  # by the last trace, with its symbols' values
         self._fault: Error | None = None  # that tracing or lowering has met
+        self.failure: Artifact | None = None  # after an error, the guards of the calls that would meet it too
 
     @process.without_collections()
     def draft(self, call: DescribedCall, rank: int) -> Draft:
@@ -63,12 +64,14 @@ class Compiler:
                     resolver.fullgraph,
                     resolver.is_part,
                     call.facts["backend"] == "inductor",
+                    # Its peers may be within a program, where it is too late for parts.
+                    resolver.fallback.communicates or (resolver.fullgraph and resolver.job() is not None),
                 )
                 traced = trace(request)
             except Stopped as stopped:
-                # Its peers may be within a program, and can only be told of the error.
-                if not (stopped.is_on_purpose and resolver.fallback.communicates):
-                    self._assumed, self._fault = (stopped.assumed, stopped.values), stopped.error
+                self._assumed, self._fault = (stopped.assumed, stopped.values), stopped.error
+                # The step's own error is no concern of theirs, unless it takes a collective from them.
+                stopped.error.concerns_peers = isinstance(stopped.error, Refusal) or stopped.has_communicated
                 raise stopped.error from stopped.error.__cause__
             self._assumed = Guards(traced.reads, {}, {}, traced.symbols, traced.conditions), traced.values
             # With other symbols, PyTorch may choose other ops.
@@ -109,10 +112,14 @@ class Compiler:
             try:
                 artifact = self._build(call, survey, isa, progress)
             except Exception as error:
-                if not self._assumed or not self._may_fall_back(error):
+                may_fall_back = self._may_fall_back(error)
+                if not self._assumed or not (may_fall_back or (error is self._fault and resolver.job())):
                     raise
                 verdict = Verdict(str(error)) if isinstance(error, Refusal) else verdicts.describe_error(error)
                 artifact = verdicts.as_artifact(self._name, self.call or call, verdict, *self._assumed)
+                if not may_fall_back:
+                    self.failure = artifact
+                    raise
             cache.save(file_name(artifact.program), data := artifact.to_bytes())
         self._fault = None
         gc.collect(0)  # the trace is garbage in cycles, and holds the call's arguments

@@ -1,16 +1,16 @@
 """The collectives that a program calls, on one of this rank's process groups. Each starts now and is awaited later."""
 
 import itertools
-import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from onerank import process
 from onerank._torch import releases
-from onerank.job.patience import waiting_since
+from onerank.job.channels import Channel
+from onerank.job.watchdog import raise_if_timed_out
 from onerank.ops.basic import GLOO_DIRECT_BYTES, GLOO_DIRECT_MEMBERS
 from onerank.runtime.packing import copy_all, packing_of, side_by_side, split
 
@@ -22,12 +22,12 @@ class Pending:
         self._works, self._finish = works, finish
 
     def wait(self) -> Any:
-        waiting_since[threading.get_ident()] = time.monotonic()
         try:
             while self._works:  # a work keeps its tensors alive, so each is dropped once it is done
                 self._works.pop(0).wait()
-        finally:
-            del waiting_since[threading.get_ident()]
+        except RuntimeError as error:
+            raise_if_timed_out(error)
+            raise
         return self._finish()
 
     def then(self, change: Callable[[Any], Any]) -> "Pending":
@@ -47,9 +47,12 @@ def _freed(buffer: Tensor, result: Any) -> Any:
 
 
 class Group:
-    def __init__(self, group: dist.ProcessGroup, may_bucket: Callable[[], bool]) -> None:
-        self._group, self._size, self._may_bucket = group, group.size(), may_bucket
+    def __init__(self, group: dist.ProcessGroup, channel: Channel | None = None) -> None:
+        """`channel` is what it has agreed with the other members."""
+        self._group, self._size, self._channel = group, group.size(), channel
         self._gloo_on_cpu = "cpu:gloo" in dist.get_backend_config(group)
+        if "gloo" in dist.get_backend_config(group):
+            process.pause_at_exit()
 
     def all_reduce(self, tensor: Tensor, reduction: str, may_overwrite: bool = False) -> Pending:
         out = tensor.contiguous() if may_overwrite else tensor.clone(memory_format=torch.contiguous_format)
@@ -76,6 +79,7 @@ class Group:
         return self._start(dist.broadcast, tensor.clone(memory_format=torch.contiguous_format), group_src=source)
 
     def barrier(self) -> Pending:
+        self._settle()
         started = Pending([dist.barrier(self._group, async_op=True)], list)
         return Pending([], started.wait().copy)
 
@@ -138,7 +142,16 @@ class Group:
         return _together(started).then(lambda _: packing.results(flat, may_share))
 
     def _start(self, collective: Callable[..., Any], out: Tensor, *args: Any, **kwargs: Any) -> Pending:
+        self._settle()
         return Pending([collective(out, *args, group=self._group, async_op=True, **kwargs)], lambda: out)
+
+    def _settle(self) -> None:
+        if self._channel and self._channel.handshake:
+            self._channel.handshake()
+
+    def _may_bucket(self) -> bool:
+        self._settle()
+        return self._channel is None or self._channel.may_bucket
 
     def _goes_direct(self, tensor: Tensor) -> bool:
         """Depends only on what all members agree on."""

@@ -18,16 +18,24 @@ class Recompiles:
     def __init__(self) -> None:
         self._counts: collections.Counter[str] = collections.Counter()
 
-    def count(self, name: str, found: list[Difference]) -> None:
-        # A container that grows differs in another item each time.
-        for field, each in {re.sub(r"\[[^]]*\]$", "[...]", each.field): each for each in found}.items():
-            self._counts[field] += 1
-            if self._counts[field] > settings.recompile_limit():
+    def check(self, name: str, found: list[Difference]) -> None:
+        """Before a program is made for a call that differs so from the nearest."""
+        for field, each in _by_field(found).items():
+            if (count := self._counts[field] + 1) > settings.recompile_limit():
                 raise Refusal(
-                    f"`{name}` has needed {self._counts[field]} programs because `{each.field}` keeps changing "
+                    f"`{name}` has needed {count} programs because `{each.field}` keeps changing "
                     f"({each}). Pass it as a tensor, leave `dynamic` at None, keep it out of the "
                     "step's reach, or raise ONERANK_RECOMPILE_LIMIT."
                 )
+
+    def count(self, found: list[Difference], made: Program) -> None:
+        if not (made.verdict and made.verdict.is_error):
+            self._counts.update(_by_field(found).keys())
+
+
+def _by_field(found: list[Difference]) -> dict[str, Difference]:
+    """A container that grows differs in another item each time."""
+    return {re.sub(r"\[[^]]*\]$", "[...]", each.field): each for each in found}
 
 
 def check_branches(name: str, used: Collection[Program], lines: Sequence[str], may_leave: bool, alone: bool) -> None:

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from onerank._torch import ambient, flags
-from onerank._torch.cuda_graphs import call_before_a_group_ends
+from onerank._torch import ambient, endings, flags
 from onerank.job.channels import Channel
 from onerank.program.program import Program
 from onerank.report import log
@@ -83,7 +82,6 @@ class Replayer:
             return None
         if self._groups:
             _communicating.add(self)
-            call_before_a_group_ends(_free_communicating_graphs)
         # The plain call has left its memory in the allocator's cache, which cannot be emptied during a capture.
         torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()
@@ -108,7 +106,8 @@ class Replayer:
 
 
 @atexit.register
-def _free_communicating_graphs() -> None:
+@endings.before_a_group_ends
+def _free_communicating_graphs(_: dist.ProcessGroup | None = None) -> None:
     """NCCL would wait for ever to destroy a communicator that a graph still uses."""
     for replayer in list(_communicating):
         replayer.captured.clear()

@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 
 from onerank import process, settings
-from onerank._torch import ambient, calls
+from onerank._torch import ambient, calls, endings
 from onerank._torch.tensors import dynamic_dims
 from onerank.artifact import toolchain
 from onerank.artifact.cache import Cache, file_name, reading
@@ -22,12 +23,13 @@ from onerank.artifact.format import Artifact
 from onerank.errors import ArtifactError, Error, Refusal
 from onerank.job.channels import Channel, channels_of
 from onerank.job.claims import Claims, found_in_cache
-from onerank.job.handshake import GRACE, shake_hands
+from onerank.job.connection import LostStore
+from onerank.job.handshake import shake_hands
 from onerank.job.in_parts import InParts
 from onerank.job.job import Job
 from onerank.job.rendezvous import Rendezvous
-from onerank.job.store import explaining_lost_store
-from onerank.program.differences import size_path
+from onerank.job.watchdog import Watchdog
+from onerank.program.differences import Difference, size_path
 from onerank.program.program import (
     BRANCHES,
     BUDGET,
@@ -44,6 +46,7 @@ from onerank.report import log
 from onerank.runtime import misses, recompiles, verdicts
 from onerank.runtime.binding import Binding, Code, Progress
 from onerank.runtime.fallback import Fallback
+from onerank.runtime.loaded import KnownPrograms, Loaded
 from onerank.runtime.loader import load
 from onerank.runtime.options import Options
 from onerank.runtime.verdicts import fit_of
@@ -57,7 +60,6 @@ from onerank.signature.tensors import FirstState
 if TYPE_CHECKING:
     from onerank.runtime.compiler import Compiler
 
-_FOR_A_LONE_MISS = 1.0  # seconds
 _MOST_TRIES = 3  # while other threads change what the step reads
 
 
@@ -77,25 +79,8 @@ class Resolution:
     is_repeat: bool  # this process already had the binding
 
 
-@dataclasses.dataclass(eq=False)
-class _Loaded:
-    program: Program
-    code: Code
-    device: torch.device | None
-    bindings: dict[Any, Binding] = dataclasses.field(default_factory=dict)  # by the groups that they use
-
-
-@dataclasses.dataclass(eq=False)
-class _Memory:
-    """Equal blocks that are compiled one by one share this."""
-
-    loaded: list[_Loaded] = dataclasses.field(default_factory=list)
-    changing: set[str] = dataclasses.field(default_factory=set)  # numbers that have been seen to differ
-    containers: dict[str, set[str]] = dataclasses.field(default_factory=dict)  # by key: those seen to differ
-    warned: set[str] = dataclasses.field(default_factory=set)  # the causes of parts
-
-
-_shared: weakref.WeakValueDictionary[Any, _Memory] = weakref.WeakValueDictionary()
+_shared: weakref.WeakValueDictionary[Any, KnownPrograms] = weakref.WeakValueDictionary()
+_all: weakref.WeakSet[Resolver] = weakref.WeakSet()
 
 
 class Resolver:
@@ -114,11 +99,16 @@ class Resolver:
         self.is_forward = is_forward
         sharers = type(self), getattr(body, "__code__", body), self._backend, self.dynamic, self.fullgraph
         self._sharers = (*sharers, options.has_cuda_graphs) if is_forward else None
-        self._memory = _Memory()
-        self._used: list[_Loaded] = []  # by this step itself
+        self._memory = KnownPrograms()
+        self._used: list[Loaded] = []  # by this step itself
         self._marked: dict[str, frozenset[int]] = {}  # a mark on one batch holds for the later ones
         self._recompiles = recompiles.Recompiles()
         self.fallback = Fallback(self.name, self.label)
+        self.on_release: Callable[[], None] = lambda: None  # drops whatever else holds its bindings
+        self._job: Job | None = None  # of its last call
+        _all.add(self)
+        if job := self.job():  # now, since this rank may come to wait for a peer's compile before its own first call
+            Watchdog.of(job)
 
     def cache(self) -> Cache:
         return Cache(self._folder or settings.cache_dir())
@@ -134,10 +124,19 @@ class Resolver:
         return other
 
     def begin_call(self) -> None:
-        if job := self.job():
+        if (job := self.job()) is not self._job:
+            self._job = job
+            self.fallback.join(None if self.fullgraph else job)
+            if job:
+                Watchdog.of(job)
+        if job:
             job.calls[self.label] += 1
-        if not self.fullgraph:
-            self.fallback.join(job)
+
+    def release(self, group: dist.ProcessGroup) -> None:
+        """Its programs stay, to be bound again."""
+        self.on_release()
+        for each in (*self._memory.loaded, *self._used):
+            each.release(group)
 
     def warn(self, verdict: Verdict) -> None:
         """Once for each line. A part's causes come to light when the call around it no longer hides them."""
@@ -218,11 +217,14 @@ class Resolver:
         rendezvous = Rendezvous(job, self.label, progress.answers, calls.depth()) if job else None
         if self._sharers:
             self._memory = _shared.setdefault(
-                (self._sharers, self.cache().folder), self._memory if not self._used else _Memory()
+                (self._sharers, self.cache().folder), self._memory if not self._used else KnownPrograms()
             )
         try:
-            with process.one_at_a_time(), explaining_lost_store():
-                return self._bind(*self._find(arguments, progress, rendezvous), rendezvous)
+            with process.one_at_a_time():
+                try:
+                    return self._bind(*self._find(arguments, progress, rendezvous), rendezvous)
+                except LostStore as error:  # which a program without collectives can do without
+                    return self._bind(*self._find(arguments, progress, None), rendezvous, error)
         except BaseException as error:
             if isinstance(error, Refusal):
                 error.at(user_line(quote=True) or definition_line(self.fn))
@@ -244,33 +246,32 @@ class Resolver:
             return False
         return all(each is before.get(path) or type(each) is FirstState for path, each in fit.signature.objects.items())
 
-    def _bind(self, loaded: _Loaded, fit: Fit, rendezvous: Rendezvous | None) -> Resolution:
+    def _bind(
+        self, loaded: Loaded, fit: Fit, rendezvous: Rendezvous | None, lost: LostStore | None = None
+    ) -> Resolution:
         self._used += [loaded] * (loaded not in self._used)
-        if binding := loaded.bindings.get(_groups_of(fit)):
+        if binding := loaded.binding_for(fit.signature.topology):
             return Resolution(binding, fit, is_repeat=True)
         job = rendezvous.job if rendezvous else None
         channels = channels_of(loaded.program, fit, job) if job else []
-        if rendezvous:
+        if lost and channels:
+            raise lost
+        if lost:
+            log.warning("%s So this rank has found the program for `%s` by itself.", lost, self.name)
+        elif rendezvous:
             self._agree(rendezvous, loaded.program, channels)
-        binding = loaded.bindings[_groups_of(fit)] = Binding(loaded.program, loaded.code, fit, channels, job)
+        loaded.keep(binding := Binding(loaded.program, loaded.code, fit, channels, job), fit.signature.topology)
         return Resolution(binding, fit, is_repeat=False)
 
     def _agree(self, rendezvous: Rendezvous, program: Program, channels: list[Channel]) -> None:
         if channels:
-            agreement = self.fallback.agreement
-            follow = functools.partial(agreement.follow, channels) if agreement else lambda _: None
-            needs_everyone, patience = bool(program.flattened) or DERIVATIVES in program.facts, 0.0
-            if agreement:
-                # A member may be about to leave, and most likely if it is new to the step or unlike this rank.
-                is_like_before = agreement.communicates and len(program.ranks) == program.world_size
-                patience = _FOR_A_LONE_MISS if is_like_before else GRACE
-            return shake_hands(rendezvous, channels, needs_everyone, patience, follow)
+            return shake_hands(rendezvous, channels, len(program.ranks) == program.world_size, self.fallback.agreement)
         is_one_side = len(program.ranks) < program.world_size and program.guards.conditions
         if is_one_side and not (program.main.branch or program.groups or program.verdict):
             rendezvous.keys.post("without collectives", rendezvous.job.rank)  # in case the other side has some
         rendezvous.leave()
 
-    def _find(self, arguments: Arguments, progress: Progress, rendezvous: Rendezvous | None) -> tuple[_Loaded, Fit]:
+    def _find(self, arguments: Arguments, progress: Progress, rendezvous: Rendezvous | None) -> tuple[Loaded, Fit]:
         for _ in range(_MOST_TRIES):
             with self._falling_back():
                 call = self.describe(arguments, progress)
@@ -284,9 +285,7 @@ class Resolver:
             if (fit := fit_of(call, program)) and program.key == call.key:
                 self._memory.changing.update(program.guards.varying)
                 with rendezvous.job.beating() if rendezvous else contextlib.nullcontext(), ambient.without_modes():
-                    loaded = _Loaded(
-                        program, self._code(artifact, fit.signature.accelerator), fit.signature.accelerator
-                    )
+                    loaded = Loaded(program, self._code(artifact, fit.signature.accelerator), fit.signature.accelerator)
                 self._memory.loaded.append(loaded)
                 return loaded, fit
         raise Refusal(
@@ -313,7 +312,7 @@ class Resolver:
             self.cache().save(file_name(artifact.program), artifact.to_bytes())
         return artifact, call
 
-    def _in_memory(self, call: DescribedCall, progress: Progress) -> tuple[_Loaded, Fit] | None:
+    def _in_memory(self, call: DescribedCall, progress: Progress) -> tuple[Loaded, Fit] | None:
         changed, by_version = set(), {VERSION: call}
         for loaded in reversed(self._memory.loaded):
             if (version := loaded.program.version) not in by_version:
@@ -330,7 +329,6 @@ class Resolver:
         self, call: DescribedCall, progress: Progress, rendezvous: Rendezvous | None
     ) -> tuple[Artifact, DescribedCall, bool]:
         """Also returns the description of the call that the artifact goes by, and whether this rank compiled it."""
-        cache, may_compile = self.cache(), settings.may_compile()
         alike = [
             each.program
             for each in reversed(self._used)
@@ -340,12 +338,20 @@ class Resolver:
         if not progress.answers:
             self.fallback.on_miss()
         changed = misses.nearest(alike, call)
-        self._recompiles.count(self.name, changed)
+        self._recompiles.check(self.name, changed)
         if changed and not progress.answers:
             containers = call.extended(alike[0].guards.reads)[0].postponed_paths
             self.changing_containers(call).update(containers & {each.field.rpartition("[")[0] for each in changed})
         if verdict := self._past_limits(call, progress):
             return verdict, call, False
+        found = self._load_or_compile(call, changed, progress, rendezvous)
+        self._recompiles.count(changed, found[0].program)
+        return found
+
+    def _load_or_compile(
+        self, call: DescribedCall, changed: list[Difference], progress: Progress, rendezvous: Rendezvous | None
+    ) -> tuple[Artifact, DescribedCall, bool]:
+        cache, may_compile = self.cache(), settings.may_compile()
         problems: list[ArtifactError] = []
         if artifact := self._from_cache(call, cache, problems, REVISION):
             if rendezvous:
@@ -378,7 +384,8 @@ class Resolver:
         build = functools.partial(compiler.compile, call, changed, problems)
         if rendezvous:
             fits = functools.partial(self._may_use, call)
-            artifact = Claims(rendezvous, definition_line(self.fn), call, cache, fits, build).obtain()
+            line = definition_line(self.fn)
+            artifact = Claims(rendezvous, line, call, cache, fits, build, lambda: compiler.failure).obtain()
         else:
             artifact, _ = build(lambda _: ())
         return artifact, compiler.call or call, compiler.call is not None
@@ -456,6 +463,7 @@ class Resolver:
         return load(artifact, device)
 
 
-def _groups_of(fit: Fit) -> Any:
-    topology = fit.signature.topology
-    return tuple(topology.groups.values()), tuple(topology.mesh_labels)
+@endings.before_a_group_ends
+def _release(group: dist.ProcessGroup) -> None:
+    for resolver in list(_all):
+        resolver.release(group)

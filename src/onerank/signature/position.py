@@ -11,6 +11,7 @@ from typing import Any, assert_never
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from onerank._torch import endings
 from onerank._torch import meshes as torch_meshes
 from onerank.program import sources
 from onerank.program.program import digest
@@ -164,6 +165,12 @@ def _ranks_digest(root: DeviceMesh) -> str:
 @functools.lru_cache(4096)
 def _submesh_hash(root: DeviceMesh, corner: int) -> int:
     return int(digest([_ranks_digest(root), corner])[:12], 16)
+
+
+@endings.before_a_group_ends
+def _forget_meshes(_: dist.ProcessGroup) -> None:
+    for cached in (_lines, _ranks_digest, _submesh_hash):
+        cached.cache_clear()
 
 
 def value_on_each(topology: Topology, ranks: Sequence[int], source: sources.RankSource, default: int) -> list[int]:

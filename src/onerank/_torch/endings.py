@@ -1,0 +1,44 @@
+"""Tells those who hold something of a process group that it is about to end. PyTorch has no hook for that."""
+
+import atexit
+import contextlib
+import functools
+import gc
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+Callback = TypeVar("Callback", bound=Callable[[dist.ProcessGroup], None])
+
+_callbacks: list[Callable[[dist.ProcessGroup], None]] = []
+_overridden = contextlib.ExitStack()
+atexit.register(_overridden.close)
+
+
+def before_a_group_ends(callback: Callback) -> Callback:
+    """Registers it for good. It is called in whichever thread ends the group."""
+    _callbacks.append(callback)
+    return callback
+
+
+@functools.cache
+def watch_groups() -> None:
+    """Until the default group ends."""
+    _overridden.callback(watch_groups.cache_clear)
+    for name in ("shutdown", "abort"):
+        _overridden.callback(setattr, dist.ProcessGroup, name, vars(dist.ProcessGroup)[name])
+        setattr(dist.ProcessGroup, name, _announcing(getattr(dist.ProcessGroup, name)))
+
+
+def _announcing(stock: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(stock)
+    def end(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> None:
+        for callback in _callbacks:
+            callback(group)
+        if group is dist.group.WORLD:
+            _overridden.close()
+            gc.collect()  # traces leave cycles that reach the groups, and through them the Store and its port
+        stock(group, *args, **kwargs)
+
+    return end
