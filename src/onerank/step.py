@@ -65,6 +65,7 @@ class Step(CompiledCallable, Generic[Params, Result]):
         is_forward = is_forward or isinstance(getattr(fn, "__self__", None), torch.nn.Module)
         self._resolver = self.resolver_class(fn, options, is_forward, outer)
         self._fast_paths = FastPaths()
+        self._resolver.on_release = self._fast_paths.clear
         self._parts = Parts(functools.partial(Step, options=options, is_forward=True, outer=self._resolver))
         self._is_disabled = calls.is_disabled(fn)
 
@@ -156,13 +157,15 @@ class Step(CompiledCallable, Generic[Params, Result]):
     def _in_parts(self, found: InParts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         resolver, verdict = self._resolver, found.verdict
         resolver.stats.in_parts += not resolver.is_part
+        parts = None if found.is_plain else self._parts
         if not verdict.is_error:
             resolver.warn(verdict)
-            return calls.call_with(self._parts, self.fn, *args, **kwargs)
-        # Only a real run tells whose error it was. In a job the peers compile their parts, so this rank must too.
+            return calls.call_with(parts, self.fn, *args, **kwargs)
+        # Only a real run tells whose error it was. In a job, `fallback` has settled how it goes.
         is_on_trial = resolver.fallback.calls == 1 and resolver.runs_programs and not resolver.job()
         try:
-            result = calls.call_with(None if is_on_trial else self._parts, self.fn, *args, **kwargs)
+            with resolver.fallback.trial(found):
+                result = calls.call_with(None if is_on_trial else parts, self.fn, *args, **kwargs)
         except Exception:
             resolver.fallback.reset()
             if found.program:

@@ -1,6 +1,5 @@
 """A program bound to this rank's groups and symbols, ready to run."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -8,11 +7,10 @@ from typing import Any, Protocol
 
 import torch
 
-from onerank._torch import ambient, meshes
+from onerank._torch import ambient
 from onerank._torch import tensors as torch_tensors
 from onerank.job.channels import Channel
 from onerank.job.job import Job
-from onerank.job.patience import waiting_for_compiles
 from onerank.job.watchdog import Watchdog
 from onerank.ops.seeds import draw_gpu_seed, draw_seed
 from onerank.program.program import BACKWARD, MAIN, Derivative, Program
@@ -55,20 +53,18 @@ class Progress:
 
 class Binding:
     def __init__(self, program: Program, code: Code, fit: Fit, channels: list[Channel], job: Job | None) -> None:
-        self.program, self.entry, self._code, self.channels, self._job = program, program.main, code, channels, job
+        self.program, self.entry, self._code, self.channels = program, program.main, code, channels
         topology, self.device = fit.signature.topology, fit.signature.accelerator
         for flat in program.flattened:  # the ranks make these groups together, now that all are ready
             find_mesh(topology, flat)
         self.groups = {name: find_group(topology, ref) for name, ref in program.groups.items()}
-        self._groups = [Group(group, self._bucketing(name)) for name, group in self.groups.items()]
+        by_group = {name: channel for channel in channels for name in channel.groups}
+        self._groups = [Group(group, by_group.get(name)) for name, group in self.groups.items()]
         self._replayers = {
             name: Replayer(program, name, code, self.groups, self.device, channels)
             for name, entry in program.entries.items()
             if entry.cuda_graphs and self.device and isinstance(code, LoadedCode)
         }
-        self._backends = (
-            list(dict.fromkeys(filter(None, map(meshes.gloo_backend, self.groups.values())))) if job else []
-        )
         self._watchdog = Watchdog.of(job) if job else None
         reason = self.entry.no_backward or "a `backward()` within it has used up its graph. Detach the output."
         no_backward = (
@@ -110,10 +106,6 @@ class Binding:
         return self.entry.differentiable and Connection(
             self.program, self.entry.differentiable, self._builder, self._read_later
         )
-
-    def _bucketing(self, group: str) -> Callable[[], bool]:
-        channel = next((each for each in self.channels if group in each.groups), None)
-        return lambda: channel is None or channel.may_bucket
 
     def run_fit(self, fit: Fit, progress: Progress) -> Any:
         """Run a call whose signature was walked in full."""
@@ -205,15 +197,9 @@ class Binding:
             if taken := list(map(carried.__getitem__, self.program.entries[name].carried)):
                 symbols.append(taken)
             carried.clear()
-        histories = [each.history for each in self.channels]
         if self._watchdog:
-            self._watchdog.before_program(histories)
-        patiently = (
-            waiting_for_compiles(self._job, self._backends, histories)
-            if self._job and self._backends
-            else contextlib.nullcontext()
-        )
-        with torch_tensors.replaying(), patiently:
+            self._watchdog.before_program()
+        with torch_tensors.replaying():
             if replayer := self._replayers.get(name):
                 return replayer.call(inputs, values, [*symbols, *self._groups])
             return self._code(*inputs, *symbols, *self._groups, entry=name)

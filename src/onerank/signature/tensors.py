@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from onerank._torch import modules, subclasses
 from onerank._torch import tensors as torch_tensors
+from onerank._torch.endings import before_a_group_ends
 from onerank._torch.meshes import own_coordinate
 from onerank._torch.overrides import stock
 from onerank.program.differences import size_path
@@ -195,6 +196,9 @@ def _describe(
         local_memory=local_memory,
         local_shape=None if tuple(local_shape) == implied else tuple(local_shape),
     )
+
+
+before_a_group_ends(lambda _: _describe.cache_clear())  # its keys hold meshes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
