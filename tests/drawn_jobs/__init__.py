@@ -1,0 +1,1 @@
+"""Draws jobs on real gloo ranks, and compares each with plain PyTorch."""
