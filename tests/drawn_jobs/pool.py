@@ -129,8 +129,8 @@ def _compare(plan: Plan, plain: playing.Record, compiled: playing.Record) -> str
     length = min(len(plain.seen), len(compiled.seen)) if must_stop else None
     if not _are_close(plain.seen[:length], compiled.seen[:length]):
         return f"plain PyTorch gives {plain.seen}, and onerank {compiled.seen}"
-    if left := set(compiled.leftovers) - set(plain.leftovers):
-        return f"the end of its process group left {sorted(left)}"
+    if compiled.leftovers:
+        return f"the end of its process group left {compiled.leftovers}"
     return ""
 
 

@@ -7,7 +7,9 @@ import gc
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor, _collective_utils, _redistribute
 
 Callback = TypeVar("Callback", bound=Callable[[dist.ProcessGroup], None])
 
@@ -38,7 +40,23 @@ def _announcing(stock: Callable[..., None]) -> Callable[..., None]:
             callback(group)
         if group is dist.group.WORLD:
             _overridden.close()
+            _forget_sharding_plans()
             gc.collect()  # traces leave cycles that reach the groups, and through them the Store and its port
         stock(group, *args, **kwargs)
 
     return end
+
+
+def _forget_sharding_plans() -> None:
+    """They hold meshes, and each trace adds its own. No sooner, for the reason in `sharding.py`."""
+    native: Any = torch._C
+    propagator: Any = DTensor._op_dispatcher.sharding_propagator
+    native._clear_DTensor_sharding_propagator_cache()
+    _redistribute._planner_cache.clear()
+    for cached in (
+        propagator.propagate_op_sharding,
+        propagator._propagate_tensor_meta_cached,
+        _redistribute._gen_transform_infos,
+        _collective_utils.MeshTopoInfo.build_from_mesh,
+    ):
+        cached.cache_clear()

@@ -75,10 +75,14 @@ def _record(with_entries: bool) -> Any:
 
 
 def abort(backend: Any) -> None:
-    """Fail all that it has under way. It does so when any wait times out, so make one."""
-    with contextlib.suppress(RuntimeError):
-        work = backend.recv([torch.empty(1, device="cpu")], (backend.rank() + 1) % backend.size(), _UNUSED_TAG)
-        work.wait(datetime.timedelta(milliseconds=1))
+    """Fail all that it has under way. It does so when any wait times out, so make one.
+
+    A tag picks a network interface, and a receive from a peer that has exited fails without a wait.
+    """
+    tags = range(_UNUSED_TAG, _UNUSED_TAG + len(backend.options._devices))
+    for tag, peer in itertools.product(tags, set(range(backend.size())) - {backend.rank()}):
+        with contextlib.suppress(RuntimeError):
+            backend.recv([torch.empty(1, device="cpu")], peer, tag).wait(datetime.timedelta(milliseconds=1))
 
 
 def time_messages(stack: contextlib.ExitStack, timeout_on: Callable[[str], datetime.timedelta | None]) -> None:

@@ -87,7 +87,8 @@ def address_of(store: Any) -> str:
 
 
 def group_count() -> int:
-    return len(c10d._pg_names)
+    """Of the table that a new group enters last, since another thread may be making one."""
+    return len(c10d._pg_backend_config)
 
 
 def members_of(name: str) -> list[int]:

@@ -7,12 +7,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
+
+from onerank._torch import meshes
 from onerank.job.job import History, Job
 from onerank.job.patience import own_timeout
 from onerank.program.program import DERIVATIVES, MAIN, CollectiveCall, Program, digest
 from onerank.program.sources import WORLD, FlatMesh, NamedGroup
 from onerank.signature.fit import Fit
 from onerank.signature.position import evaluate, own_position
+from onerank.signature.topology import Topology
 
 
 @dataclasses.dataclass(eq=False)
@@ -70,7 +74,8 @@ def channels_of(program: Program, fit: Fit, job: Job) -> list[Channel]:
         new.derivatives = program.facts.get(DERIVATIVES, "")
         channel = by_members.setdefault(tuple(members), new)
         channel.groups.add(name)
-        by_group[name] = channel, ref.name if isinstance(ref, FlatMesh) else group.group_name
+        is_part = len(members) < job.world_size
+        by_group[name] = channel, ref.name if is_part and isinstance(ref, FlatMesh) else _name_of(group, topology)
     used, has_exchanged = [], False
     for entry_name, entry in sorted(program.entries.items(), key=lambda pair: pair[0] != MAIN):
         for call in entry.collectives:
@@ -85,6 +90,13 @@ def channels_of(program: Program, fit: Fit, job: Job) -> list[Channel]:
             channel.calls.append(call)
             channel.counts[entry_name] += 1
     return [each for each in used if len(each.members) > 1]
+
+
+def _name_of(group: dist.ProcessGroup, topology: Topology) -> str:
+    """The same whether a program was traced before a mesh was flattened or after. A whole mesh may flatten to WORLD."""
+    flattened = (pair for mesh in topology.meshes.values() for pair in meshes.flattened_meshes(mesh).items())
+    names = (name for name, flat in flattened if meshes.group_names(flat) == (group.group_name,))
+    return next(names, group.group_name) if group.size() < dist.get_world_size() else group.group_name
 
 
 def _describe(call: CollectiveCall, values: dict[str, Any]) -> str:

@@ -27,7 +27,7 @@ class _Question:
     error: Exception | None = None
 
 
-class Connection:
+class StoreConnection:
     """Has a Store's methods, and calls them in a thread of its own."""
 
     def __init__(self, store: dist.Store, deadline: Callable[[], float]) -> None:

@@ -18,9 +18,10 @@ import torch.distributed as dist
 from onerank import process, settings
 from onerank._torch import endings
 from onerank._torch.meshes import default_store
-from onerank.job.connection import Connection, LostStore
-from onerank.job.patience import SHORTEST_SILENCE, own_timeout
+from onerank.job.connection import LostStore, StoreConnection
+from onerank.job.patience import LONGEST_COMPILE, SHORTEST_SILENCE, own_timeout
 from onerank.job.store import Keys
+from onerank.signature.code import process_start
 
 _RANKS_PER_POLL_STEP = 1024
 
@@ -37,7 +38,9 @@ class History:
 
 
 class Job:
-    def __init__(self, store: Any, rank: int, world_size: int) -> None:
+    def __init__(self, store: Any, rank: int, world_size: int, not_before: float = 0.0) -> None:
+        """What the Store holds from before the time `not_before` is of an earlier job."""
+        self.not_before = not_before
         self.keys, self.rank, self.world_size = Keys(store, "onerank"), rank, world_size
         self.incarnation = uuid.uuid4().hex[:12]  # tells this process from an earlier one of its rank
         self.calls: collections.Counter[str] = collections.Counter()  # of each step function
@@ -89,9 +92,10 @@ class Job:
     def beating(self, *more: Keys) -> Iterator[None]:
         """Tell the job, and the ranks that wait at `more`, that this rank is at work."""
         stop, interval = threading.Event(), min(1.0, self.patience / 5)
+        deadline = time.monotonic() + LONGEST_COMPILE  # a trace may hang
 
         def beat() -> None:
-            while not stop.wait(interval):
+            while not stop.wait(interval) and time.monotonic() < deadline:
                 with contextlib.suppress(LostStore):  # the working thread meets it too
                     for keys in (self.keys, *more):
                         keys.add("heartbeat")
@@ -112,6 +116,7 @@ class _Membership:
         self.world: dist.ProcessGroup | None = None
         self.job: Job | None = None
         self._lock = threading.RLock()
+        self._last_end = 0.0
 
     def renew(self) -> None:
         with self._lock:
@@ -122,13 +127,14 @@ class _Membership:
                 endings.watch_groups()
                 is_alone = dist.get_world_size() == 1 or dist.get_backend() == "fake"
                 if not (is_alone or process.is_inherited(world) or torch.utils.data.get_worker_info()):
-                    self.job = _join()
+                    self.job = _join(max(process_start(), self._last_end))
             self.world = world
 
     def end(self) -> None:
         with self._lock:
             job, self.job, self.world = self.job, None, None
         if job:
+            self._last_end = time.time()
             job.until_end.close()
 
     def after_fork(self) -> None:
@@ -136,10 +142,10 @@ class _Membership:
         self._lock, self.job = threading.RLock(), None
 
 
-def _join() -> Job:
+def _join(not_before: float) -> Job:
     # By the group's timeout, a plain collective with the Store's host would have raised.
-    connection = Connection(default_store(), lambda: max(SHORTEST_SILENCE, min(job.patience, job.timeout)))
-    job: Job = Job(connection, dist.get_rank(), dist.get_world_size())
+    connection = StoreConnection(default_store(), lambda: max(SHORTEST_SILENCE, min(job.patience, job.timeout)))
+    job: Job = Job(connection, dist.get_rank(), dist.get_world_size(), not_before)
     job.until_end.callback(connection.close)
     job.until_end.callback(job.chores.clear)
     return job

@@ -8,9 +8,10 @@ import torch.distributed as dist
 from onerank._torch import meshes
 
 SHORTEST_SILENCE = 3.0  # seconds; a heartbeat comes once a second
+LONGEST_COMPILE = 3600.0  # that peers wait for
 
 # Its odd milliseconds mark a timeout as extended, also in a group that has inherited it.
-_EXTENSION = datetime.timedelta(hours=1, milliseconds=777)
+_EXTENSION = datetime.timedelta(seconds=LONGEST_COMPILE, milliseconds=777)
 
 
 def is_extended(timeout: datetime.timedelta) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 from onerank.errors import Error, error_like, kind_of
 from onerank.job.connection import LostStore
 from onerank.job.job import Job
-from onerank.signature.code import process_start
 
 _RECENT_FAILURES = 4  # that a rank which comes late looks through
 
@@ -70,7 +69,7 @@ class Rendezvous:
         """For a rank that came after the call had failed, and waits in vain. The Store may outlive a job's restart."""
         for number in range(self._failures, max(0, self._failures - _RECENT_FAILURES), -1):
             note = self.job.keys.peek(f"failure/{number}")
-            if note and note["call"] == self.keys.prefix and note["time"] > process_start():
+            if note and note["call"] == self.keys.prefix and note["time"] > self.job.not_before:
                 raise_failure(note)
 
 

@@ -19,7 +19,7 @@ from onerank._torch import endings, gloo, meshes, nccl
 from onerank.errors import Error
 from onerank.job.connection import LostStore
 from onerank.job.job import Job
-from onerank.job.patience import extended, is_extended
+from onerank.job.patience import extended, is_extended, own_seconds
 from onerank.job.stalls import Stall
 from onerank.report import log
 
@@ -93,6 +93,8 @@ class Watchdog:
 
     def before_program(self) -> None:
         """The script may have made a group or set a timeout since the last one."""
+        if self._stop.is_set():  # a result's autograd graph may outlive the job
+            return
         if self._groups_seen != meshes.group_count():
             return self._extend_timeouts()
         for backend, timeout in self._timeouts:
@@ -120,18 +122,33 @@ class Watchdog:
         """A thread that is within PyTorch when Python shuts down aborts the process."""
         self._stop.set()
         self._thread.join(2 * _LOOK_EVERY)
-        self._forget_groups()
+        self._restore_timeouts()  # the thread may be waiting for a frozen Store
         Watchdog._current = None
 
     def _watch(self) -> None:
-        while not self._stop.wait(_LOOK_EVERY):
-            self.before_program()
-            if self._has_gloo:
-                self._gloo.look(progress := gloo.progress(), gloo.seems_idle(progress))
-            if self._has_nccl:
-                self._nccl.look(nccl.progress())
-            with contextlib.suppress(LostStore):
-                self._job.run_due_chores()
+        try:
+            while not self._stop.wait(_LOOK_EVERY):
+                self._look()
+        finally:
+            self._restore_timeouts()
+
+    def _look(self) -> None:
+        self.before_program()
+        if self._has_gloo:
+            self._gloo.look(progress := gloo.progress(), gloo.seems_idle(progress))
+        if self._has_nccl:
+            self._nccl.look(nccl.progress())
+        with contextlib.suppress(LostStore):
+            self._job.run_due_chores()
+
+    def _restore_timeouts(self) -> None:
+        """PyTorch is in charge again, as for a collective in an exit handler."""
+        self._stop.set()
+        for backend, _ in self._timeouts:
+            seconds = own_seconds(meshes.backend_timeout(backend))
+            meshes.set_backend_timeout(backend, datetime.timedelta(seconds=seconds))
+        self._forget_groups()
+        self._message_timeouts = {}
 
     def _abort(self, operation: nccl.Unfinished, message: str) -> None:
         log.error("Gloo's %s", message)

@@ -65,7 +65,7 @@ class Binding:
             for name, entry in program.entries.items()
             if entry.cuda_graphs and self.device and isinstance(code, LoadedCode)
         }
-        self._watchdog = Watchdog.of(job) if job else None
+        self._watchdog = Watchdog.of(job) if job and self.groups else None
         reason = self.entry.no_backward or "a `backward()` within it has used up its graph. Detach the output."
         no_backward = (
             f"a backward pass reached an output of the compiled step `{program.name}`, and cannot pass: {reason}"

@@ -26,7 +26,7 @@ class Loaded:
 
     def release(self, group: dist.ProcessGroup) -> None:
         for key, (_, topology) in list(self._bound.items()):
-            if group in topology.groups.values():
+            if group in key[0]:
                 del self._bound[key]
                 topology.groups.clear()  # a result's autograd graph may still hold the binding
 

@@ -213,7 +213,8 @@ class Resolver:
 
     def resolve(self, arguments: Arguments, progress: Progress) -> Resolution:
         """Raises `InParts` where the call cannot even be given a verdict to keep."""
-        job = self.job()
+        if job := self.job():
+            Watchdog.of(job).before_program()  # DDP's collectives may follow at once, on a group that is new
         rendezvous = Rendezvous(job, self.label, progress.answers, calls.depth()) if job else None
         if self._sharers:
             self._memory = _shared.setdefault(
