@@ -2,14 +2,18 @@
 
 import concurrent.futures
 import copy
+import io
 import logging
 import multiprocessing
 import pickle
+import random
 import sys
 import types
 
 import pytest
 import torch
+from cluster import on_ranks
+from torch.nn.parallel import DistributedDataParallel
 
 import onerank
 
@@ -25,10 +29,12 @@ class Scaled(torch.nn.Linear):
         return super().forward(x) * 3
 
 
-def test_a_decorated_function_runs_in_a_spawned_process():
+def test_a_decorated_function_and_a_model_run_in_a_spawned_process():
+    model, x = compiled_in_each_way().requires_grad_(False), torch.ones(2)
     assert pickle.loads(pickle.dumps(doubled)) is doubled
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         assert pool.submit(doubled, torch.ones(1)).result() == 2
+        assert torch.equal(model(x), pool.submit(model, x).result())
 
 
 def test_a_decorated_method_and_a_wrapped_function_can_be_pickled():
@@ -48,9 +54,63 @@ def test_an_error_keeps_both_its_classes_and_its_notes(again):
     assert (str(found), found.__notes__) == (str(caught.value), ["a note"])
 
 
+def tenth(x):
+    return x[9]
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_an_error_in_a_loaders_worker_arrives(fullgraph):
+    collate = onerank.compile(tenth, backend="eager", fullgraph=fullgraph)
+    loader = torch.utils.data.DataLoader([torch.ones(2)], None, num_workers=1, collate_fn=collate, timeout=20)
+    batches = iter(loader)
+    with pytest.raises(IndexError, match="index 9 is out of bounds") as caught:
+        next(batches)
+    assert not list(batches)  # which also ends the worker
+    assert isinstance(caught.value, onerank.Error) == fullgraph
+
+
+def test_a_refusal_can_be_pickled():
+    with pytest.raises(onerank.Error, match="random") as caught:
+        onerank.compile(lambda x: x * random.random(), backend="eager", fullgraph=True)(torch.ones(1))
+    found = pickle.loads(pickle.dumps(caught.value))
+    assert (type(found), str(found)) == (type(caught.value), str(caught.value))
+
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def compiled_in_each_way():
+    """A module, a `forward`, a decorated method and a function that a module keeps."""
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2), Scaled(2, 2))
+    model[0] = onerank.compile(model[0], backend="eager")
+    model[1].forward = onerank.compile(model[1].forward, backend="eager")
+    model.finish = onerank.compile(torch.neg, backend="eager")
+    return model
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("again", [copy.deepcopy, saved_and_loaded])
+def test_a_copy_of_a_model_that_has_run_in_a_job_uses_its_own_weights(again):
+    model, x = DistributedDataParallel(compiled_in_each_way()), torch.ones(2)
+    for _ in range(3):
+        (want := model(x)).sum().backward()
+    twin = again(model)
+    torch.nn.utils.vector_to_parameters(torch.zeros(18), model.parameters())
+    assert torch.equal(twin.module.finish(twin(x)), -want) and not model(x).any()
+    assert twin.module[0].stats.in_parts == twin.module[1].forward.stats.in_parts == 0
+
+
 def test_stderr_needs_only_write_and_flush(monkeypatch):
     said = []
     monkeypatch.setattr(logging.root, "handlers", [])
     monkeypatch.setattr(sys, "stderr", types.SimpleNamespace(write=said.append, flush=lambda: None))
-    assert onerank.compile(torch.neg, backend="eager")(torch.ones(1)) == -1
-    assert "compiled `neg`" in "".join(said)
+    monkeypatch.setenv("ONERANK_VERIFY", "1")
+
+    def negated(x):
+        print("from the step", file=sys.stderr, flush=True)
+        return -x
+
+    assert onerank.compile(negated, backend="eager", fullgraph=True)(torch.ones(1)) == -1
+    assert "compiled `negated`" in "".join(said) and said.count("from the step") == 1
