@@ -47,6 +47,10 @@ class Plan:
     lives: tuple[Life, ...]
 
     @property
+    def freezes_store(self) -> bool:
+        return not self.keeps_store and any(each[0].is_lost == "SIGSTOP" for each in self.lives[-1].turns)
+
+    @property
     def events(self) -> list[str]:
         turns = (turn for life in self.lives for each in life.turns for turn in each)
         changed = {name for turn in turns for name, value in vars(turn).items() if value != getattr(Turn, name)}

@@ -129,8 +129,9 @@ def _compare(plan: Plan, plain: playing.Record, compiled: playing.Record) -> str
     length = min(len(plain.seen), len(compiled.seen)) if must_stop else None
     if not _are_close(plain.seen[:length], compiled.seen[:length]):
         return f"plain PyTorch gives {plain.seen}, and onerank {compiled.seen}"
-    if compiled.leftovers:
-        return f"the end of its process group left {compiled.leftovers}"
+    # No request to a frozen Store can be cancelled. Its thread ends with the host, as `usage` then shows.
+    if left := set(compiled.leftovers) - ({"onerank-store"} if plan.freezes_store else set()):
+        return f"the end of its process group left {sorted(left)}"
     return ""
 
 
