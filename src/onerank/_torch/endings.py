@@ -9,7 +9,10 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, _collective_utils, _redistribute
+
+from onerank._torch import releases
 
 Callback = TypeVar("Callback", bound=Callable[[dist.ProcessGroup], None])
 
@@ -60,3 +63,6 @@ def _forget_sharding_plans() -> None:
         _collective_utils.MeshTopoInfo.build_from_mesh,
     ):
         cached.cache_clear()
+    if releases.IS_BEFORE_2_13:  # its native code never lets go of the specs that it has compared
+        for mesh in (each for each in gc.get_objects() if type(each) is DeviceMesh):
+            vars(mesh).get("_pg_registry", {}).clear()
