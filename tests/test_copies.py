@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from cluster import on_ranks
 from graphs import BACKWARD, BLOCK, DRAW, GATHER, Builder, aten, steps
-from support import assert_matches_eager, gradients, line, own_data, peak_bytes
+from support import assert_matches_eager, assert_same, gradients, line, own_data, peak_bytes, replayed
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
@@ -176,6 +176,27 @@ def test_a_backward_pass_sees_writes_to_a_block_whose_tiny_parameters_stay_gathe
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fsdp_blocks, "_NEGLIGIBLE", 8)
         assert_matches_eager(scenario, programs=None)
+
+
+@pytest.mark.parametrize("decides", ["the step", "its caller"])
+@on_ranks(2)
+def test_a_write_by_one_rank_to_a_block_that_stays_gathered_leads_to_parts(decides):
+    def gradients_with(compile):
+        def step(x, writes):
+            y = model(x)
+            if writes or (decides == "the step" and dist.get_rank() == 0):
+                last.weight.detach().to_local().data.mul_(2)
+            y.square().sum().backward()
+
+        torch.manual_seed(0)
+        last = fully_shard(nn.Linear(6, 4), mesh=line())
+        model = fully_shard(nn.Sequential(nn.Linear(6, 6), last), mesh=line())
+        (step := compile(step))(own_data(3, 6), decides == "its caller" and dist.get_rank() == 0)
+        return gradients(model), step
+
+    got, step = gradients_with(lambda fn: replayed(fn, fullgraph=False))
+    assert_same(got, gradients_with(lambda fn: fn)[0])
+    assert step.stats.in_parts == 1
 
 
 def swap(a, b):

@@ -109,7 +109,9 @@ class Session:
         self._ranks = RankQueries(signature.topology, recorder)
         self._collectives = Collectives(recorder, self._ranks)
         self._rules = Redistributor(self._symbols, self._collectives)
-        self._sharded = ShardedModules(fakes, self._rules, self._collectives, lambda: self._is_callers_pass)
+        self._sharded = ShardedModules(
+            fakes, self._rules, self._collectives, lambda: self._is_callers_pass, request.fullgraph
+        )
         self._replicas = Replicas(fakes, self._collectives, lambda: self._is_callers_pass, request.fullgraph)
         self._streams, self._memory = Streams(recorder), DirectAccess(recorder, fakes)
         self._branches = Branches(recorder, request.answers, attempt.branches_within_ops)

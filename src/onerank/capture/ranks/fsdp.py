@@ -64,10 +64,16 @@ class _Backward:
 
 class ShardedModules:
     def __init__(
-        self, fakes: Fakes, rules: Redistributor, collective: Collectives, is_callers_pass: Callable[[], bool]
+        self,
+        fakes: Fakes,
+        rules: Redistributor,
+        collective: Collectives,
+        is_callers_pass: Callable[[], bool],
+        fullgraph: bool,
     ) -> None:
         """`is_callers_pass` says whether the backward pass is that of the step's caller."""
         self.fakes, self.rules, self.collective, self.is_callers_pass = fakes, rules, collective, is_callers_pass
+        self._fullgraph = fullgraph
         self._blocks: dict[int, ShardedBlock] = {}
         self._running: set[ShardedBlock] = set()
         self._last_use: _Use | None = None
@@ -339,12 +345,18 @@ class ShardedModules:
         block.check_part()
         may_differ = self.last_write((*block.sharded, *use.gathered)) >= use.gathered_at
         is_next = use.gathered is self._last_gathered  # its backward pass follows its forward pass at once
-        places = [*block.extended, *([] if is_next else block.worth_gathering_again())]  # an extension may have state
+        usual = [*block.extended, *([] if is_next else block.worth_gathering_again())]  # an extension may have state
         # Others may be written to: by the caller before its backward pass, or here, perhaps by only some ranks.
         places = [
             at
             for at, pair in enumerate(zip(block.sharded, use.gathered))
-            if at in places or self.is_callers_pass() or (may_differ and self.last_write(pair) >= use.gathered_at)
+            if at in usual or self.is_callers_pass() or (may_differ and self.last_write(pair) >= use.gathered_at)
         ]
+        # Its peers may gather only the usual ones.
+        if set(places) - set(usual) and not (self._fullgraph or self.is_callers_pass()):
+            raise recorder.refuse(
+                "the step writes to a parameter that FSDP2 must then gather again for the backward pass, and other "
+                "ranks may not. Write to it after the backward pass, or pass fullgraph=True if every rank writes."
+            )
         block.gather_again(places, use.gathered, may_differ)
         block.gathered_at, block.keeps_a_part = len(recorder.ops), False
