@@ -18,14 +18,16 @@ import torch.distributed as dist
 from cluster import Ranks, on_ranks
 from drawn_jobs.plans import drawn
 from drawn_jobs.pool import Pool
-from support import assert_same, logged, mlp, place, replayed, train_step
+from support import assert_same, line, logged, mlp, place, replayed, train_step
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import onerank
+from onerank.capture.recorder import Recorder
 
 either_mode = pytest.mark.parametrize("fullgraph", [False, True])
 
@@ -93,14 +95,41 @@ def test_a_bad_batch_is_its_ranks_alone(fullgraph):
 @either_mode
 @on_ranks(2)
 def test_a_step_that_raises_after_its_collective_still_makes_it(fullgraph):
-    step = replayed(lambda x: total(x) + checked(x)[0], fullgraph=fullgraph)
-    assert step(torch.ones(2)) == 5
-    if dist.get_rank():
-        with pytest.raises(ValueError, match="too long"):
-            step(torch.ones(60))
-    else:
-        assert step(torch.ones(2)) == 63
-    assert step(torch.ones(2)) == 5
+    os.environ["ONERANK_RECOMPILE_LIMIT"] = "1"
+    step = replayed(lambda x: total(x) + checked(x) @ torch.ones(2), fullgraph=fullgraph)
+    assert step(torch.ones(2)) == 6
+    for length, error, said in ((60, ValueError, "too long"), (3, RuntimeError, "size"), (4, RuntimeError, "size")):
+        if dist.get_rank():
+            with pytest.raises(error, match=said):
+                step(torch.ones(length))
+        else:
+            assert step(torch.ones(2)) == length + 4
+    assert step(torch.ones(2)) == 6 and not step.stats.in_parts
+
+
+@on_ranks(2)
+def test_a_step_stays_whole_after_all_ranks_have_had_a_bad_batch():
+    model = parallelize_module(mlp(), line(), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    step = replayed(lambda x, labels: nn.functional.cross_entropy(model(x), labels).detach(), fullgraph=False)
+    want = step(torch.ones(3, 8), torch.zeros(3).long())
+    with pytest.raises(ValueError, match="batch_size"):
+        step(torch.ones(3, 8), torch.zeros(4).long())
+    assert step(torch.ones(3, 8), torch.zeros(3).long()) == want and not step.stats.in_parts
+
+
+@on_ranks(2)
+def test_an_error_that_only_a_trace_meets_is_not_taken_for_the_steps():
+    step = replayed(lambda x: total(x) + x.sin().sum(), fullgraph=False)
+    step(torch.zeros(2))
+    stock = Recorder.run
+
+    def run(recorder, op, args, *rest):
+        if op is torch.ops.aten.sin.default:  # as if its shape rule had a fault
+            op, args = torch.ops.aten.view.default, (*args, [7])
+        return stock(recorder, op, args, *rest)
+
+    with mock.patch.object(Recorder, "run", run):
+        assert step(torch.zeros(2).double()) == 0 and step.stats.in_parts == 1
 
 
 @on_ranks(2)

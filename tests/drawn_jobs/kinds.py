@@ -27,7 +27,7 @@ class Kind:
     sizes: tuple[int, ...] = (2, 2, 3, 4)
     communicates: bool = True
     is_whole: bool = True  # so that `fullgraph` may be drawn
-    is_never_retried: bool = False  # a batch that is too long raises after the step's last collective
+    is_never_retried: bool = False  # a bad batch raises after the step's last collective
 
 
 KINDS: dict[str, Kind] = {}
@@ -112,7 +112,7 @@ def collectives(compile):
 @kind(is_never_retried=True)
 def checked_after_a_sum(compile):
     def step(x):
-        found = total(x.float())
+        found = total(x[:, :WIDTH].float())
         return checked(x).mean() + found
 
     return each_batch(compile(step))

@@ -82,7 +82,7 @@ def _life(draw: random.Random, kind, size: int) -> Life:
             rows=sometimes(0.12, 1, 2, 5, usual=rows),
             dtype=sometimes(0.04, "float64", usual="float32"),
             lag=sometimes(0.08, 0.1, 0.5, 1.5, usual=0.0),
-            bad_batch=sometimes(0.08, "long", "long" if kind.is_never_retried else "wide", usual=""),
+            bad_batch=sometimes(0.08, "long", "wide", usual=""),
             aside=sometimes(0.06, "runs", "raises", usual=""),
             skips=all_skip or (not kind.communicates and draw.random() < 0.2),
         )

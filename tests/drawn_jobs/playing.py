@@ -42,15 +42,15 @@ def play(plan: Plan, rank: int, is_compiled: bool, agents_port: int, own_port: i
         os.environ["ONERANK_PEER_TIMEOUT"] = str(life.timeout)
         timeout = distributed_c10d.default_pg_timeout = datetime.timedelta(seconds=life.timeout)
         _join(plan, rank, dist.PrefixStore(f"meeting {number}", agent), agents_port, own_port, timeout)
-        world = weakref.ref(dist.group.WORLD)
         try:
             _live(plan, life, rank, is_compiled, record)
         except Exception:
             record.stopped_by = traceback.format_exc()
+        groups = weakref.WeakKeyDictionary(distributed_c10d._world.pg_names)
         dist.destroy_process_group()
         record.leftovers += [each.name for each in threading.enumerate() if each.name.startswith("onerank")]
         gc.collect()  # for the models of plain PyTorch
-        record.leftovers += ["the default group"] * (world() is not None)
+        record.leftovers += [f"group {name}" for name in groups.values()]
         if record.stopped_by:
             break
     return record

@@ -10,6 +10,7 @@ from onerank._torch import explaining_moved_names
 from onerank._torch import symbols as symbolic
 from onerank.capture.attempts import Attempt, Request, TryAgain
 from onerank.capture.python.effects import StateChange
+from onerank.capture.real_errors import RealErrors
 from onerank.capture.session import Session, Trace
 from onerank.errors import Error, Refusal, error_like, kind_of
 from onerank.program.program import Guards
@@ -42,9 +43,11 @@ def trace(request: Request) -> Trace:
             attempts += [
                 each for each in _fallbacks(attempt, session, error, request.fullgraph) if each not in attempts
             ]
+            if attempt.keeps_errors and not session.has_branched:  # no program can raise it, so it stays an error
+                continue
             failures[1:] = [(error, attempt, session)]
             if attempt is attempts[-1] and request.must_communicate and not attempt.keeps_errors:
-                attempts += _keeping_the_error(failures)
+                attempts += _keeping_the_error(request, failures)
         finally:
             for reason in session.blocks.reasons:
                 log.debug(reason)
@@ -76,13 +79,25 @@ def _fallbacks(attempt: Attempt, session: Session, error: Exception, fullgraph: 
     return [] if attempt.keeps_errors else [*(dataclasses.replace(attempt, concrete=each) for each in choices), *last]
 
 
-def _keeping_the_error(failures: list[tuple[Exception, Attempt, Session]]) -> list[Attempt]:
+def _keeping_the_error(request: Request, failures: list[tuple[Exception, Attempt, Session]]) -> list[Attempt]:
     """For a step that raises after it has communicated. The first attempt's program would serve the most calls."""
     (first, general, _), (last, attempt, session) = failures[0], failures[-1]
-    if isinstance(last, Error) or not (session.has_communicated and last.__traceback__ and was_raised_on_purpose(last)):
+    if isinstance(last, Error) or not (session.has_communicated and last.__traceback__):
         return []
+    if not was_raised_on_purpose(last):
+        return [dataclasses.replace(attempt, keeps_errors=True)] if _is_eagers_too(request, attempt) else []
     is_same = type(first) is type(last) and user_line_of(first) == user_line_of(last)
     return [dataclasses.replace(general if is_same else attempt, keeps_errors=True)]
+
+
+def _is_eagers_too(request: Request, attempt: Attempt) -> bool:
+    """Trace again, to find the function that raises. The mode would be in the way of a trace that is to be kept."""
+    with RealErrors() as watcher:
+        try:
+            Session(request, attempt).run()
+        except Exception as error:
+            return error is watcher.confirmed
+    return False
 
 
 def _explained(error: Exception, attempt: Attempt, request: Request) -> Error:

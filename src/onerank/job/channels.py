@@ -26,7 +26,7 @@ class Channel:
     members: list[int]
     timeout: float
     history: History
-    is_complete: bool  # no branch on data follows, after which there may be more
+    is_complete: bool  # no error ends the program, and no branch on data, after which there may be more
     groups: set[str] = dataclasses.field(default_factory=set)
     calls: list[CollectiveCall] = dataclasses.field(default_factory=list)
     schedule: list[str] = dataclasses.field(default_factory=list)  # each in words
@@ -70,7 +70,8 @@ def channels_of(program: Program, fit: Fit, job: Job) -> list[Channel]:
             sorted(position.members(ref)),
             topology.groups[ref.label if isinstance(ref, NamedGroup) else WORLD],
         )
-        new = Channel(members, own_timeout(group), job.histories[digest(members)], program.main.branch is None)
+        is_complete = not (program.main.branch or program.main.raises)
+        new = Channel(members, own_timeout(group), job.histories[digest(members)], is_complete)
         new.derivatives = program.facts.get(DERIVATIVES, "")
         channel = by_members.setdefault(tuple(members), new)
         channel.groups.add(name)

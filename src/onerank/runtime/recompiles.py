@@ -29,7 +29,7 @@ class Recompiles:
                 )
 
     def count(self, found: list[Difference], made: Program) -> None:
-        if not (made.verdict and made.verdict.is_error):
+        if not (made.main.raises or (made.verdict and made.verdict.is_error)):
             self._counts.update(_by_field(found).keys())
 
 
