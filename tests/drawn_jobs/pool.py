@@ -85,8 +85,10 @@ class Pool:
 
     def _run(self, plan: Plan, is_compiled: bool) -> dict[int, playing.Record]:
         processes, lost = self._processes[: plan.size], (plan.lives[-1].loss or (None, None))[1]
-        if lost is not None:
-            processes[lost] = _Process(self._log_level)
+        # PyTorch never frees a functional collective that has failed, which would pass for a leak of ours.
+        replaced = [] if lost is None else [lost] if is_compiled else range(plan.size)
+        for rank in replaced:
+            processes[rank] = _Process(self._log_level)
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         ports = store.port, _free_port()
         try:
@@ -95,8 +97,8 @@ class Pool:
                     each.pipe.send((playing.play, (plan, rank, is_compiled, *ports, Path(folder))))
                 return _records({each.pipe: rank for rank, each in enumerate(processes) if rank != lost}, is_compiled)
         finally:
-            if lost is not None:
-                processes[lost].close()
+            for rank in replaced:
+                processes[rank].close()
 
 
 def _free_port() -> int:
