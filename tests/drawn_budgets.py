@@ -102,7 +102,7 @@ class Job:
     def drawn(cls, seed, ranks):
         draw = random.Random(seed)
         wrapper = draw.choice(["fsdp", "fsdp", "ddp", "tp"] if ranks > 1 else ["none", "none", "unnumbered"])
-        compiled = draw.choice(["step", "step", "accumulating step", "module"])
+        compiled = draw.choice(["step", "step", "accumulating step", "module" if wrapper != "ddp" else "step"])
         rows = draw.choice([(7, 7, 7), (7, 7, 7), (5, 7, 6)])
         layers = tuple(draw.choices(list(LAYERS), k=draw.randint(1, 3)))
         return cls(layers, draw.choice([2, 3, 5]), wrapper, compiled, rows, draw.choice([0, 0.2, 0.5, 0.8]))

@@ -52,9 +52,7 @@ class _EntryPoints:
         entries, pruned = zip(*entry_points(trace, whole))
         constants = {value: data for graph in pruned for value, data in graph.constants.items()}
         graphs = [run_passes(dataclasses.replace(each, constants=constants), [bucket_collectives]) for each in pruned]
-        return _EntryPoints(
-            {each.name: completed(*parts, each) for *parts, each in zip(entries, pruned, graphs)}, graphs
-        )
+        return _EntryPoints(dict(zip((each.name for each in graphs), map(completed, entries, pruned, graphs))), graphs)
 
 
 class Draft:

@@ -273,10 +273,9 @@ def _generate(region: Function, call: Op, values: Mapping[str, Any], isa: Instru
     hints = {name: symbolic.hint_of(number) for name, number in ints.items()}
     nbytes, results = Sizes(hints).nbytes, _results(graph)
     taken = most_bytes(source, {str(number): hints[name] for number, name in names.items()})
-    beyond = taken + nbytes(*(results[at] for at in misplaced)) - nbytes(*graph.outputs)  # type: ignore[arg-type]
-    return _Generated(
-        source, guards, misplaced, max(beyond, 0) / max(nbytes(*graph.inputs.values(), *graph.outputs), 1)
-    )  # type: ignore[arg-type]
+    outputs = results[: len(graph.outputs)]
+    beyond = max(taken + nbytes(*(results[at] for at in misplaced)) - nbytes(*outputs), 0)
+    return _Generated(source, guards, misplaced, beyond / max(nbytes(*graph.inputs.values(), *outputs), 1))
 
 
 def _typical(formula: Formula) -> int:

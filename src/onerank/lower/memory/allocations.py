@@ -33,6 +33,7 @@ class Allocation:
     start: int  # these count statements
     end: int | None = None  # None if it outlasts the call
     holders: int = 0
+    is_likely: bool = True  # else it is usually given back long before its end
 
 
 Variables = dict[Any, list[Allocation]]  # what each tensor or handle keeps alive
@@ -112,7 +113,10 @@ class Allocations:
         is_packed = len({id(each) for kept in given for each in kept}) == 1
         messages, like = messages_of(op, self._sizes, is_packed), op.tensors[0] if op.tensors else None
         buffers = [self._new(each, like, MemoryKind.BUFFERS, origin) for each in messages.buffers]
+        buffers.append(self._new(messages.at_times, like, MemoryKind.BUFFERS, origin))
+        buffers[-1].is_likely = False
         variables[op.results[0]] = _held([*buffers, *(each for at in messages.kept for each in given[at])])
+        self._release(_held([self._new(messages.copies, like, MemoryKind.BUFFERS, origin)]))
         for results in messages.at_once:
             shared = self._new(self._sizes.nbytes(*results), like, kind, origin)
             variables.update({each: _held([shared]) for each in results})

@@ -73,7 +73,7 @@ class Budget:
         return [Condition(test, BUDGET_LINE) for test in tests]
 
     def _total(self, lowered: Lowered, numbers: Mapping[str, int]) -> int:
-        return Estimate(lowered, self._shapes.largest(numbers), self._shapes.trace.signature).total
+        return Estimate(lowered, self._shapes.largest(numbers), self._shapes.trace.signature).most
 
     def _search(self, plain: Plan, numbers: Mapping[str, int]) -> Plan:
         """The first that meets the budget, or else the smallest. Each try lowers the graph, so it interpolates."""

@@ -34,9 +34,8 @@ class Estimate:
             outputs = run.run(graph, dict(variables), handed)
             as_gradients(each for kept in outputs for each in kept)
             handed = _handed_on(dict(zip(graph.outputs, outputs)), later, run) if later else []
-        self._allocations, self._end = run.all, run.now + 1
-        self._totals = self._course(run.all)
-        self.total = max(self._totals)
+        self._allocations, self._end = [each for each in run.all if each.is_likely], run.now + 1
+        self.most = max(self._course(run.all))  # however the ranks are timed
 
     def _course(self, allocations: Sequence[Allocation]) -> list[int]:
         changes = [0] * (self._end + 1)
@@ -46,15 +45,16 @@ class Estimate:
         return list(itertools.accumulate(changes[:-1]))
 
     def memory(self) -> Memory:
-        peak = self._totals.index(self.total)
+        totals = self._course(self._allocations)
+        peak = totals.index(max(totals))
         live = [each for each in self._allocations if each.start <= peak and (each.end is None or peak <= each.end)]
         step = -(-self._end // _MOST_POINTS)
         spans = (range(start, min(start + step, self._end)) for start in range(0, self._end, step))
-        points = [max(span, key=self._totals.__getitem__) for span in spans]
+        points = [max(span, key=totals.__getitem__) for span in spans]
         courses = {kind: self._course([each for each in self._allocations if each.kind is kind]) for kind in MemoryKind}
         return Memory(
             inputs=self._inputs,
-            peak=self.total - self._inputs,
+            peak=totals[peak] - self._inputs,
             kinds={kind.value: course[peak] for kind, course in courses.items()},
             modules=_largest(live, lambda origin: _NUMBER.sub("*", origin.module)),
             lines=_largest(live, lambda origin: origin.line.partition(" or ")[0]),

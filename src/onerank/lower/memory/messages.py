@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import torch
+
 from onerank.graph.ir import Op, Value
 from onerank.lower.memory.sizes import Sizes
 from onerank.ops.basic import GLOO_DIRECT_BYTES, GLOO_DIRECT_MEMBERS, SENT_ALONE_BYTES
@@ -12,6 +14,8 @@ class Messages:
     buffers: list[int] = dataclasses.field(default_factory=list)  # in bytes
     kept: list[int] = dataclasses.field(default_factory=list)  # the positions of the tensors that it sends as they are
     at_once: list[list[Value]] = dataclasses.field(default_factory=list)  # results that exist from its start, by buffer
+    copies: int = 0  # bytes that it takes only to start
+    at_times: int = 0  # bytes that gloo's thread takes for as long as the transfer itself lasts
     in_place: bool = False  # its results are its operands
 
     def send(self, at: int, tensor: Value, sizes: Sizes) -> None:
@@ -26,10 +30,13 @@ def messages_of(op: Op, sizes: Sizes, is_packed: bool) -> Messages:
     assert op.collective
     kind, results, found = op.collective.kind, list(op.awaited), Messages()
     tensors = [each for each in op.operands if isinstance(each, Value)]
+    found.at_times = sizes.nbytes(*results) if kind.startswith("all_gather") and results[0].device == "cpu" else 0
     if kind.startswith("all_reduce"):
         found.in_place = bool(op.kwargs.get("may_overwrite")) and is_packed and sizes.is_contiguous(tensors[0])
+        if kind.endswith("_bucket"):
+            found.copies = sizes.nbytes(*(each for each in tensors if not sizes.is_contiguous(each)))
         if kind.endswith("_bucket") and not op.kwargs.get("may_share"):
-            return Messages(kept=[0]) if found.in_place else Messages([sizes.nbytes(*tensors)])
+            return Messages(kept=[0]) if found.in_place else Messages([sizes.nbytes(*tensors)], copies=found.copies)
         found.at_once += [] if found.in_place else [results]
     elif kind == "all_gather_into_tensor_bucket":
         alone, packed = _divided(results, sizes, 3)
@@ -56,6 +63,9 @@ def _scatter_bucket(found: Messages, op: Op, tensors: list[Value], sizes: Sizes)
             found.send(at, each, sizes)
         elif each in alone:
             found.buffers.append(sizes.nbytes(each))
+        else:
+            is_cast = tensors[at].dtype not in (dtype, torch.bfloat16)  # packing itself widens bfloat16
+            found.copies += sizes.nbytes(each) * (is_cast + (not sizes.is_contiguous(each)))
     found.buffers += [sizes.nbytes(*packed), sizes.nbytes(*sent) * is_gloo]
     if op.kwargs.get("may_share"):
         found.at_once.append(results)
