@@ -117,6 +117,30 @@ def test_its_context_and_what_its_dispatch_reads_are_guarded(monkeypatch):
     assert_matches_eager(scenario, programs=3)
 
 
+@pytest.mark.parametrize("is_made_inside", [False, True])
+def test_its_dispatch_is_guarded_with_its_closure(is_made_inside):
+    def scenario(compile):
+        def dispatch_with(factors):
+            return classmethod(lambda cls, op, types, args=(), kwargs=None: op(args[0].left * factors[0], *args[1:]))
+
+        factors = [2]
+
+        class Scaled(Both):
+            __torch_dispatch__ = dispatch_with(factors)
+
+        step = compile(lambda x: (Scaled(x, x) if is_made_inside else x) + 1)
+        x, found = torch.ones(2) if is_made_inside else Scaled(torch.ones(2), torch.ones(2)), []
+        for call in range(6):
+            if call == 3:
+                factors[0] = 3
+            if call == 5:
+                Scaled.__torch_dispatch__ = dispatch_with([4])
+            found.append(step(x))
+        return found
+
+    assert_matches_eager(scenario, programs=None)
+
+
 def test_a_write_before_the_backward_pass_raises_as_in_eager():
     weight = Rounded.of(torch.randn(4, 4))
     y = replayed(lambda x, weight: x @ weight)(torch.randn(2, 4, requires_grad=True), weight)

@@ -27,5 +27,14 @@ def class_attributes(kind: type) -> dict[str, Any]:
     return {name: each for name, each in vars(kind).items() if not name.startswith("_onerank") and not is_ours(each)}
 
 
+def readable_attributes(attributes: dict[str, Any]) -> list[str]:
+    """The names of a class's that a step may depend on. PyTorch calls a subclass's hooks, which are class methods."""
+    return [
+        name
+        for name, each in attributes.items()
+        if not name.startswith("__") or callable(each) or name.startswith("__torch_")
+    ]
+
+
 def attribute_ids(kind: type) -> tuple[Any, ...]:
     return *vars(kind), *map(id, vars(kind).values())

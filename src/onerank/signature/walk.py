@@ -442,9 +442,7 @@ class Walk:
 
     def _probe_class(self, kind: type, path: str) -> None:
         """A new attribute may override one that the trace read from a base."""
-        names = [
-            name for name, value in self._class_attributes(kind).items() if not name.startswith("__") or callable(value)
-        ]
+        names = own.readable_attributes(self._class_attributes(kind))
         self.notes[path] = f"attributes with hash {digest(sorted(names))}"
         self.probes.append(Probe(lambda each: (*vars(each), each.__bases__), kind))
 

@@ -233,8 +233,7 @@ class Reads:
             )
             self._fakes.snapshots.take(vars(value), name)
         elif isinstance(value, type):
-            attributes = own.class_attributes(value)
-            names = [name for name, each in attributes.items() if not name.startswith("__") or callable(each)]
+            names = own.readable_attributes(own.class_attributes(value))
             self._names.update(name for name in names if name.startswith("__") or name in _CALLED_BY_TORCH)
             self._namespaces.append((functools.partial(sources.Attribute, path), dict.fromkeys(names)))
         else:
