@@ -157,6 +157,32 @@ def test_a_write_within_the_step_counts_as_a_change():
         y.sum().backward()
 
 
+def assert_writes_to_results_count(make):
+    x = make().requires_grad_()
+    saved, view = replayed(lambda x: (x.exp(), x.detach()[1:]))(x)
+    first, second = replayed(lambda x: ((y := x.detach() * 2), y[1:]))(x)
+    data = replayed(lambda x: x.data)(x)
+    for written, loss in (
+        (saved, saved.sum()),
+        (view, x.sin().sum()),
+        (second, (make().requires_grad_() * first).sum()),
+    ):
+        data.mul_(2)
+        torch.autograd.backward(loss, retain_graph=True)
+        written.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_write_to_a_result_counts_as_a_change_to_what_it_is_a_view_of():
+    assert_writes_to_results_count(lambda: both(4))
+
+
+@on_ranks()
+def test_a_write_to_a_dtensor_that_is_a_result_counts_likewise():
+    assert_writes_to_results_count(lambda: place(torch.randn(4, 4), line(), Shard(1)))
+
+
 def test_printing_dropout_and_checkpoints(capsys):
     def step(x, weight):
         y = checkpoint(lambda x: (x @ weight).tanh(), x, use_reentrant=False)

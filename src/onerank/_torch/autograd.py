@@ -253,6 +253,13 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def share_a_version(one: torch.Tensor, other: torch.Tensor) -> bool:
+    before = version_of(other)
+    with versions_kept([one]):
+        torch.autograd.graph.increment_version([one])
+        return version_of(other) != before
+
+
 def versions_of(tensors: Collection[torch.Tensor]) -> list[int]:
     try:
         return [each._version for each in tensors]

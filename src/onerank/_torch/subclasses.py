@@ -115,6 +115,28 @@ def dispatched_by(wrapper: torch.Tensor) -> tuple[str, ...]:
     return tuple(found)
 
 
+class _Give(DispatchMode):
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__()
+        self._tensor = tensor
+
+    def __torch_dispatch__(self, *_: Any, **__: Any) -> Any:
+        return self._tensor
+
+
+def has_own_version(tensor: torch.Tensor) -> bool:
+    """Whether a write to it leaves the versions of the tensors within it as they are."""
+    return isinstance(tensor, DTensor) or is_subclass(type(tensor))
+
+
+def share_version(new: torch.Tensor, other: torch.Tensor) -> None:
+    """Give it the other's version counter, as `detach` does to whatever dispatch returns."""
+    with torch_tensors.without_function_overrides():
+        if not (new.is_inference() or other.is_inference()):
+            with _Give(new):
+                other.detach()
+
+
 def plain_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Those that hold this rank's data of any tensor, each once."""
     if not is_subclass(type(local := torch_tensors.local_of(tensor))):

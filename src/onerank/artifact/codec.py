@@ -63,6 +63,7 @@ _TAGS: dict[type, str] = {
     results.Output: "output",
     results.Tensor: "tensor",
     results.Wrapper: "wrapper",
+    results.Alias: "alias",
     results.TupleOf: "tuple",
     results.ListOf: "list",
     results.DictOf: "dict",

@@ -94,6 +94,14 @@ class Wrapper(Tensor):
 
 
 @record
+class Alias:
+    """A wrapper or a DTensor that is a view of another, so that a write to either counts as a change to both."""
+
+    tensor: Tensor | Wrapper
+    of: Result
+
+
+@record
 class TupleOf:
     items: tuple[Result, ...]
 
@@ -183,7 +191,7 @@ class IdOf:
 
 
 Result = (
-    Constant | Float | Output | Tensor | Wrapper | Object | TupleOf | ListOf | DictOf | Instance
+    Constant | Float | Output | Tensor | Wrapper | Alias | Object | TupleOf | ListOf | DictOf | Instance
     | Class | EnumMember | TorchName | Device | Placement | Mesh | Shared | Formatted | Text | Logger | IdOf
 )  # fmt: skip
 

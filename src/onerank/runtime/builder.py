@@ -7,14 +7,13 @@ import importlib
 import logging
 import operator
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, assert_never
 
 import torch
 
-from onerank._torch import autograd
+from onerank._torch import autograd, subclasses
 from onerank._torch import tensors as torch_tensors
-from onerank._torch.subclasses import Shell
 from onerank.errors import Refusal
 from onerank.program import results
 from onerank.program.sources import Object
@@ -52,12 +51,13 @@ def with_grad_fn(tensor: torch.Tensor, name: str) -> torch.Tensor:
 class Outputs:
     """What one run of an entry point gave, and what has been built of it."""
 
-    __slots__ = ("objects", "shared", "tensors", "values")
+    __slots__ = ("objects", "saved", "shared", "tensors", "values")
 
     def __init__(self, values: list[Any], objects: Mapping[str, Any]) -> None:
         self.values, self.objects = values, objects
         self.tensors: dict[int, torch.Tensor] = {}  # by position
         self.shared: dict[int, Any] = {}
+        self.saved: Sequence[Any] = ()  # for the backward pass
 
 
 Build = Callable[[Outputs], Any]
@@ -75,6 +75,10 @@ class Builder:
         match result:
             case results.Tensor(position, history):
                 return functools.partial(_once, position, self.tensor(result, history))
+            case results.Alias(tensor, of):
+                return functools.partial(
+                    _once, tensor.position, functools.partial(_alias, self.of(tensor), self.of(of))
+                )
             case results.Constant(value):
                 return _always(value)
             case Object(path):
@@ -139,13 +143,15 @@ class Builder:
             tensor = wrapper(outputs) if wrapper else outputs.values[position].detach()
             if spec:
                 tensor = torch_tensors.wrap(tensor, spec(outputs, tensor.dtype))
+            if outputs.saved and (wrapper or spec):
+                _protect_saved(tensor, outputs.saved)
             return tensor if history == "none" else self._with_history(tensor, history)
 
         return build
 
     def _wrapper(self, described: results.Wrapper) -> Build:
         shell, attributes = self.of(described.shell), {name: self.of(e) for name, e in described.attributes.items()}
-        return lambda outputs: Shell(*shell(outputs)).filled({name: e(outputs) for name, e in attributes.items()})
+        return lambda outputs: subclasses.Shell(*shell(outputs)).filled({n: e(outputs) for n, e in attributes.items()})
 
     def _with_history(self, tensor: torch.Tensor, history: str) -> torch.Tensor:
         if history.endswith("parameter") and type(tensor) is torch.Tensor:
@@ -182,6 +188,19 @@ def _once(position: int, build: Build, outputs: Outputs) -> torch.Tensor:
     if (tensor := outputs.tensors.get(position)) is None:
         tensor = outputs.tensors[position] = build(outputs)
     return tensor
+
+
+def _alias(build: Build, build_other: Build, outputs: Outputs) -> torch.Tensor:
+    subclasses.share_version(tensor := build(outputs), build_other(outputs))
+    return tensor
+
+
+def _protect_saved(wrapper: torch.Tensor, saved: Sequence[Any]) -> None:
+    """So that the backward pass raises if a write to the wrapper has changed one of the saved tensors."""
+    held = set(map(torch_tensors.storage_id, subclasses.plain_tensors(wrapper)))
+    for each in saved:
+        if isinstance(each, torch.Tensor) and torch_tensors.storage_id(each) in held:
+            return subclasses.share_version(wrapper, each)
 
 
 def _shared(number: int, build: Build, outputs: Outputs) -> Any:

@@ -83,6 +83,7 @@ class Connection:
     def connect(self, given: Outputs, run: RunBackward, forward: Forward | None, written: frozenset[str]) -> None:
         """`written` has the paths of what the call's earlier programs wrote."""
         link, objects = self.link, given.objects
+        given.saved = given.values[len(given.values) - len(link.saved) :]
         outputs = [build(given) for build in self._outputs]
         inputs = [*map(objects.__getitem__, link.inputs), *[build(given) for build in self._leaves]]
         call, saved = self._node(given, outputs, run, forward, written)
@@ -101,7 +102,7 @@ class Connection:
         self, given: Outputs, outputs: list[Any], run: RunBackward, forward: Forward | None, written: frozenset[str]
     ) -> tuple[_Node, list[torch.Tensor]]:
         names, objects, numbers = self.link.saved, given.objects, {}
-        saved = given.values[len(given.values) - len(names) :]
+        saved = list(given.saved)
         if set(map(type, saved)) - {torch.Tensor}:
             numbers = {name: each for name, each in zip(names, saved) if not isinstance(each, torch.Tensor)}
             saved = [each for each in saved if isinstance(each, torch.Tensor)]

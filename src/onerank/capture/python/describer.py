@@ -43,6 +43,7 @@ class ResultDescriber:
         self._enclosing: set[int] = set()
         self._texts, self._numbers = texts, itertools.count(-1, -1)
         self._shared: dict[int, tuple[Any, Result]] = {}
+        self._around: dict[tuple[int, type], torch.Tensor] = {}  # the first of each class that holds a storage
         self.computed: list[tuple[torch.Tensor, results.Tensor]] = []  # those with a history
         self.outputs: list[Value | Formula] = []
 
@@ -55,10 +56,8 @@ class ResultDescriber:
             return value
         if isinstance(value, torch.Tensor):
             if id(value) not in self._shared:
-                self._shared[id(value)] = (
-                    value,
-                    Object(self._inputs[id(value)]) if id(value) in self._inputs else self.tensor(value, where),
-                )
+                path = self._inputs.get(id(value))
+                self._shared[id(value)] = value, Object(path) if path else self._new_tensor(value, where)
             return self._shared[id(value)][1]
         if isinstance(value, symbolic.SYMBOLIC):
             value = self._recorder.symbols.formula(value)
@@ -102,6 +101,23 @@ class ResultDescriber:
         if self._known != len(objects := self._fakes.signature.objects):
             self._inputs = {id(each.tensor): path for path, each in self._fakes.tensors.items()}
             self._ids, self._known = {id(value): path for path, value in objects.items()}, len(objects)
+            for each in self._fakes.tensors.values():
+                self._others_around(each.tensor)
+
+    def _others_around(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """For a wrapper or a DTensor, others of its class that were met before it, and share data with it."""
+        parts = subclasses.plain_tensors(tensor) if subclasses.has_own_version(tensor) else ()
+        found = [self._around.setdefault((torch_tensors.storage_id(each), type(tensor)), tensor) for each in parts]
+        return [each for each in found if each is not tensor]
+
+    def _new_tensor(self, tensor: torch.Tensor, where: str) -> Result:
+        described = self.tensor(tensor, where)
+        for other in self._others_around(tensor):
+            with torch_tensors.without_function_overrides():
+                is_view = described.history == "none" and autograd.share_a_version(tensor, other)
+            if is_view:
+                return results.Alias(described, self.describe(other, where))
+        return described
 
     def layout(self, tensor: DTensor, where: str) -> results.Layout:
         placements = []
