@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from onerank._torch import autograd, ddp, fsdp
 from onerank._torch.overrides import Overrides
-from onerank._torch.subclasses import as_plain
+from onerank._torch.subclasses import as_plain, is_subclass, with_plain
 from onerank.capture.python.fakes import Fakes
 from onerank.capture.ranks.collectives import Collectives
 from onerank.capture.recorder import Recorder
@@ -95,12 +95,15 @@ class Replicas:
 
     def _broadcast_buffers(self, wrapper: DistributedDataParallel) -> None:
         buffers = [each for name, each in wrapper.module.named_buffers() if name not in wrapper.parameters_to_ignore]
+
+        def broadcast(plain: torch.Tensor) -> torch.Tensor:
+            return self._collective("broadcast", plain, wrapper.process_group, 0)
+
         with torch.no_grad(), autograd.versions_kept(buffers):
             for dtype in dict.fromkeys(each.dtype for each in buffers):
                 alike = [each for each in buffers if each.dtype == dtype]
-                flat = self._collective(
-                    "broadcast", torch.cat([each.reshape(-1) for each in alike]), wrapper.process_group, 0
-                )
+                flat = torch.cat([each.reshape(-1) for each in alike])
+                flat = with_plain(flat, broadcast) if is_subclass(type(flat)) else broadcast(flat)
                 for each, values in zip(alike, flat.split([each.numel() for each in alike])):
                     each.copy_(values.view(each.shape))
 
