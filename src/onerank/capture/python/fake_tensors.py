@@ -126,7 +126,8 @@ def fake_input(recorder: Recorder, signature: Signature, path: str, fake_of: Cal
         return shell.filled(torch_tensors.attributes(real))
 
     def build() -> torch.Tensor:
-        with stock(False):
+        # A view of a wrapper that was made in inference mode can only be taken of one that was too.
+        with stock(False), torch.inference_mode(is_wrapped and real.is_inference() and not info.requires_grad):
             made = info.build(allocate, shape, signature.topology.meshes[info.mesh] if info.mesh else None, symbols)
         if info.shard_order:
             torch_tensors.copy_shard_order(torch_tensors.spec_of(real), torch_tensors.spec_of(made))
