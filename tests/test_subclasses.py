@@ -1,5 +1,6 @@
 """Wrapper subclasses of the tests' own, against eager. `test_torchao.py` has real ones."""
 
+import dataclasses
 import gc
 import json
 import weakref
@@ -73,6 +74,69 @@ def test_two_gradients_never_share_their_inner_tensors():
         for _ in range(3):
             step(a, b).sum().backward()
         return a.grad, b.grad
+
+    assert_matches_eager(scenario)
+
+
+class Swapped(Both):
+    """Its attributes are in the order in which they were given."""
+
+    def __new__(cls, *tensors, **named):
+        return shell(cls, (*tensors, *named.values())[0])
+
+    def __init__(self, *tensors, **named):
+        vars(self).update(zip(("left", "right"), tensors), **named)
+
+
+def test_a_gradient_whose_tensors_are_shared_or_in_another_order():
+    def scenario(compile):
+        step, (a, b) = compile(lambda x: x.sin()), torch.randn(2, 3)
+        x = Swapped(torch.randn(3), torch.randn(3)).requires_grad_()
+        return [torch.autograd.grad(step(x), x, e) for e in (Swapped(a, b), Swapped(a, a), Swapped(right=a, left=b))]
+
+    assert_matches_eager(scenario, programs=None)
+
+
+@dataclasses.dataclass
+class Sides:
+    left: torch.Tensor
+    right: torch.Tensor
+
+
+class Boxed(Both):
+    left, right = property(lambda self: self.sides.left), property(lambda self: self.sides.right)
+
+    def __init__(self, left, right):
+        self.sides = Sides(left, right)
+
+
+def test_tensors_that_it_keeps_in_an_object():
+    def scenario(compile):
+        step = compile(lambda a, b: (a + b).sin())
+        a, b = (Boxed(*torch.randn(2, 3).clone().unbind()).requires_grad_() for _ in range(2))
+        for _ in range(3):
+            step(a, b).backward(Boxed(torch.randn(3), torch.randn(3)))
+        return a.grad, b.grad
+
+    assert_matches_eager(scenario)
+
+
+def test_wrappers_that_refer_to_each_other(monkeypatch):
+    monkeypatch.setenv("ONERANK_VERIFY", "1")
+
+    def scenario(compile):
+        x, y = both(3), both(3)
+        x.other, y.other = y, x
+        return compile(lambda x: x.other.mul_(x) + 1)(x), y
+
+    assert_matches_eager(scenario)
+
+
+def test_views_of_one_that_was_made_in_inference_mode():
+    def scenario(compile):
+        with torch.inference_mode():
+            step, x = compile(lambda x: x.mul_(2).t()[1:]), both(3, 2)
+            return [step(x) + 0 for _ in range(3)]
 
     assert_matches_eager(scenario)
 
@@ -319,6 +383,24 @@ def test_around_dtensors():
 def test_a_plain_collective_on_a_wrapper_is_refused():
     with pytest.raises(onerank.Error, match="a Both cannot be used here"):
         replayed(lambda x: dist.all_reduce(x))(both(2))
+
+
+@on_ranks()
+def test_ddp_broadcasts_a_buffer_of_its_class():
+    def scenario(compile):
+        model = nn.Linear(4, 4)
+        model.register_buffer("mean", both(4))
+        model = nn.parallel.DistributedDataParallel(model)
+
+        @compile
+        def step(x):
+            model(x).sum().backward()
+            model.zero_grad()
+            return model.module.mean.add_(x.mean(0)).clone()
+
+        return [step(own_data(3, 4)) for _ in range(3)]
+
+    assert_matches_eager(scenario)
 
 
 class Counted(torch.Tensor):

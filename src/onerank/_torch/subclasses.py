@@ -4,15 +4,18 @@ A wrapper is copied as its shell and its attributes. That runs none of its class
 wait for the GPU and `__tensor_unflatten__` may drop an attribute. The two only show that a class is meant to be traced.
 """
 
+import copy
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+import types
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 from onerank._torch import tensors as torch_tensors
 from onerank._torch.ops import DispatchMode
@@ -29,6 +32,7 @@ _DISPATCHED: dict[str, dict[str, Any]] = {
     "device": {"dispatch_device": True},
     "layout": {"dispatch_layout": True},
 }
+_NO_PARTS = torch.nn.Module, DeviceMesh, type, types.ModuleType  # of a wrapper that refers to one
 
 _address: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 make_shell = torch.Tensor._make_wrapper_subclass
@@ -137,23 +141,53 @@ def share_version(new: torch.Tensor, other: torch.Tensor) -> None:
                 other.detach()
 
 
+def _fields(value: Any) -> dict[str, Any] | None:
+    """The attributes of a wrapper, or of an object in which one keeps tensors, such as a dataclass."""
+    if issubclass(kind := type(value), torch.Tensor):
+        return torch_tensors.attributes(value) if is_subclass(kind) else None
+    if issubclass(kind, _NO_PARTS):
+        return None
+    table = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
+    slots = [name for name in torch_tensors.slots_of(kind) if hasattr(value, name)]
+    stored = [*table.values(), *(getattr(value, name) for name in slots)]
+    tensors = stored and [each for each in tree_leaves(stored) if isinstance(each, torch.Tensor)]
+    if not tensors or any(isinstance(each, torch.nn.Parameter) for each in tensors):  # as in an optimizer
+        return None
+    return {name: getattr(value, name) for name in (*table, *slots)}  # as a read, so that a trace gets its fakes
+
+
+def _contents(value: Any, seen: set[int]) -> Iterator[Any]:
+    """It and all that is in it, with the structure of their attributes. What comes again is not entered again."""
+    yield value
+    local = torch_tensors.local_of(value) if isinstance(value, torch.Tensor) else value
+    if id(local) not in seen and (fields := _fields(local)) is not None:
+        seen.add(id(local))
+        leaves, structure = tree_flatten(fields)
+        yield structure
+        for each in leaves:
+            yield from _contents(each, seen)
+
+
 def plain_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Those that hold this rank's data of any tensor, each once."""
     if not is_subclass(type(local := torch_tensors.local_of(tensor))):
         return [local]
-    inner = (each for each in tree_leaves(torch_tensors.attributes(local)) if isinstance(each, torch.Tensor))
-    return list({id(plain): plain for each in inner for plain in plain_tensors(each)}.values())
+    inner = (torch_tensors.local_of(each) for each in _contents(local, set()) if isinstance(each, torch.Tensor))
+    return list({id(each): each for each in inner if not is_subclass(type(each))}.values())
 
 
 def with_plain(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
     """A like tensor, outside autograd, with `change` applied to each of its `plain_tensors` in their order."""
-    changed = {id(each): change(each) for each in plain_tensors(tensor)}
+    made: dict[int, Any] = {id(each): change(each) for each in plain_tensors(tensor)}
 
-    def rebuilt(old: torch.Tensor) -> torch.Tensor:
-        new = local = torch_tensors.local_of(old)
-        if is_subclass(type(local)):
-            new = Shell.of(local).filled(tree_map_only(torch.Tensor, rebuilt, torch_tensors.attributes(local)))
-        new = changed.get(id(local), new)
+    def rebuilt(old: Any) -> Any:
+        is_tensor = isinstance(old, torch.Tensor)
+        local = torch_tensors.local_of(old) if is_tensor else old
+        if id(local) not in made and (fields := _fields(local)) is not None:
+            new = made[id(local)] = Shell.of(local).filled({}) if is_tensor else copy.copy(local)
+            for name, value in tree_map(rebuilt, fields).items():
+                torch_tensors.set_attribute(new, name, value)
+        new = made.get(id(local), local)
         return torch_tensors.wrap(new, torch_tensors.spec_of(old)) if isinstance(old, DTensor) else new
 
     return rebuilt(tensor)
@@ -176,20 +210,25 @@ def gets_its_like(output: torch.Tensor) -> bool:
         return False
     with torch_tensors.without_function_overrides():
         parts = plain_tensors(output)
-        return output.is_contiguous() and all(each.dtype == output.dtype and each.is_contiguous() for each in parts)
+        is_dense = bool(parts) and output.is_contiguous()
+        return is_dense and all(each.dtype == output.dtype and each.is_contiguous() for each in parts)
 
 
-def form_of(tensor: torch.Tensor) -> Any:
-    """Equal for wrappers that differ only in their data and its strides. It holds no tensor."""
-    local = torch_tensors.local_of(tensor)
+def form_of(tensor: torch.Tensor) -> list[Any]:
+    """Equal for wrappers whose `plain_tensors` correspond, and differ only in their data and its strides."""
+    places: dict[int, int] = {}
+    entered: set[int] = set()
+
+    def form(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            local = torch_tensors.local_of(value)
+            spec = torch_tensors.spec_of(value) if isinstance(value, DTensor) else None
+            kind = is_subclass(type(local)) and type(local)
+            return kind, places.setdefault(id(local), len(places)), local.shape, local.dtype, spec
+        if id(value) in entered:
+            return type(value), places.setdefault(id(value), len(places))
+        is_comparable = isinstance(value, Hashable) or dataclasses.is_dataclass(value)
+        return type(value), value if is_comparable else id(value)
+
     with torch_tensors.without_function_overrides():
-        inner = (
-            tree_map_only(torch.Tensor, _form_within, torch_tensors.attributes(local))
-            if is_subclass(type(local))
-            else None
-        )
-        return inner and type(local), local.shape, local.dtype, inner
-
-
-def _form_within(tensor: torch.Tensor) -> Any:
-    return form_of(tensor), torch_tensors.spec_of(tensor) if isinstance(tensor, DTensor) else None
+        return list(map(form, list(_contents(torch_tensors.local_of(tensor), entered))))
