@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from cluster import python
 from samples import with_gradients
 from stand_in import runtime, values
-from support import assert_same, both_backends
+from support import assert_same, both_backends, train_step
 from training_programs.judging import Settings
 from training_programs.program import Program
 from training_programs.workers import Workers
@@ -182,6 +182,20 @@ def test_foreach_adam_runs_as_the_fused_kernel(kind, options, is_fused):
         step, optimizer, got = trained(lambda fn: onerank.compile(fn, fullgraph=True))
         assert_same(got, trained(lambda fn: fn)[2])
         assert str(step.capture(optimizer)).count("aten._fused_adam") == is_fused
+
+
+def test_float8_training_with_fused_casts_in_a_cuda_graph():
+    float8 = pytest.importorskip("torchao.float8")
+
+    def trained(compile):
+        torch.manual_seed(0)
+        model = float8.convert_to_float8_training(torch.nn.Linear(32, 16, bias=False).cuda())
+        optimizer, step = torch.optim.SGD(model.parameters(), 0.1), compile(train_step)
+        return [step(model, optimizer, torch.randn(16, 32).cuda()) for _ in range(4)], model.weight
+
+    with values.computed():
+        got = trained(lambda fn: onerank.compile(fn, mode="reduce-overhead", fullgraph=True))
+        assert_same(got, trained(lambda fn: fn))
 
 
 def test_rms_norm_over_a_width_that_varies():

@@ -18,6 +18,7 @@ _NUMBERS = {"i1": np.bool_, "i32": np.int32, "i64": np.int64, "u32": np.uint32, 
 _MATH = "exp exp2 expm1 log log2 log1p rsqrt sqrt tanh erf sin cos floor ceil trunc pow isnan isinf signbit fmod"
 _FUNCTIONS = {name: getattr(torch, name) for name in _MATH.split()}
 _FUNCTIONS |= {"mul_rn": torch.mul, "rcp_rn": torch.reciprocal, "nearbyint": torch.round}
+_FLOAT8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _IMPORTS = """
 import triton, triton.language as tl
 from torch._inductor.runtime import triton_helpers
@@ -90,6 +91,17 @@ def _cast(builder, source, kind, stock=interpreter.InterpreterBuilder.cast_impl)
     return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
+def _cast_float8(builder, source, kind, rounding, stock=interpreter.InterpreterBuilder.create_fp_to_fp):
+    """The interpreter rounds float8 wrongly. A GPU rounds to the nearest even, and saturates."""
+    if dtype := _FLOAT8.get(source.dtype.scalar.name):
+        wide = torch.tensor(np.array(source.data)).view(dtype).float()
+        return _cast(builder, interpreter.TensorHandle(wide.numpy(), tl.float32), kind)
+    if not (dtype := _FLOAT8.get(kind.scalar.name)):
+        return stock(builder, source, kind, rounding)
+    wide, most = torch.tensor(np.array(_cast(builder, source, tl.float32).data)), torch.finfo(dtype).max
+    return interpreter.TensorHandle(wide.clamp(-most, most).to(dtype).view(torch.uint8).numpy(), kind.scalar)
+
+
 def _dot(builder, a, b, *rest, stock=interpreter.InterpreterBuilder.create_dot):
     return stock(builder, _cast(builder, a, tl.float32), _cast(builder, b, tl.float32), *rest)
 
@@ -110,3 +122,4 @@ def _reduce(reduction, operands):
 
 interpreter.ReduceOps.generic_reduce = _reduce
 interpreter.InterpreterBuilder.cast_impl, interpreter.InterpreterBuilder.create_dot = _cast, _dot
+interpreter.InterpreterBuilder.create_fp_to_fp = _cast_float8
