@@ -23,6 +23,7 @@ from wrappers import Both, Rounded, aten, both, shell
 
 import onerank
 from onerank.signature.call import Signature
+from onerank.verify.tolerances import wrong_elements
 
 
 @pytest.mark.core
@@ -343,6 +344,12 @@ def test_verify_undoes_its_trials_and_finds_a_difference_within_a_wrapper(monkey
     make_faulty(monkeypatch, lambda value: value * 1.05 if value is x.right else value)
     with pytest.raises(onerank.Error, match=r"the result\.right differs"):
         replayed(lambda x: x * 2)(x)
+
+
+def test_verify_allows_codes_within_the_spread_of_shifted_gradients():
+    got, *outcomes = torch.tensor([[128, 0x34, 126, 7], [129, 0x35, 129, 8], [127, 0x44, 127, 8]], dtype=torch.uint8)
+    assert wrong_elements(got, outcomes, ()).tolist() == [False, False, True, True]
+    assert wrong_elements(got, outcomes[:1], ()).all()
 
 
 @pytest.mark.core

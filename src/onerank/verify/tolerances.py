@@ -43,6 +43,11 @@ def _precision(dtypes: Iterable[torch.dtype]) -> Precision:
 
 def wrong_elements(got: torch.Tensor, outcomes: Sequence[torch.Tensor], dtypes: Iterable[torch.dtype]) -> torch.Tensor:
     """The first of the `outcomes` is the plain function's. The step computes in the `dtypes`."""
+    if got.dtype in (torch.int8, torch.uint8):  # the codes of quantized floats, one or two in each byte
+        rows = torch.stack([got, *outcomes])
+        is_beyond = (got < rows[1:].amin(0)) | (got > rows[1:].amax(0))
+        high, low = ((half[0] != half[1:]).all(0) for half in (rows >> 4, rows & 15))
+        return is_beyond & (high | low)
     if not (got.is_floating_point() or got.is_complex()):
         return torch.stack([got != each for each in outcomes]).all(0)
     tolerance = _precision([got.dtype, *dtypes]).tolerance
