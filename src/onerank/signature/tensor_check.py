@@ -34,7 +34,8 @@ class TensorCheck:
         shards = {
             len(paths) + number: range(tensors[at].ndim) for number, at in enumerate(self._specs) if at in self._resized
         }
-        self._has_overrides = any(type(each) is DTensor or subclasses.is_wrapped(each) for each in tensors)
+        self._are_wrapped = list(map(subclasses.is_wrapped, tensors))
+        self._has_overrides = bool(self._specs) or any(self._are_wrapped)
         self._same_metadata = torch_tensors.same_metadata(self._with_shards(tensors), {**self._resized, **shards})
         self._flags = [(each.is_leaf, tuple(vars(each))) for each in tensors]
         self._trained = [at for at, each in enumerate(tensors) if each.is_leaf and each.requires_grad]
@@ -93,6 +94,8 @@ class TensorCheck:
     def _fits(self, tensor: torch.Tensor, at: int, numbers: dict[str, Any]) -> bool:
         local, expected = torch_tensors.local_of(tensor), self._infos[at]
         if subclasses.obstacle(local) or not (local.is_cpu or local.is_meta or local.device == self._device):
+            return False
+        if subclasses.is_subclass(type(local)) != self._are_wrapped[at]:  # a DTensor's own type does not say
             return False
         label = self._labels.get(mesh_identity(tensor.device_mesh)) if isinstance(tensor, DTensor) else None
         if (info := describe(tensor, label, self._dynamic[at])) is not expected and info != expected:
