@@ -375,6 +375,32 @@ def test_a_dtensor_of_wrappers_is_redistributed_by_their_own_ops():
 
 
 @on_ranks()
+def test_a_dtensor_whose_shard_becomes_a_wrapper_is_another_program():
+    def scenario(compile):
+        step, shards = compile(lambda x: x * 2), [*torch.randn(4, 3, 4).unbind(), Rounded.of(torch.randn(3, 4))]
+        return [step(DTensor.from_local(each, line(), [Shard(0)])) for each in shards]
+
+    assert_matches_eager(scenario, programs=2)
+
+
+class Louder(DTensor):
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        return op(args[0]._local_tensor * 10, *args[1:])
+
+
+@on_ranks()
+def test_a_subclass_of_dtensor_is_not_taken_for_one():
+    def louder(x):
+        return Louder(x._local_tensor, x._spec, requires_grad=False)
+
+    x = place(torch.ones(4), line(), Replicate())
+    for step, given in ((lambda x: x + 1, louder(x)), (lambda x: louder(x) + 1, x), (louder, x)):
+        with pytest.raises(onerank.Error, match="a Louder, which is a subclass of DTensor"):
+            replayed(step)(given)
+
+
+@on_ranks()
 def test_around_dtensors():
     def scenario(compile):
         def sharded():

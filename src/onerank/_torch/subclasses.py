@@ -41,7 +41,7 @@ without_own_functions = torch._C.DisableTorchFunctionSubclass
 
 def is_subclass(kind: type) -> bool:
     """Whether a tensor's class is none that onerank knows the insides of."""
-    return kind not in _OWN and not issubclass(kind, DTensor)
+    return kind not in _OWN
 
 
 def is_wrapped(tensor: torch.Tensor) -> bool:
@@ -50,8 +50,9 @@ def is_wrapped(tensor: torch.Tensor) -> bool:
 
 
 def obstacle(local: torch.Tensor) -> str | None:
-    """Why a program cannot take a tensor that is no DTensor, and what it can take."""
-    kind = type(local)
+    """Why a program cannot take a tensor whose class is not DTensor, and what it can take."""
+    if issubclass(kind := type(local), DTensor):
+        return f"a {kind.__name__}, which is a subclass of DTensor. Use a DTensor, or a wrapper around one"
     with torch_tensors.without_function_overrides():
         if local.is_nested or _RAW["layout"](local) != torch.strided:
             form = "nested" if local.is_nested else f"of layout {_RAW['layout'](local)}"

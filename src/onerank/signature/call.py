@@ -274,7 +274,7 @@ class Signature(Walk):
         if torch.nn.parameter.is_lazy(tensor):
             raise Refusal(f"`{path}` has no shape yet. Call its lazy module once before you compile it.")
         local = torch_tensors.local_of(tensor)
-        if obstacle := subclasses.obstacle(local):
+        if obstacle := subclasses.obstacle(tensor if subclasses.is_subclass(type(tensor)) else local):
             raise Refusal(f"`{path}` is {obstacle}.")
         if subclasses.is_subclass(type(local)):
             return self._wrapper(tensor, local, path)

@@ -139,6 +139,8 @@ class ResultDescriber:
     def tensor(self, tensor: torch.Tensor, where: str) -> results.Tensor:
         if transform := autograd.transform_of(tensor):
             raise Refusal(f"{where} is still under {transform}. Unpack it within the step.")
+        if isinstance(tensor, DTensor) and type(tensor) is not DTensor:
+            raise Refusal(f"{where} is {subclasses.obstacle(tensor)}.")
         if not subclasses.is_subclass(type(tensor)) and (names := torch_tensors.attributes_to_keep(tensor)):
             raise Refusal(f"{where} is a new tensor with the attribute `{names[0]}`. Return that value beside it.")
         history: Any = "none" if not tensor.requires_grad else "leaf" if tensor.is_leaf else "computed"
