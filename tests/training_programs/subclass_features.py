@@ -94,7 +94,7 @@ class Gathered(Scaled):
 
 
 def scaled(x, kind=Scaled, gain=2.0):
-    scale = x.new_full((), 0.75)
+    scale = (x := plain(x)).new_full((), 0.75)
     return kind({inner}, scale, context_of(gain))
 
 

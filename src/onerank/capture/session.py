@@ -383,8 +383,9 @@ class Session:
         for each in (self._collectives, self._sharded, self._replicas, self._streams, self.blocks):
             each.finish()
         self._recorder.record_flags()
-        effects = self.effects.describe(describer, self._origins.stepped)
-        result = describer.describe(returned, "The step's result")
+        with subclasses.without_own_functions():  # no subclass may take these uses for the step's
+            effects = self.effects.describe(describer, self._origins.stepped)
+            result = describer.describe(returned, "The step's result")
         return _Part(
             start, len(self._recorder.ops), describer.outputs, _entry(result=result, effects=tuple(effects), **details)
         )

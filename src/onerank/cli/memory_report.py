@@ -38,7 +38,11 @@ def summary(memory: dict[str, Any]) -> str:
 def details(memory: dict[str, Any], indent: str) -> str:
     """Artifacts of earlier formats have only the summary."""
     parts: list[str] = []
-    for key, title in (("kinds", "memory at the peak"), ("modules", "modules that hold most"), ("lines", "lines that hold most")):
+    for key, title in (
+        ("kinds", "memory at the peak"),
+        ("modules", "modules that hold most"),
+        ("lines", "lines that hold most"),
+    ):
         if rows := [(name, size(nbytes)) for name, nbytes in memory[key].items()]:
             parts += f"{indent}{title}", table(rows, indent + "  ")
     if memory["budget"]:
