@@ -7,6 +7,7 @@ import drawn_budgets
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from cluster import on_ranks, python
 from drawn_budgets import programs_in
 from support import assert_same, from_all_ranks, line, logged, own_data, peak_bytes, place, replayed, train_step
@@ -135,6 +136,55 @@ def test_a_module_under_a_budget_raises_if_an_input_that_it_needs_again_was_writ
     model[0][0].bias.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def check_gradients(layer, loss_of, branches=False):
+    """Of a module with three such layers, each with a buffer, under the least budget."""
+    weights, x = [(torch.randn(32, 32) / 6).requires_grad_() for _ in range(3)], torch.randn(256, 32)
+
+    def forward(x, weights, buffers):
+        for each in buffers if branches else ():
+            each.add_(1)
+        results = [-x if branches and x.abs().sum() > 0 else x]
+        for weight, buffer in zip(weights, buffers):
+            results.append(layer(results[-1], buffer) @ weight)
+        return results[1], results[-1]
+
+    def gradients(fn):
+        buffers = [torch.zeros(32) for _ in weights]
+        return torch.autograd.grad(loss_of(lambda: fn(x, weights, buffers)), weights)
+
+    budget = 2
+    for _ in range(1 + branches):
+        with pytest.raises(onerank.Error, match="cannot meet") as raised:
+            gradients(replayed(forward, memory_budget=budget))
+        budget = int(re.search(r"can meet is .*?(\d+) bytes", str(raised.value))[1])
+    assert_same(gradients(replayed(forward, memory_budget=budget)), gradients(forward))
+    assert any(each.memory.recomputed for each in programs_in(settings.cache_dir()))
+
+
+def test_statistics_that_a_batch_norm_writes_are_not_made_again_without_it():
+    def layer(x, _):
+        mean, variance = torch.zeros(32), torch.ones(32)
+        return (F.batch_norm(x, mean, variance, training=True, momentum=1.0) * (mean + variance)).sin().sin()
+
+    check_gradients(layer, lambda call: call()[1].sum())
+
+
+@pytest.mark.parametrize("branches", [False, True])
+def test_a_module_that_writes_its_buffer_may_be_called_twice_before_its_backward_pass(branches):
+    def layer(x, buffer):
+        return (x.sin().sin() + (buffer if branches else buffer.add_(1))).sin().sin()
+
+    check_gradients(layer, lambda call: call()[1].sum() + call()[1].sum(), branches)
+
+
+def test_the_caller_may_write_a_result_that_eager_does_not_save():
+    def loss_of(call):
+        first, last = call()
+        return first.relu_().sum() + last.sum()
+
+    check_gradients(lambda x, _: (2 * x).sin().sin(), loss_of)
 
 
 @pytest.mark.core

@@ -79,6 +79,7 @@ class Trace:
     flattened: tuple[sources.FlatMesh, ...]
     cases: Cases  # of the symbols that vary over the ranks
     upper_bounds: dict[str, int]  # of the sizes that depend on data, where they are known
+    written: set[Value]  # by the call before it returns, in the segments before this one too
     ops_hash: str
     warnings: list[str]
 
@@ -456,6 +457,7 @@ class Session:
             flattened=tuple(ranks.flattened),
             cases=symbols.cases,
             upper_bounds=symbols.upper_bounds(),
+            written={each.base for op in recorder.ops[: main.end] for each in op.written},
             ops_hash=self._branches.ops_hash,
             warnings=warnings,
         )

@@ -77,7 +77,7 @@ class Budget:
 
     def _search(self, plain: Plan, numbers: Mapping[str, int]) -> Plan:
         """The first that meets the budget, or else the smallest. Each try lowers the graph, so it interpolates."""
-        choices = choices_for(plain.graph, self._shapes.largest(numbers))
+        choices = choices_for(plain.graph, self._shapes.largest(numbers), self._shapes.trace.written)
         freed = [0, *itertools.accumulate(each.freed for each in choices)]
 
         @functools.cache

@@ -32,9 +32,9 @@ class Choice:
     is_last: bool  # its backward pass follows at once, so little is gained
 
 
-def choices_for(graph: Graph, sizes: Sizes) -> list[Choice]:
+def choices_for(graph: Graph, sizes: Sizes, written: Collection[Value]) -> list[Choice]:
     """In the order in which to take them. Among equals the earliest comes first, since its values are kept longest."""
-    recipes, found = Recipes(graph), list[Choice]()
+    recipes, found = Recipes(graph, written), list[Choice]()
     for number, segment in enumerate(_segments(graph, recipes, sizes)):
         made = recipes.within(segment)
         problem, values = _problem(made, recipes, sizes)

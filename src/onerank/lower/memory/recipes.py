@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 from onerank.graph.ir import Graph, Op, Phase, Symbol, Value
@@ -19,7 +19,8 @@ def bases_of(operands: Iterable[Any]) -> list[Value]:
 
 
 class Recipes:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, written: Collection[Value]) -> None:
+        """`written` has all that the call writes before it returns."""
         self._ops, self._exact = graph.ops, compared_exactly(graph)
         self._writers: dict[Hashable, list[int]] = collections.defaultdict(list)
         self._backward_uses: dict[Value, list[int]] = collections.defaultdict(list)
@@ -33,8 +34,14 @@ class Recipes:
                     last_uses[each] = at
             for each in op.written:
                 self._writers[each.storage].append(at)
-        handed_over = (each for op in graph.ops if op.target is SUSPEND for each in op.operands)
-        self._lasting = {*graph.inputs.values(), *graph.constants, *bases_of((*graph.outputs, *handed_over))}
+        handed_over = bases_of(each for op in graph.ops if op.target is SUSPEND for each in op.operands)
+        self._lasting = {*graph.inputs.values(), *graph.constants, *bases_of(graph.outputs), *handed_over}
+        self._may_change: set[Hashable] = set()  # before the caller's backward pass
+        if any(op.target is SUSPEND for op in graph.ops):
+            # The next call writes the same buffers, and no version check covers them. The caller may write a result.
+            buffers = {each.storage for each in graph.inputs.values()} & {each.storage for each in written}
+            results = {*handed_over} - {*graph.inputs.values(), *self._backward_uses}
+            self._may_change = buffers | {each.storage for each in results}
         self._gathered_again = {each.twin for op in graph.ops for each in op.values if each.twin}
         self._last_uses = last_uses
         spans = ((each, at) for each, at in made.items() if each in last_uses and not self._is_weight(each, at))
@@ -70,13 +77,19 @@ class Recipes:
             is_own = all(each not in self._lasting and self._last_uses.get(each, at) in segment for each in values)
             if not values or not is_own or places[-1] not in segment or not self._exact.isdisjoint(values):
                 continue
-            ops = tuple(_without_statistics(self._ops[each]) for each in places)
+            ops = tuple(_without_statistics(self._ops[each]) if each == at else self._ops[each] for each in places)
+            if any(op.values for op in ops[1:]):  # a copy of it would replace its other results too
+                continue
             if all(_may_repeat(op, values) and self._is_unchanged(op, values, p, end) for op, p in zip(ops, places)):
                 found.update(dict.fromkeys(values, ops))
         return found
 
     def _is_unchanged(self, op: Op, own: list[Value], start: int, end: int) -> bool:
-        operands = (each for each in bases_of(op.operands) if each not in own)
+        operands = [each for each in bases_of(op.operands) if each not in own]
+        # A batch norm that does not train only counts as writing its statistics, and eager reads them again too.
+        checked = bases_of(op.args[:3]) if op.definition.name in _BATCH_NORMS else operands
+        if any(each.storage in self._may_change for each in checked):
+            return False
         return not any(start < at <= end for each in operands for at in self._writers.get(each.storage, ()))
 
 
