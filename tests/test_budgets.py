@@ -88,6 +88,21 @@ def test_what_is_cheapest_is_repeated_first():
     assert (counts["aten::mm"], counts["aten::sin"] > 16) == (3 * 9 - 1, True)
 
 
+def test_a_mask_or_an_index_that_rounding_may_move_is_kept():
+    def step(x, weights):
+        for weight in weights:
+            x = (x @ weight).sin().sin()
+            x = (x * (x >= x.detach().topk(9).values[:, -1:])).sin() * x.flatten().gather(0, x.argmax()[None])
+        return torch.autograd.grad(x.sum(), weights)
+
+    call = torch.randn(256, 32), [torch.randn(32, 32, requires_grad=True) for _ in range(4)]
+    assert_same((compiled := replayed(step, memory_budget=least_for(step, *call)))(*call), step(*call), 0)
+    with torch.profiler.profile() as profile:
+        compiled(*call)
+    counts = {each.key: each.count for each in profile.key_averages()}
+    assert (counts["aten::ge"], counts["aten::argmax"], counts["aten::sin"] > 12) == (4, 4, True)
+
+
 def test_a_budget_that_cannot_be_met_raises_before_anything_runs_even_without_fullgraph():
     model, optimizer = model_and_optimizer(2)
     before = [each.clone() for each in model.parameters()]

@@ -6,8 +6,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 from onerank.graph.ir import Graph, Op, Phase, Symbol, Value
-from onerank.lower.costs import elements
-from onerank.lower.passes.exactness import compared_exactly
+from onerank.lower.passes.exactness import compared_exactly, may_tie
 from onerank.lower.passes.fusible import is_light
 from onerank.ops.basic import SUSPEND
 
@@ -106,13 +105,12 @@ def _may_repeat(op: Op, own: list[Value]) -> bool:
         return False
     # An index that rounding may move, as that of a maximum, must stay the one that the forward pass took.
     has_floats = any(each.dtype.is_floating_point for each in op.tensors)
-    return not (has_floats and any(_is_index(each) for each in op.values))
+    is_attention = "scaled_dot_product" in op.definition.name  # whose ints are for its dropout
+    return not may_tie(op) and not (has_floats and not is_attention and any(map(_is_index, op.values)))
 
 
 def _is_index(value: Value) -> bool:
-    """Attention's two numbers for its dropout are none."""
-    is_int = not (value.dtype.is_floating_point or value.dtype.is_complex or value.dtype.itemsize == 1)
-    return is_int and elements(value) > 2
+    return not (value.dtype.is_floating_point or value.dtype.is_complex or value.dtype.itemsize == 1)
 
 
 def _without_statistics(op: Op) -> Op:

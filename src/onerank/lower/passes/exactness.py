@@ -7,6 +7,7 @@ from onerank.ops.basic import SUSPEND
 from onerank.ops.chunks import IN_CHUNKS
 
 _EQUALITIES = ("eq", "ne", "_cdist_backward", "_pdist_backward", "_segment_reduce_backward")
+_ORDERINGS = ("ge", "gt", "le", "lt")
 
 
 def is_continuous(op: Op) -> bool:
@@ -26,7 +27,13 @@ def needed_exactly(graph: Graph) -> set[Hashable]:
 
 def compared_exactly(graph: Graph) -> set[Hashable]:
     """What it tests for equality. Rounding may also move a value across a threshold, but that costs only rounding."""
-    return _behind(graph, lambda op: op.definition.name in _EQUALITIES and _tensors(op)[0].dtype.is_floating_point)
+    return _behind(graph, may_tie)
+
+
+def may_tie(op: Op) -> bool:
+    """A tensor as a threshold is often taken from the other one's elements, as in `x >= x.topk(k).values[-1]`."""
+    name, tensors = op.definition.name, _tensors(op)
+    return (name in _EQUALITIES or (name in _ORDERINGS and len(tensors) > 1)) and tensors[0].dtype.is_floating_point
 
 
 def _behind(graph: Graph, can_tell: Callable[[Op], bool]) -> set[Hashable]:
