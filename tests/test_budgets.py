@@ -124,12 +124,63 @@ def test_where_sizes_vary_it_holds_up_to_a_bound_and_a_larger_call_gets_a_new_pl
     assert small.memory.recomputed == 0 and 200 < bounds[0] < 460 and bounds[1] >= 512
 
 
+@pytest.mark.parametrize(
+    ("rows", "fitting", "too_large"),
+    [
+        (lambda n: -n, (-10, -20), -900),
+        (lambda n: n % 1000, (10, 1020), 2900),
+        (lambda n: 9000 // n, (900, 800), 9),
+        (lambda n: 4100 - n, (4090, 4080), 3000),
+    ],
+)
+def test_a_size_that_grows_as_a_number_shrinks_has_its_own_bound(rows, fitting, too_large):
+    def step(weight, n):
+        return torch.autograd.grad((torch.ones(rows(n), 4) @ weight).sin().sin().sin().sum(), weight)
+
+    compiled, weight = replayed(step, memory_budget=MIB), torch.randn(4, 256, requires_grad=True)
+    for n in fitting:
+        assert_same(compiled(weight, n), step(weight, n))
+    with pytest.raises(onerank.Error, match="cannot meet"):
+        compiled(weight, too_large)
+
+
+def test_a_formula_of_data_neither_fails_the_estimate_nor_hides_from_it():
+    def rest(x):
+        return torch.ones(len(x) - x[x > 0].size(0), 8).sum()
+
+    assert replayed(lambda n: torch.ones(100 % (n.item() - 1) + 1).sum())(torch.tensor(7)) == 5
+    assert least_for(rest, -torch.ones(4096)) > 9 * 4 * 4096
+
+
 def test_a_size_from_data_counts_as_its_bound_or_is_said_to_be_left_out():
     x = torch.ones(4096)
     assert least_for(lambda x: x[x > 0].repeat(8).sum(), x) > 9 * 4 * 4096
     with logged() as lines:
         replayed(lambda x: torch.ones(x.long().sum().item()).sin().sum(), memory_budget="1MiB")(x)
     assert any("leaves out tensors whose size depends on data" in each for each in lines), lines
+
+
+def wide(x):
+    return x.repeat(1, 16).sin().sum(1, keepdim=True) + x
+
+
+@pytest.mark.parametrize(
+    ("fn", "dynamic"),
+    [
+        (lambda x: torch.cond(x.sum() > 0, wide, torch.cos, (x,)), True),
+        (lambda x: torch.while_loop(lambda n, x: n < 3, lambda n, x: (n + 1, wide(x)), (torch.tensor(0), x)), False),
+        (lambda x: x[x > 0], False),
+        (lambda x: x.sin().index_put_((x > 0,), x[0, 0]), False),
+    ],
+)
+def test_the_estimate_follows_subgraphs_and_masks(fn, dynamic):
+    program, measured = planned("1GiB", fn, torch.rand(256, 32) + 1, dynamic=dynamic)
+    assert 0.9 * program.memory.total <= measured <= program.memory.total
+
+
+def test_each_part_of_a_flat_buffer_counts():
+    parts = torch.randn(8, 1024).unbind()
+    assert planned(None, lambda parts: sum(parts), parts)[0].memory.inputs == 8 * 4 * KIB
 
 
 def test_a_call_in_parts_says_that_its_budget_does_not_hold():

@@ -1,6 +1,7 @@
 """Says what a program's memory goes to and whether it fits a GPU, as text, as JSON and as a plot."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,9 @@ def as_json(program: Program, gpu: Gpu | None) -> dict[str, Any] | None:
         return None
     found = dataclasses.asdict(memory) | {"total": memory.total, "left_out": LEFT_OUT}
     budget, symbols = program.facts.get(BUDGET), program.guards.symbols
-    tests = (each.test.split(" ", 1) for each in program.guards.conditions if each.line == BUDGET_LINE)
-    bounds = [f"{source.path} {test}" for name, test in tests if isinstance(source := symbols.get(name), Number)]
+    paths = {name: source.path for name, source in symbols.items() if isinstance(source, Number)}
+    tests = (each.test for each in program.guards.conditions if each.line == BUDGET_LINE)
+    bounds = [re.sub(r"\w+", lambda name: paths.get(name[0], name[0]), test) for test in tests]
     fit = gpu and {"name": gpu.name, "bytes": gpu.memory_bytes, "fits": memory.total <= gpu.memory_bytes}
     return found | {"budget": budget and int(budget), "budget_holds_while": bounds, "gpu": fit}
 

@@ -10,6 +10,7 @@ from onerank.lower.memory.sizes import Sizes
 from onerank.lower.memory.workspace import workspace_of
 from onerank.ops.basic import FREE, PACK, TAKE, WAIT
 from onerank.ops.chunks import IN_CHUNKS
+from onerank.ops.conditionals import COND, WHILE_LOOP, WHILE_LOOP_BACKWARD
 from onerank.program.program import WITHIN_BLOCK, MemoryKind
 
 _GPU_BLOCK = 512  # bytes, to a multiple of which PyTorch rounds each allocation there
@@ -46,10 +47,12 @@ class Allocations:
         self.now = 0
 
     def of_inputs(self, inputs: Mapping[Value, MemoryKind], origins: Mapping[Value, Origin]) -> Variables:
-        """Those that overlap count as the largest of them."""
+        """Those that share a storage all count, since they may be parts of one flat buffer."""
         by_storage: dict[Any, Allocation] = {}
         for value in sorted(inputs, key=self._sizes.nbytes, reverse=True):
-            if value.storage not in by_storage:
+            if value.storage in by_storage:
+                by_storage[value.storage].nbytes += self._sizes.nbytes(value) * (value.device != "meta")
+            else:
                 by_storage[value.storage] = self._new(self._sizes.nbytes(value), value, inputs[value], origins[value])
         return {value: _held([by_storage[value.storage]]) for value in inputs}
 
@@ -88,6 +91,8 @@ class Allocations:
         if op.collective:
             return self._start(op, origin, variables, _kind_of_result(op, used))
         kind = _kind_of_result(op, used)
+        if op.target in (COND, WHILE_LOOP, WHILE_LOOP_BACKWARD):
+            self._run_subgraphs(op, kind, origin)
         variables.update({each: _held([self._new(self._sizes.nbytes(each), each, kind, origin)]) for each in new})
         if op.target is IN_CHUNKS:
             self._run_chunk(op)
@@ -106,6 +111,19 @@ class Allocations:
         self._sizes = Sizes({**sizes.symbols, body.symbols[1].name: min(map(sizes.number, op.args[1:3]))})
         self.run(body, {})
         self._sizes = sizes
+
+    def _run_subgraphs(self, op: Op, kind: MemoryKind, origin: Origin) -> None:
+        """Each in turn, and a loop's beside what it carries. Their symbols are the last that the op is given."""
+        sizes, captured = self._sizes, op.args[4 if op.target is not WHILE_LOOP else 3]
+        carried = [self._new(sizes.nbytes(each), each, kind, origin) for each in op.values if op.target is not COND]
+        _held(carried)
+        for function in op.functions:
+            graph, numbers = self._functions[function.name], [each for each in captured if not isinstance(each, Value)]
+            self._sizes = Sizes({symbol.name: sizes.number(each) for symbol, each in zip(graph.symbols, numbers)})
+            self._release(each for kept in self.run(graph, {}) for each in kept)
+            self.now += 1
+        self._sizes = sizes
+        self._release(carried)
 
     def _start(self, op: Op, origin: Origin, variables: Variables, kind: MemoryKind) -> None:
         """Its handle holds its buffers, and each result holds its own memory from now on, if it has that yet."""

@@ -40,10 +40,12 @@ class Budget:
         if (total := self._total(lowered, numbers)) <= self.nbytes:
             return Plan(graph, lowered, total, 0)
         larger = {name: 1 << (int(each) - 1).bit_length() for name, each in numbers.items()}
-        for planned in [larger] * (larger != numbers) + [numbers]:
-            found = self._search(Plan(graph, lowered, self._total(lowered, planned), 0), planned)
-            if found.total <= self.nbytes:
+        if larger != numbers and (at_larger := self._total(lowered, larger)) > total:
+            found = self._search(Plan(graph, lowered, at_larger, 0), larger)
+            if max(found.total, self._total(found.lowered, numbers)) <= self.nbytes:
                 return found
+        if (found := self._search(Plan(graph, lowered, total, 0), numbers)).total <= self.nbytes:
+            return found
         raise Error(
             f"`{self._name}` cannot meet its `memory_budget` of {exact_size(self.nbytes)}. The least that it can meet "
             f"is {exact_size(found.total)}. Raise the budget, or take a smaller batch or more ranks."
@@ -54,6 +56,7 @@ class Budget:
         if not (numbers := self._shapes.varying):
             return []
         largest = max(1, *map(int, numbers.values()))
+        limit = max(_LARGEST_NUMBER, 2 * largest)
 
         def scaled(top: int) -> dict[str, int]:
             return {name: max(each, each * top // largest) for name, each in numbers.items()}
@@ -64,11 +67,11 @@ class Budget:
             except ArithmeticError:
                 return True
 
-        high = next((top for top in (largest << n for n in range(1, 40)) if fails(scaled(top))), _LARGEST_NUMBER)
+        high = next((top for top in (largest << n for n in range(1, 40)) if fails(scaled(top))), limit)
         tops = range(max(high // 2, largest), high)
         bounds = scaled(tops[max(bisect.bisect(tops, False, key=lambda top: fails(scaled(top))) - 1, 0)])
-        tests = [f"{name} <= {each}" for name, each in bounds.items()]
-        # A tensor may also grow as a number shrinks.
+        tests = [f"{name if name.isidentifier() else f'({name})'} <= {each}" for name, each in bounds.items()]
+        # A rank's part of a tensor may also grow as a number shrinks.
         tests += [f"{name} >= {each}" for name, each in numbers.items() if each > 2 and fails(bounds | {name: 2})]
         return [Condition(test, BUDGET_LINE) for test in tests]
 
