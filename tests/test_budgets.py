@@ -160,6 +160,15 @@ def test_a_size_from_data_counts_as_its_bound_or_is_said_to_be_left_out():
     assert any("leaves out tensors whose size depends on data" in each for each in lines), lines
 
 
+def test_a_size_from_data_counts_within_repeated_blocks():
+    def step(model, optimizer, x):
+        return train_step(model, optimizer, x[x[:, 0] > -9])
+
+    call = *model_and_optimizer(), torch.randn(512, 16)
+    program, measured = planned(least := least_for(step, *call), step, *call)
+    assert program.memory.recomputed and 0.97 * least <= measured <= least
+
+
 def wide(x):
     return x.repeat(1, 16).sin().sum(1, keepdim=True) + x
 

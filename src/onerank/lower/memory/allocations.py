@@ -1,7 +1,8 @@
 """Follows a lowered program as Python will run it, and notes when each tensor's memory is taken and given back."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from onerank.graph.ir import Function, Graph, Op, Origin, Phase, Role, Value
@@ -72,12 +73,22 @@ class Allocations:
             elif op.target is TAKE and handed:
                 variables.update(zip(op.results, handed))
             elif op.callee and op.callee.role is Role.BLOCK:
-                found = self.run(self._functions[op.callee.name], {}, packed, origin.module)
+                with self._within(block := self._functions[op.callee.name], op.args):
+                    found = self.run(block, {}, packed, origin.module)
                 variables.update(zip(op.results, found))
                 packed = []
             else:
                 self._run_op(op, origin, variables)
         return [variables.get(each, []) for each in graph.outputs]
+
+    @contextlib.contextmanager
+    def _within(self, function: Graph, arguments: Sequence[Any]) -> Iterator[None]:
+        """It may have its own names for the numbers that it is given, as a block has for sizes from data."""
+        sizes, numbers = self._sizes, (each for each in arguments if not isinstance(each, Value))
+        given = {symbol.name: sizes.number(each) for symbol, each in zip(function.symbols, numbers)}
+        self._sizes = Sizes({**sizes.symbols, **given})
+        yield
+        self._sizes = sizes
 
     def _run_op(self, op: Op, origin: Origin, variables: Variables) -> None:
         new = [each for each in op.values if each not in variables]
@@ -113,16 +124,14 @@ class Allocations:
         self._sizes = sizes
 
     def _run_subgraphs(self, op: Op, kind: MemoryKind, origin: Origin) -> None:
-        """Each in turn, and a loop's beside what it carries. Their symbols are the last that the op is given."""
+        """Each in turn, and a loop's beside what it carries."""
         sizes, captured = self._sizes, op.args[4 if op.target is not WHILE_LOOP else 3]
         carried = [self._new(sizes.nbytes(each), each, kind, origin) for each in op.values if op.target is not COND]
         _held(carried)
         for function in op.functions:
-            graph, numbers = self._functions[function.name], [each for each in captured if not isinstance(each, Value)]
-            self._sizes = Sizes({symbol.name: sizes.number(each) for symbol, each in zip(graph.symbols, numbers)})
-            self._release(each for kept in self.run(graph, {}) for each in kept)
+            with self._within(graph := self._functions[function.name], captured):
+                self._release(each for kept in self.run(graph, {}) for each in kept)
             self.now += 1
-        self._sizes = sizes
         self._release(carried)
 
     def _start(self, op: Op, origin: Origin, variables: Variables, kind: MemoryKind) -> None:
