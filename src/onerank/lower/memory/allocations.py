@@ -85,7 +85,7 @@ class Allocations:
     def _within(self, function: Graph, arguments: Sequence[Any]) -> Iterator[None]:
         """It may have its own names for the numbers that it is given, as a block has for sizes from data."""
         sizes, numbers = self._sizes, (each for each in arguments if not isinstance(each, Value))
-        given = {symbol.name: sizes.number(each) for symbol, each in zip(function.symbols, numbers)}
+        given = {each.name: sizes.number(size) for each, size in zip(function.symbols, numbers) if each.kind is int}
         self._sizes = Sizes({**sizes.symbols, **given})
         yield
         self._sizes = sizes
