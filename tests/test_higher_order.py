@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from cluster import on_ranks
+from cluster import on_ranks, python
 from support import assert_matches_eager, assert_same, both_backends, gradients, mlp, own_data, replayed
 from torch._higher_order_ops import scan, while_loop
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
@@ -192,3 +192,21 @@ def test_a_loop_that_carries_an_int_or_draws_runs_as_python():
 def test_other_higher_order_ops_are_refused_by_name():
     with pytest.raises(onerank.Error, match=r"test_higher_order.py:\d+.*`scan`"):
         replayed(lambda x: scan(lambda total, x: (total + x, total * x), x[0], x))(torch.ones(3, 2))
+
+
+FIRST_USE_OF_DYNAMO = """
+import torch, onerank
+from torch.nn.attention.flex_attention import flex_attention
+def step(model, optimizer, x):
+    model(flex_attention(x, x, x)).sum().backward()
+    optimizer.step()
+model = torch.nn.Linear(16, 16)
+optimizer = torch.optim.AdamW(model.parameters())
+onerank.compile(step, backend="eager", fullgraph=True)(model, optimizer, torch.ones(1, 1, 8, 16))
+print(int(optimizer.state[model.weight]["step"]))
+"""
+
+
+def test_adam_steps_after_flex_attention_has_had_dynamo_wrap_it():
+    """Dynamo does so once in a process, and here in the midst of the trace."""
+    assert python("-c", FIRST_USE_OF_DYNAMO).stdout == "1\n"

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from onerank._torch.overrides import Overrides
+from onerank._torch.overrides import Overrides, unswitched
 
 # Older names of `is_compiling` go through these modules.
 _ALIASES = ("torch._utils", "torch._dynamo.external_utils", "typing_extensions", "warnings", "_py_warnings")
@@ -41,6 +41,6 @@ def disabled_by_user(frame: types.FrameType) -> Any:
         return frame.f_locals["args"][0]
     if isinstance(owner := getattr(function, "__self__", function), torch.nn.Module):
         return owner
-    plain = getattr(function, "__func__", function)
+    plain = unswitched(getattr(function, "__func__", function))  # Dynamo may have wrapped one of our overrides
     is_pytorchs = isinstance(plain, types.FunctionType) and plain.__globals__.get("__name__", "").startswith("torch.")
     return None if is_pytorchs else function
