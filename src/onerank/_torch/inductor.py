@@ -6,7 +6,8 @@ from typing import Any, cast
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._inductor import config, cpu_vec_isa, lowering
+from torch._inductor import config, cpu_vec_isa, lowering, scheduler
+from torch._inductor.codecache import CacheBase
 from torch._inductor.codegen import cpp_flex_attention_template as flex_template
 from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
@@ -15,6 +16,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.graph import GraphLowering
 from torch._inductor.ir import Pointwise, TensorBox
+from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.virtualized import V, ops
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
@@ -22,7 +24,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 from onerank._torch import releases
-from onerank._torch.overrides import Overrides
+from onerank._torch.overrides import Overrides, stock
 from onerank._torch.symbols import SymbolicEnv, expression
 
 _SETTINGS = {
@@ -43,6 +45,7 @@ _SETTINGS = {
 }
 # Inductor sends a long formula's result to memory, and rounding as eager does makes each three times as long.
 _GPU_SETTINGS = {"realize_opcount_threshold": 100}
+_GPU_GIGABYTES_PER_SECOND = 3000.0  # only weighs a launch against the bytes that a fusion would add
 _ROWS_AT_ONCE = 8
 _COMPARISONS = {getattr(torch.ops.aten, name).Tensor for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _VECTOR_UNITS = {"avx512": cpu_vec_isa.VecAVX512, "avx2": cpu_vec_isa.VecAVX2, "neon": cpu_vec_isa.VecNEON}
@@ -80,6 +83,7 @@ def generate(
         overrides.enter_context(torch._C._DisableAutocast())
         if any(isinstance(each, torch.Tensor) and each.is_cuda for each in examples):
             overrides.enter_context(config.patch(_GPU_SETTINGS))
+            _ask_only_what_kernels_need(overrides)
         overrides.function(cpu_vec_isa, "pick_vec_isa", lambda: _vector_unit(instruction_set))
         if hasattr(PythonWrapperCodegen, "defines_triton_kernels_as_code"):  # we want each kernel as a string
             overrides.method(PythonWrapperCodegen, "defines_triton_kernels_as_code", lambda _: False)
@@ -105,6 +109,15 @@ def generate(
                 graph.run(*examples)
                 misplaced = _misplaced(graph, output_strides)
                 return graph.codegen()[0].value, misplaced
+
+
+def _ask_only_what_kernels_need(overrides: Overrides) -> None:
+    """Each property of the GPU that is asked for becomes a guard. Its name would set an H200 apart from an H100."""
+    DeviceProperties.create.cache_clear()  # or only a process's first program would be seen to ask
+    overrides.method(scheduler, "get_gpu_dram_gbps", lambda: _GPU_GIGABYTES_PER_SECOND)
+    overrides.method(
+        CacheBase, "get_system", stock()(CacheBase.get_system)
+    )  # names a file of timings, and we take none
 
 
 def require_type(op: Any, dtype: torch.dtype, shape: Sequence[Any], traced: torch.dtype, sizes: Sequence[Any]) -> None:

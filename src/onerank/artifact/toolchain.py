@@ -1,14 +1,15 @@
-"""What an artifact's code is bound to: the PyTorch build, the Python version and the instruction set."""
+"""What an artifact's code is bound to: the PyTorch build, the Python version, the instruction set and the GPU."""
 
 import dataclasses
 import functools
 import platform
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 
 from onerank import settings
+from onerank._torch import gpu_properties
 from onerank._torch.tensors import processor_features
 from onerank.errors import Error
 from onerank.program.differences import Difference
@@ -28,6 +29,7 @@ class InstructionSet:
         return self.suits_machine() and all(processor_features().get(feature) for feature in self.features)
 
 
+_GPU = "gpu"
 _AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
 INSTRUCTION_SETS = {  # the best first
     each.name: each
@@ -68,13 +70,27 @@ def target(must_run_here: bool) -> InstructionSet:
     return INSTRUCTION_SETS[name]
 
 
-def gpu() -> str:
-    return "sm_{}{}".format(*torch.cuda.get_device_capability()) if torch.cuda.is_available() else "none"
+def common_instruction_set() -> str:
+    """The best that every GPU host of this architecture has."""
+    return next(name for name in ("avx2", "neon", "generic") if INSTRUCTION_SETS[name].suits_machine())
+
+
+def gpu(properties: Iterable[str]) -> dict[str, str]:
+    """These properties of this rank's GPU. Its capability goes by `gpu` alone."""
+    return {
+        _GPU if name == gpu_properties.CAPABILITY else f"{_GPU} {name}": gpu_properties.value_of(name)
+        for name in sorted(properties)
+    }
+
+
+def _gpu_properties_in(needed: Mapping[str, str]) -> list[str]:
+    words = (name.partition(" ") for name in needed)
+    return [rest or gpu_properties.CAPABILITY for first, _, rest in words if first == _GPU]
 
 
 def mismatches(needed: Mapping[str, str], must_run_here: bool = True) -> list[Difference]:
     """How this process differs from what a program needs."""
-    have = {**software(), **({"gpu": gpu()} if "gpu" in needed else {})}
+    have = {**software(), **gpu(_gpu_properties_in(needed))}
     found = [Difference(name, needed.get(name, "?"), now) for name, now in have.items() if needed.get(name) != now]
     if name := needed.get("instruction set"):
         chosen = settings.instruction_set()

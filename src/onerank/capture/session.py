@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch.distributed.tensor import DTensor
 
-from onerank._torch import ambient, autograd, modules, ops, packed, sharding, subclasses
+from onerank._torch import ambient, autograd, gpu_properties, modules, ops, packed, sharding, subclasses
 from onerank._torch import symbols as symbolic
 from onerank._torch.overrides import Overrides, log_with_stock_functions
 from onerank.capture.attempts import Attempt, Request, TryAgain
@@ -82,6 +82,7 @@ class Trace:
     written: set[Value]  # by the call before it returns, in the segments before this one too
     ops_hash: str
     warnings: list[str]
+    gpu_properties: frozenset[str]  # that it asked for
 
 
 @dataclasses.dataclass
@@ -133,6 +134,7 @@ class Session:
         self._hooks_left_out = not attempt.keeps_saved_tensor_hooks and self._callers_hooks is not None
         self._is_callers_pass = self._checks_for_nans = False
         self._used_roots: list[Any] = []
+        self._gpu_properties: set[str] = set()
 
     @property
     def interruption(self) -> BaseException | None:
@@ -212,6 +214,7 @@ class Session:
         autograd.watch_gradients(overrides, self._before_grad, symbolic.FakeTensor, DTensor)
         autograd.watch_backward(overrides, self._before_backward)
         packed.override_packed_sequences(overrides, self._refuse_packed)
+        gpu_properties.watch(overrides, self._gpu_properties, called_by_user)
         self._sharded.install(overrides, self._read_gradients, self._output.log)
         for part in (
             self._origins,
@@ -433,6 +436,8 @@ class Session:
         written = (path for path in self._signature.wrappers if autograd.version_of(tensors[path].tensor))
         main.entry = dataclasses.replace(main.entry, mutated=tuple(written))
         conditions = symbols.finish()
+        if recorder.device:
+            self._gpu_properties |= gpu_properties.asked_natively(self._operators.met)
         warnings = []
         if line := self._branches.rank_as_index:
             warnings.append(f"{line}: {RANK_AS_INDEX}")
@@ -460,6 +465,7 @@ class Session:
             written={each.base for op in recorder.ops[: main.end] for each in op.written},
             ops_hash=self._branches.ops_hash,
             warnings=warnings,
+            gpu_properties=frozenset(self._gpu_properties),
         )
 
 

@@ -101,8 +101,7 @@ class Draft:
                 members[KERNELS], needs["instruction set"] = fused.library, isa.name
             if fused.gpu_binaries:
                 members[GPU_KERNELS] = fused.gpu_binaries
-        if any(graph.uses_gpu for graph in graphs):  # the trace chose its attention kernels, say, for this architecture
-            needs["gpu"] = toolchain.gpu()
+        needs |= toolchain.gpu(self._trace.gpu_properties.union(generator().gpu_properties if fused else ()))
         members[CODE] = "\n\n".join(sources).encode()
         members[BYTECODE] = bytecode.compiled(members[CODE])
         if constants := graphs[0].constants:

@@ -32,18 +32,18 @@ class Operators:
     """Reads the rules of the operators that a trace meets."""
 
     def __init__(self, recorder: Recorder, read: Callable[[Read], None]) -> None:
-        self._read, self._met = read, set[str]()
+        self._read, self.met = read, set[str]()
         recorder.rules.insert(0, self._note)
 
     def _note(self, op: Operator, traits: Traits, *_: Any) -> Any:
-        if traits.name not in self._met:
-            self._met.add(traits.name)
+        if traits.name not in self.met:
+            self.met.add(traits.name)
             if registrations.is_custom(traits.namespace):  # at once, so that its backward pass is given fakes
                 self._read(OperatorRules(traits.name))
         return NotImplemented
 
     def sharding_reads(self, signature: Signature) -> list[ShardingRules]:
-        names = tuple(sorted(name for name in self._met if not name.startswith("onerank.")))
+        names = tuple(sorted(name for name in self.met if not name.startswith("onerank.")))
         return [ShardingRules(names)] if signature.topology.meshes else []
 
 

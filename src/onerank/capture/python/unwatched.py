@@ -32,7 +32,10 @@ _BY_MODULE = {
     **dict.fromkeys(("atexit", "faulthandler", "_tracemalloc"), _SETTINGS),
     **dict.fromkeys(("_multiprocessing", "_posixshmem"), "shared memory"),
 }
-_MEMORY_FIGURES = "memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_stats mem_get_info"
+_MEMORY_FIGURES = (
+    *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved", "memory_stats"),
+    *("mem_get_info", "get_memory_info"),
+)
 _BY_IDENTITY = {
     id(unswitched(function)): what
     for what, functions in {
@@ -50,7 +53,12 @@ _BY_IDENTITY = {
             *(torch.initial_seed, torch.set_num_threads, torch.set_printoptions, weakref.finalize.__init__),
         ),
         "the keyboard": (builtins.input,),
-        "the GPU's allocator": [getattr(torch.cuda, name) for name in _MEMORY_FIGURES.split()],
+        "the GPU's allocator": [
+            getattr(owner, name)
+            for owner in (torch.cuda, torch.accelerator)
+            for name in _MEMORY_FIGURES
+            if hasattr(owner, name)
+        ],
         "": (os.fspath, os.cpu_count, os.strerror, time.sleep),  # these change no result, and give the same each time
     }.items()
     for function in functions

@@ -1,19 +1,21 @@
 """Hands one region to Inductor, and prints the function that the program calls for it."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import gc
 import math
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
 import torch
 
-from onerank._torch import inductor
+from onerank._torch import gpu_properties, inductor
 from onerank._torch import symbols as symbolic
 from onerank._torch.ops import Operator
+from onerank._torch.overrides import Overrides
 from onerank.artifact.format import UNFUSED
 from onerank.artifact.toolchain import InstructionSet
 from onerank.graph.ir import Formula, Function, Graph, Op, Value, map_leaves
@@ -96,10 +98,19 @@ class Generator:
     def __init__(self, values: Mapping[str, Any], isa: InstructionSet) -> None:
         self._values, self.isa = values, isa
         self._generated: dict[str, _Generated] = {}
+        self.gpu_properties: set[str] = set()  # that Inductor and Triton have asked for
+
+    @contextlib.contextmanager
+    def watching(self, region: Function) -> Iterator[None]:
+        with Overrides() as overrides:
+            if region.graph.uses_gpu:
+                gpu_properties.watch(overrides, self.gpu_properties)
+            yield
 
     def generate(self, region: Function, call: Op) -> _Generated:
         if region.name not in self._generated:
-            self._generated[region.name] = _generate(region, call, self._values, self.isa)
+            with self.watching(region):
+                self._generated[region.name] = _generate(region, call, self._values, self.isa)
         return self._generated[region.name]
 
     def scratch(self, region: Function, call: Op) -> float | None:
@@ -132,7 +143,8 @@ def fuse(
     for region, call in regions.items():
         try:
             generated = generator.generate(region, call)
-            compiled[region] = _Compiled(kernels.add(generated.module), generated)
+            with generator.watching(region):
+                compiled[region] = _Compiled(kernels.add(generated.module), generated)
         except Exception as error:
             _warn_unfused(region, str(error).partition("\n")[0], traceback.format_exc())
     if kernels.cpp_kernels:
