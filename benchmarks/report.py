@@ -97,6 +97,9 @@ def targets(results: Results) -> Iterator[tuple[str, float, float]]:
             ("precompile", "wall_s", "131072 ranks, 4 layers", "1024 ranks, 4 layers", 1.5),
         ):
             yield f"{what}, {larger} / {smaller}", found[larger][figure] / found[smaller][figure], most
+    if found := results.get("no_gpu"):
+        yield "precompile for 512 H100s with no GPU, in seconds", found["wall_s"], 180
+        yield "precompile for 512 H100s with no GPU, in GB", found["peak_mb"] * 2**20 / 1e9, 8
     for name, found in results.get("memory", {}).items():
         yield f"resident memory, {name} / eager's", found["onerank"] / found["eager"], 1.1
     if found := results.get("features"):

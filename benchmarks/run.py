@@ -75,14 +75,19 @@ def cold_start(layers: int) -> Results:
     return {"start_s": found["first_s"] - found["step_s"]}
 
 
-def precompile(world_size: int, layers: int) -> Results:
+def precompile(world_size: int, layers: int, cuda_python: str | None = None) -> Results:
+    """With `cuda_python` it is for H100s."""
     print(f"running precompile for {world_size} ranks and {layers} layers", file=sys.stderr, flush=True)
     arguments = f"--world-size={world_size}", HERE / "large.py", f"--layers={layers}"
-    command = [sys.executable, "-m", "onerank", "precompile", *arguments]
+    arguments = ("--gpu=h100", *arguments, "--device=cuda") if cuda_python else arguments
+    command = [cuda_python or sys.executable, "-m", "onerank", "precompile", *arguments]
     with tempfile.TemporaryDirectory() as cache:
         started = time.perf_counter()
         process = subprocess.Popen(
-            command, env=environment(cache), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            command,
+            env=environment(cache, TRITON_CACHE_DIR=cache),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
         )
         _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -170,9 +175,17 @@ def simulated(cache: str, cuda_python: str) -> Results:
     return {job: {way: costs(way, job) for way in ways} for job, ways in jobs.items()}
 
 
+def no_gpu(cache: str, cuda_python: str) -> Results:
+    return medians([precompile(512, 80, cuda_python) for _ in range(ROUNDS)])
+
+
+NEED_CUDA_BUILD = "simulated", "no_gpu"
 PARTS: dict[str, Any] = {
     part.__name__: part
-    for part in (dispatch, arithmetic, budgets, calls, parts, scale, memory, features, overlap, store, simulated)
+    for part in (
+        *(dispatch, arithmetic, budgets, calls, parts, scale, memory, features, overlap, store),
+        *(simulated, no_gpu),
+    )
 }
 
 
@@ -180,18 +193,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--out", type=Path, default=HERE.parent / "build", help="the folder for the JSON and the plot")
-    parser.add_argument("--cuda-python", help="one with a CUDA build of torch, which the part `simulated` needs")
+    parser.add_argument("--cuda-python", help="one with a CUDA build of torch, for `simulated` and `no_gpu`")
     options = parser.parse_args()
-    if "simulated" in options.parts and not options.cuda_python:
-        parser.error("the part `simulated` needs --cuda-python. `make bench` makes such an environment")
-    chosen = PARTS | {"simulated": functools.partial(simulated, cuda_python=options.cuda_python)}
+    if (needy := [name for name in options.parts if name in NEED_CUDA_BUILD]) and not options.cuda_python:
+        parser.error(f"the part `{needy[0]}` needs --cuda-python. `make bench` makes such an environment")
+    chosen = PARTS | {name: functools.partial(PARTS[name], cuda_python=options.cuda_python) for name in NEED_CUDA_BUILD}
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"there is no part named {unknown.pop()}")
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
     setting = f"torch {torch.__version__}, on {len(os.sched_getaffinity(0))} cores of an {processor[0]}"
     options.out.mkdir(parents=True, exist_ok=True)
     results: Results = {"setting": setting}
-    for name in options.parts or [name for name in PARTS if name != "simulated" or options.cuda_python]:
+    for name in options.parts or [name for name in PARTS if name not in NEED_CUDA_BUILD or options.cuda_python]:
         with tempfile.TemporaryDirectory() as cache:
             results[name] = chosen[name](cache)
         (options.out / "benchmark.json").write_text(json.dumps(results, indent=1) + "\n")

@@ -16,6 +16,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._pytree import tree_leaves
 
 import onerank
+from onerank.artifact import format as artifacts
 
 both_backends = pytest.mark.parametrize("backend", ["eager", "inductor"])
 
@@ -152,3 +153,8 @@ def gradients(model):
 def own_data(*shape):
     """It differs by rank, and leaves every rank's generator alike."""
     return torch.randn(dist.get_world_size(), *shape)[dist.get_rank()].clone()
+
+
+def artifact_in(cache):
+    (path,) = cache.iterdir()
+    return artifacts.from_bytes(path.read_bytes(), path.name)

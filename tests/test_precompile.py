@@ -4,7 +4,10 @@ import json
 import re
 
 import pytest
+import torch
 from cluster import python, torchrun
+
+from onerank.program.gpus import GPUS, gpu_named
 
 HEADER = """
 import os, sys, torch, torch.distributed as dist, onerank
@@ -119,6 +122,21 @@ with open(sys.argv[1], "w") as file:
 def test_a_script_that_reaches_no_step_gets_a_clear_error(body, said, script):
     done = precompile(2, "missing.py" if body is None else script(body), check=False)
     assert done.returncode == 1 and said in done.stderr.splitlines()[-1]
+
+
+def test_an_unknown_gpu_gets_the_known_ones(script):
+    done = precompile(2, "--gpu=v100", script(""), check=False)
+    assert done.returncode == 1 and "'v100' is not known. Choose one of a100-40gb, a100-80gb, h100" in done.stderr
+
+
+def test_a_gpu_goes_by_several_names():
+    assert gpu_named("A100") is gpu_named("nvidia a100-sxm4-80gb") is GPUS["a100-80gb"]
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="tests/cuda has the CUDA build's tests")
+def test_a_gpu_needs_a_cuda_build(script):
+    done = precompile(2, "--gpu=h100", script(""), check=False)
+    assert done.returncode == 1 and f"this is torch {torch.__version__}. Install the CUDA build" in done.stderr
 
 
 def test_blocks_with_their_backward_passes_and_both_sides_of_a_branch(script):

@@ -12,6 +12,7 @@ STAGES = [
     "settings",
     "report",
     "process",
+    "cxx",
     "program",
     "_torch",
     "artifact",
@@ -27,6 +28,7 @@ STAGES = [
     "parts",
     "step",
     "module",
+    "stand_in",
     "cli",
 ]
 

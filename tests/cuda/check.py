@@ -22,6 +22,13 @@ HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 SECONDS_FOR_A_PART, SECONDS_IN_ALL = 170, 465
 WAYS = ("eager", "onerank", "torch_compile")
+WITHOUT_A_GPU = dict.fromkeys(["CUDA_VISIBLE_DEVICES", *stand_in.LOADED_BY * stand_in.IS_ACTIVE], "")
+LIKE_THIS_GPU = """
+import torch
+from onerank.program.gpus import GPUS
+own = torch.cuda.get_device_capability(), torch.cuda.get_device_properties().multi_processor_count
+print(next((name for name, gpu in GPUS.items() if (gpu.capability, gpu.processors) == own), ""))
+"""
 FIRST_LOSS_TOLERANCE, FALL_TOLERANCE = 0.01, 0.1  # in bfloat16
 
 
@@ -34,6 +41,7 @@ class Part:
     restarts: bool = False  # a second run, on the first one's cache, may compile nothing
     needs_nccl: bool = False  # between its ranks
     shrinks: bool = False  # to a job of one, rather than do without NCCL
+    is_precompiled: bool = False  # with the GPU hidden, so that its run may compile nothing
 
 
 PARTS = {
@@ -42,6 +50,7 @@ PARTS = {
         Part("training", restarts=True),
         Part("flex", restarts=True),
         Part("fully_sharded", ranks=2, restarts=True),
+        Part("precompiled", ranks=2, is_precompiled=True),
         Part("mixed_precision", ranks=2),
         Part("large_tensors", ranks=2),
         Part("tensor_parallel", ranks=2),
@@ -97,13 +106,24 @@ def job(command, ranks, scratch, deadline, **more):
     return (folder / "out0").read_text().strip()
 
 
+def precompile(script, ranks, scratch, deadline):
+    if not (name := job([sys.executable, "-c", LIKE_THIS_GPU], 1, scratch, deadline)):
+        raise Skipped("`precompile --gpu` knows no GPU like this one")
+    if not shutil.which("g++"):
+        raise Skipped("`precompile --gpu` needs g++")
+    command = [sys.executable, "-m", "onerank", "precompile", f"--gpu={name}", f"--world-size={ranks}", *script]
+    job(command, 1, scratch, deadline, **WITHOUT_A_GPU)
+
+
 def run(part, gpus, deadline):
     """What it has to say."""
     if part.needs_nccl and gpus < part.ranks:
         raise Skipped(f"it needs {part.ranks} GPUs")
     ranks, command = min(part.ranks, gpus if part.shrinks else math.inf), [sys.executable, HERE / "parts.py", part.name]
     with tempfile.TemporaryDirectory() as scratch:
-        said = job(command, ranks, scratch, deadline, ONERANK_COMPILE="auto")
+        if part.is_precompiled:
+            precompile(command[1:], ranks, scratch, deadline)
+        said = job(command, ranks, scratch, deadline, ONERANK_COMPILE="never" if part.is_precompiled else "auto")
         if part.restarts:
             job(command, ranks, scratch, deadline, ONERANK_COMPILE="never")
     return said + (f", on {ranks} {'NCCL' if gpus >= ranks else 'gloo'} ranks" if part.ranks > 1 else "")

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
+IS_SMALL = stand_in.FOLDER is not None
 errors = []  # of every comparison so far
 
 
@@ -37,8 +38,8 @@ def compare(got, wanted, tolerance=1e-4):
 
 def small_model():
     torch.manual_seed(0)
-    decoder.VOCABULARY, decoder.LENGTH = (16, 4) if stand_in.IS_ACTIVE else (2048, 128)
-    return (decoder.Decoder(1, 32, 16) if stand_in.IS_ACTIVE else decoder.Decoder(2, 64, 96)).cuda()
+    decoder.VOCABULARY, decoder.LENGTH = (16, 4) if IS_SMALL else (2048, 128)
+    return (decoder.Decoder(1, 32, 16) if IS_SMALL else decoder.Decoder(2, 64, 96)).cuda()
 
 
 def loss_of(model, text):

@@ -126,6 +126,19 @@ def mixed_precision():
     compare_training(shard, wanted=wanted, tolerance=5e-2, splits_batch=True)
 
 
+def precompiled():
+    """In bfloat16 and with cuDNN on, so that the choice of attention kernel depends on the GPU."""
+
+    def model():
+        return in_blocks(small_model(), mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+
+    torch.backends.cudnn.enabled = True
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    mesh, step = join(), onerank.compile(train_step, fullgraph=True)
+    compare(*(trained(model(), each, splits_batch=True) for each in (step, train_step)), 5e-2)
+    assert_one_program(step)
+
+
 def large_tensors():
     """All that only large tensors get, on small ones: a loss in chunks, float32 gradients, and unpacked messages."""
 
@@ -297,6 +310,10 @@ def on_a_gpu():
             from stand_in import values
 
             stack.enter_context(values.computed())
+        elif stand_in.FOLDER:  # `precompile --gpu`, for a job on the stand-in
+            from stand_in import sources
+
+            sources.record()
         yield
         torch.cuda.synchronize()
         if dist.is_initialized():

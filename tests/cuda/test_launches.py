@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from cluster import python
 from stand_in import runtime, sources
-from support import both_backends, mlp, replayed, train_step
+from support import artifact_in, both_backends, mlp, replayed, train_step
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -20,7 +20,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
 import onerank
-from onerank.artifact import format as artifacts
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -56,11 +55,6 @@ def last_launch(words):
     seen = []
     with runtime.listening(launch=launch):
         yield seen
-
-
-def artifact_in(cache):
-    (path,) = cache.iterdir()
-    return artifacts.from_bytes(path.read_bytes(), path.name)
 
 
 # A user's own kernels.

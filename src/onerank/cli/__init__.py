@@ -1,6 +1,7 @@
 """The `onerank` command. Each subcommand imports its module only when it runs."""
 
 import argparse
+import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from onerank import __version__, settings
 from onerank._torch import explaining_moved_names
 from onerank.errors import Error
+from onerank.program.gpus import GPUS, gpu_named
 
 
 def _at_least(low: int) -> Callable[[str], int]:
@@ -41,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
 
     precompile = commands.add_parser("precompile", help="compile a torchrun script's steps with no cluster")
     precompile.add_argument("--world-size", type=_at_least(1), required=True, metavar="N")
+    precompile.add_argument("--gpu", metavar="NAME", help=f"compile for this GPU with none at hand: {', '.join(GPUS)}")
     precompile.add_argument("--nproc-per-node", type=_at_least(1), metavar="N", help="sets LOCAL_RANK (default: 8)")
     precompile.add_argument("--cache-dir", type=_path, metavar="DIR", help=in_cache)
     precompile.add_argument("--calls", type=_at_least(1), metavar="K", help="stop at the K-th call of a compiled step")
@@ -54,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="through a step's branches on data (default: 16)",
     )
-    precompile.add_argument("--isa", help="avx512, avx2, neon or generic (default: this processor's best)")
+    precompile.add_argument("--isa", help="avx512, avx2, neon or generic (default: the best here; avx2 with --gpu)")
     precompile.add_argument(
         "--probe", type=_at_least(0), action="append", default=[], metavar="RANK", help="run it too"
     )
@@ -78,10 +81,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _stand_in(options: argparse.Namespace) -> contextlib.AbstractContextManager[None]:
+    """It comes before the command's module, which imports torch."""
+    if getattr(options, "gpu", None) is None:
+        return contextlib.nullcontext()
+    from onerank.stand_in import library
+
+    gpu_named(options.gpu)
+    return library.loaded()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
-        with explaining_moved_names():
+        with explaining_moved_names(), _stand_in(options):
             return importlib.import_module(f"onerank.cli.{options.command}").main(options)
     except Error as error:
         print(f"onerank {options.command}: {error}", file=sys.stderr)

@@ -6,13 +6,13 @@ import subprocess
 import sys
 import tempfile
 
+from onerank.cxx import find_compiler
+
 RANKS = 4
 
 
 def main(options: argparse.Namespace) -> int:
     if options.backend == "inductor" and not options.cache_dir:
-        from onerank.lower.codegen.native import find_compiler
-
         find_compiler()  # one message here is clearer than a traceback from each rank
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", *loopback]

@@ -15,6 +15,7 @@ from onerank.artifact import toolchain
 from onerank.cli import memory_report
 from onerank.cli.probe import Outcome, RankProbe, Script
 from onerank.errors import RANK_AS_INDEX, Error
+from onerank.program.gpus import gpu_named
 from onerank.program.program import Program
 from onerank.program.sources import Environment
 from onerank.report import name_ranks
@@ -27,6 +28,8 @@ def main(options: argparse.Namespace) -> int:
     os.environ["ONERANK_COMPILE"] = "auto"
     os.environ["ONERANK_CACHE_DIR"] = str((options.cache_dir or settings.cache_dir()).absolute())
     os.environ.update({"ONERANK_ISA": options.isa} if options.isa else {})
+    if script.gpu and not settings.instruction_set():  # this machine is then no guide to the job's hosts
+        os.environ["ONERANK_ISA"] = toolchain.common_instruction_set()
     toolchain.target(must_run_here=False)
     importlib.import_module("onerank.lower.build")  # once, for all the probes that fork from this process
 
@@ -62,7 +65,14 @@ def _script(options: argparse.Namespace) -> Script:
         raise Error(f"--probe {outside[0]} is outside the job. Ranks run from 0 to {options.world_size - 1}.")
     per_node = options.nproc_per_node or min(8, options.world_size)
     return Script(
-        words[0], words[1:], options.module is not None, options.world_size, per_node, options.calls, options.max_paths
+        target=words[0],
+        arguments=words[1:],
+        is_module=options.module is not None,
+        world_size=options.world_size,
+        ranks_per_node=per_node,
+        calls=options.calls,
+        most_paths=options.max_paths,
+        gpu=None if options.gpu is None else gpu_named(options.gpu),
     )
 
 

@@ -17,14 +17,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from onerank._torch import fsdp, meshes
+from onerank._torch import eager_kernels, fsdp, meshes
 from onerank._torch.overrides import Overrides
 from onerank.cli.dry_run import DryResolver
 from onerank.cli.rank_tracking import RankTracker
 from onerank.errors import Error
+from onerank.program.gpus import Gpu
 from onerank.program.program import Program
 from onerank.runtime.resolver import Resolution
 from onerank.signature.code import called_by_user, user_line
+from onerank.stand_in import eager, library, weights
 from onerank.step import Step
 
 _MOST_REPEATS = 16
@@ -39,6 +41,7 @@ class Script:
     ranks_per_node: int
     calls: int | None
     most_paths: int
+    gpu: Gpu | None = None  # that the stand-in takes the place of
     gpus: int = 0  # on this machine, if the script uses one
 
 
@@ -160,6 +163,11 @@ class RankProbe:
         meshes.skip_gradient_reductions(overrides)
         fsdp.chunk_lazily(overrides)
         self._track_position(overrides)
+        if gpu := self._script.gpu:
+            library.describe(gpu, self._script.ranks_per_node)
+            eager_kernels.count_devices_by_runtime(overrides)
+            overrides.enter_context(eager.computing(must_be_exact=lambda: self._in_step))
+            weights.leave_unwritten(overrides, must_be_exact=lambda: self._in_step)
 
     def _track_position(self, overrides: Overrides) -> None:
         tracker = self._tracker

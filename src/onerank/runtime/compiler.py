@@ -14,6 +14,7 @@ from onerank._torch import ambient, explaining_moved_names
 from onerank.artifact import toolchain
 from onerank.artifact.cache import file_name
 from onerank.artifact.format import Artifact
+from onerank.cxx import find_compiler
 from onerank.errors import ArtifactError, Error, Refusal
 from onerank.job.claims import Survey
 from onerank.program.differences import Difference
@@ -88,8 +89,6 @@ class Compiler:
     def compile(
         self, call: DescribedCall, changed: list[Difference], problems: list[ArtifactError], survey: Survey
     ) -> tuple[Artifact, bytes]:
-        from onerank.lower.codegen.native import find_compiler
-
         resolver, rank = self._resolver, own_rank()
         cache, isa = resolver.cache(), toolchain.target(must_run_here=resolver.runs_programs)
         for problem in problems:

@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
-from stand_in import runtime, sources, streams
+from stand_in import FOLDER, publish, sources, streams
 
 _NUMBERS = {"i1": np.bool_, "i32": np.int32, "i64": np.int64, "u32": np.uint32, "fp32": np.float32, "fp64": np.float64}
 _MATH = "exp exp2 expm1 log log2 log1p rsqrt sqrt tanh erf sin cos floor ceil trunc pow isnan isinf signbit fmod"
@@ -59,8 +59,8 @@ def _definition(handle):
     constants = "".join(f"{name}={value}, " for name, value in kernel.constants.items())
     text = _IMPORTS + "".join(f"@triton.jit\n{each}\n" for each in (*kernel.helpers, kernel.source))
     text += f"call = lambda **arguments: {kernel.name}({constants}**arguments)\n"
-    path = runtime.FOLDER / "sources" / f"{hashlib.sha1(text.encode()).hexdigest()}.py"
-    runtime.publish(path, text.encode())
+    path = FOLDER / "sources" / f"{hashlib.sha1(text.encode()).hexdigest()}.py"
+    publish(path, text.encode())
     return runpy.run_path(str(path))["call"]
 
 

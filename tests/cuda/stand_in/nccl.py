@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from stand_in import runtime, streams
+from stand_in import FOLDER, publish, runtime, streams
 
 _REDUCTIONS = [torch.sum, torch.prod, torch.amax, torch.amin, torch.mean]
 _PATIENCE_SECONDS = 180
@@ -18,7 +18,7 @@ _rounds = collections.Counter()  # by group, and by sender and receiver within i
 
 def _paths(channel, what, size, senders, is_receive=False):
     _rounds[channel, is_receive] += 1
-    folder = Path(os.environ.get("STAND_IN_EXCHANGE", runtime.FOLDER))
+    folder = Path(os.environ.get("STAND_IN_EXCHANGE", FOLDER))
     return [folder / f"{channel}.{_rounds[channel, is_receive]}.{what}.{size}.{each}" for each in senders]
 
 
@@ -33,7 +33,7 @@ def _collect(paths):
 def _split(parent, color, key, made):
     group, rank, size = (ctypes.c_long * 3).from_address(parent)
     paths = _paths(group, "split", 0, range(size))
-    runtime.publish(paths[rank], struct.pack("ll", color, key))
+    publish(paths[rank], struct.pack("ll", color, key))
     wishes = [struct.unpack("ll", each) for each in _collect(paths)]
     members = sorted((its_key, at) for at, (its_color, its_key) in enumerate(wishes) if its_color == color)
     if made:
@@ -57,7 +57,7 @@ class _Transfer:
             self.paths = _paths(call.group, call.kind, call.nbytes, range(call.size))
         if call.source:
             self.sent = ctypes.string_at(call.source, call.nbytes)
-            runtime.publish(self.paths[0 if call.kind == "send" else call.rank], self.sent)
+            publish(self.paths[0 if call.kind == "send" else call.rank], self.sent)
 
     def finish(self):
         call = self.call

@@ -2,17 +2,16 @@
 
 import atexit
 import collections
-import contextlib
 import ctypes
 import functools
-import os
 import traceback
-from pathlib import Path
 from unittest import mock
 
 import torch
 
-LIBRARY, FOLDER = ctypes.CDLL("libcuda.so.1"), Path(os.environ["STAND_IN_FOLDER"])
+from onerank._torch.eager_kernels import plainly
+
+LIBRARY = ctypes.CDLL("libcuda.so.1")
 LIBRARY.stand_in_pending.argtypes = [ctypes.c_void_p, ctypes.c_int]
 KERNELS = ("launches", "triton", "products")  # "launches" are of PyTorch's own kernels
 DEVICE_WORK = (*KERNELS, "copies", "collectives")
@@ -57,16 +56,8 @@ variable("listener").value = ctypes.cast(_listener, ctypes.c_void_p).value
 atexit.register(setattr, variable("listener"), "value", 0)
 
 
-@contextlib.contextmanager
-def plainly():
-    """Outside autograd, autocast and any mode."""
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableAutocast(),
-        torch._C._AutoDispatchBelowADInplaceOrView(),
-    ):
-        yield
+def by_name(op, args, kwargs):
+    return {formal.name: each for formal, each in zip(op._schema.arguments, args)} | kwargs
 
 
 def current_stream():
@@ -76,13 +67,6 @@ def current_stream():
 def set_pending(event, is_pending):
     """What a query of the event says. PyTorch may skip the wait for one that is done."""
     LIBRARY.stand_in_pending(event, is_pending)
-
-
-def publish(path, data):
-    """Another process sees all of it or nothing."""
-    draft = path.with_name(f"{path.name}.draft{os.getpid()}")
-    draft.write_bytes(data)
-    draft.rename(path)
 
 
 class Collective:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import triton
 
-from stand_in import runtime
+from stand_in import FOLDER, publish
 
 
 @dataclasses.dataclass
@@ -38,11 +38,18 @@ def width(kind):
     return max(triton.language.str_to_ty(kind.lstrip("*"), None).primitive_bitwidth // 8, 1)
 
 
-def keep():
+def record():
     """Call it before anything compiles. It moves Triton's and Inductor's caches, so that they hold nothing unknown."""
-    (runtime.FOLDER / "sources").mkdir(exist_ok=True)
-    os.environ.update({f"{name}_CACHE_DIR": str(runtime.FOLDER / name.lower()) for name in ("TRITON", "TORCHINDUCTOR")})
+    (FOLDER / "sources").mkdir(exist_ok=True)
+    os.environ.update({f"{name}_CACHE_DIR": str(FOLDER / name.lower()) for name in ("TRITON", "TORCHINDUCTOR")})
     triton.knobs.compilation.listener = _compiled
+
+
+def keep():
+    """As `record`, in a process that also runs the kernels."""
+    from stand_in import runtime
+
+    record()
     runtime.handlers.update(
         load=lambda handle, image: _load(handle, lambda size: ctypes.string_at(image, size)),
         load_file=lambda handle, path: _load(handle, _reader(ctypes.string_at(path).decode())),
@@ -57,7 +64,7 @@ def _path_for(read):
     """A cubin ends with its tables of sections and segments."""
     segments, sections, segment, segment_count, section, section_count = struct.unpack("32xQQ6x4H2x", read(64))
     image = read(max(segments + segment * segment_count, sections + section * section_count))
-    return runtime.FOLDER / "sources" / hashlib.sha1(image).hexdigest()
+    return FOLDER / "sources" / hashlib.sha1(image).hexdigest()
 
 
 def _compiled(src, metadata_group, **_):
@@ -69,7 +76,7 @@ def _compiled(src, metadata_group, **_):
         {src.fn.arg_names[at[0]]: _spelled(value) for at, value in src.constants.items()},
     )
     binary = next(path for name, path in metadata_group.items() if name.endswith(".cubin"))
-    runtime.publish(_path_for(_reader(binary)), json.dumps(vars(kernel)).encode())
+    publish(_path_for(_reader(binary)), json.dumps(vars(kernel)).encode())
 
 
 def _spelled(constant):

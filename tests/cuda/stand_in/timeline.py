@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from stand_in import operators, runtime, sources
+from onerank._torch.eager_kernels import intercepted
+from stand_in import runtime, sources
 
 MEMORY_RATE, FLOP_RATE, LAUNCH_SECONDS = 3e12, 700e12, 2e-6
 WITHIN_HOST_RATE, ACROSS_HOSTS_RATE, COLLECTIVE_SECONDS = 300e9, 120e9, 20e-6
@@ -155,7 +156,7 @@ class Timeline:
         if launches := self.uncharged() - before:
             self.charged += launches
             self.products += launches * (name in PRODUCTS)
-            named = operators.by_name(op, args, kwargs)
+            named = runtime.by_name(op, args, kwargs)
             size, flops = bytes_of(name, op, named, result), flops_of(name, named, result)
             self.kernel(name, runtime.current_stream(), launches, size, flops)
         return result
@@ -205,7 +206,7 @@ class Timeline:
         handlers |= dict.fromkeys(("sync_stream", "sync_event", "sync_device"), self.sync)
         self.charged = self.uncharged()
         with (
-            operators.intercepted(self.aten),
+            intercepted(self.aten),
             runtime.listening(**handlers),
             mock.patch.object(torch.Tensor, "data_ptr", data_ptr),
         ):

@@ -5,8 +5,6 @@ import dataclasses
 import math
 import os
 import re
-import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,6 +14,7 @@ from pathlib import Path
 import torch
 
 from onerank.artifact.toolchain import InstructionSet
+from onerank.cxx import find_compiler
 from onerank.errors import Error
 from onerank.lower.codegen.kernel_code import CppKernel
 
@@ -69,21 +68,6 @@ struct Failure {
 }
 #define ONERANK_CATCH catch (const std::exception& error) { failure.note(error); }
 """
-
-
-def find_compiler() -> list[str]:
-    try:
-        chosen = shlex.split(os.environ.get("CXX", ""))
-    except ValueError as error:
-        raise Error(f"CXX is {os.environ['CXX']!r}, which is no command ({error}). Set it to a C++ compiler.") from None
-    for command in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
-        if found := shutil.which(command[0]):
-            return [os.path.abspath(found), *command[1:]]
-    missing = f"CXX names {chosen[0]}, which was not found" if chosen else "none of g++, clang++ and c++ is on PATH"
-    raise Error(
-        f"The inductor back end needs a C++ compiler, and {missing}. Install g++, set CXX to a C++ compiler, "
-        'or use onerank.compile(step, backend="eager"), which needs none.'
-    )
 
 
 def compile_flags(level: str, isa: InstructionSet) -> list[str]:
