@@ -207,6 +207,7 @@ print(int(optimizer.state[model.weight]["step"]))
 """
 
 
-def test_adam_steps_after_flex_attention_has_had_dynamo_wrap_it():
-    """Dynamo does so once in a process, and here in the midst of the trace."""
-    assert python("-c", FIRST_USE_OF_DYNAMO).stdout == "1\n"
+def test_a_step_in_which_flex_attention_starts_dynamo_compiles_and_loads():
+    """Dynamo patches modules and optimizers once in a process, and here in the midst of the trace."""
+    for may_compile in ("auto", "never"):
+        assert python("-c", FIRST_USE_OF_DYNAMO, ONERANK_COMPILE=may_compile).stdout == "1\n"

@@ -22,6 +22,11 @@ def override_is_compiling(overrides: Overrides, called_by_user: Callable[..., bo
     original: Any = overrides.function(torch.compiler, "is_compiling", lambda: called_by_user(*_ALIASES) or original())
 
 
+def is_dynamos_patch(value: Any) -> bool:
+    """Such as its `Module.__init__`. A trace may have started Dynamo, which a rank that only loads does not."""
+    return isinstance(value, types.FunctionType) and value.__globals__.get("__name__") == "torch._dynamo.mutation_guard"
+
+
 def is_disabling(code: types.CodeType) -> bool:
     """Whether it is the wrapper that `torch.compiler.disable` puts around a callable."""
     return code in _DISABLING

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from onerank._torch import registrations
+from onerank._torch import dynamo, registrations
 from onerank._torch.ops import Operator, Traits
 from onerank.capture.recorder import Recorder
 from onerank.program.sources import LibraryNames, OperatorRules, Read, ShardingRules
@@ -75,6 +75,7 @@ def library_reads(
             name
             for name, each in values.items()
             if callable(each)
+            and not dynamo.is_dynamos_patch(each)
             and name not in ("__class__", "__init_subclass__", "__subclasshook__", "__getattribute__", "__new__")
         )
         owners += [each for each in values.values() if isinstance(each, types.ModuleType) or _is_function_class(each)]
