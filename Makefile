@@ -34,7 +34,7 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install --quiet '$(TORCH)' --editable .
 	touch $@
 
-$(CUDA_VENV)/.installed-cuda: $(VENV)/.installed  # for the simulated GPU step
+$(CUDA_VENV)/.installed-cuda: $(VENV)/.installed  # for the parts that need a CUDA build
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(CUDA_VENV)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(CUDA_VENV) '$(CUDA_TORCH)' torchao --editable .

@@ -94,13 +94,20 @@ with torch.device("meta"):
     from_meta = layers()
 for each in from_meta.to_empty(device="cuda").parameters():
     nn.init.trunc_normal_(each)
-moved, cast = layers().cuda(), layers().bfloat16().to("cuda")
+nn.init.trunc_normal_((on_host := layers())[0].weight)
+on_host.load_state_dict(layers().state_dict())
+moved, cast = on_host.cuda(), layers().bfloat16().to("cuda")
 torch.set_default_device("cuda")
 in_place, batch = layers(), torch.randn(2**7, 16, 2**12, 128, dtype=torch.bfloat16)
 features = nn.Conv2d(3, 4, 3)(torch.ones(1, 3, 8, 8))
 nn.init.orthogonal_(square := torch.empty(4, 4))
+try:
+    nn.LSTM(4, 4)
+except onerank.Error as error:
+    refusal = str(error)
 print(json.dumps({
     "grown_mib": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**10,
+    "refusal": refusal,
     "gpus": [torch.cuda.device_count(), torch.cuda.get_device_properties().total_memory],
     "values": [*features.shape, bool(features.any()), round((square @ square.T).trace().item()), batch.sum().item()],
 }))
@@ -112,8 +119,9 @@ def test_large_tensors_take_no_memory_and_small_ones_have_values(tmp_path, cache
     (script := tmp_path / "large.py").write_text(LARGE)
     said = precompile("b200", 1, script, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True").stdout
     found = json.loads(said.splitlines()[0])
-    assert found["grown_mib"] < 700 and found["gpus"] == [1, 182_631 * 2**20]
+    assert found["grown_mib"] < 400 and found["gpus"] == [1, 182_631 * 2**20]
     assert found["values"] == [1, 4, 6, 6, True, 4, 0]
+    assert found["refusal"].startswith("large.py:") and "needs cuDNN" in found["refusal"]
     assert guards_in(cache) == {"gpu": "sm_100", "gpu cudnn version": str(torch.backends.cudnn.version())}
     assert b"_scaled_dot_product_" in artifact_in(cache).members["program.py"]  # and not the math kernel's ops
 

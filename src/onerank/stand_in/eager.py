@@ -118,7 +118,7 @@ def _laid_out(op: Operator, real: Callable[[], Any], args: Any, kwargs: Any) -> 
                 raise
         try:
             return by_shape_rule(op, args, kwargs)
-        except NotImplementedError:
+        except RuntimeError:  # it has none
             raise Error(
                 f"{user_line(quote=True)}: `{op}` needs {library[0]}, which does not run without a GPU. Leave out "
                 "--gpu, and precompile on a machine that has one."

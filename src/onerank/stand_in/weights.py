@@ -36,11 +36,14 @@ def leave_unwritten(overrides: Overrides, must_be_exact: Callable[[], bool]) -> 
 
         stock = overrides.method(nn.Parameter, name, cast)
 
+    def without_grad(owner: Any, name: str, write: Callable[..., Any]) -> Callable[..., Any]:
+        return overrides.function(owner, name, torch.no_grad()(write))
+
     for name in ("normal_", "uniform_"):
         skip(overrides.method, torch.Tensor, name)
     for name in ("copy_", "fill_", "zero_"):
         skip(overrides.method, nn.Parameter, name)
-    skip(overrides.function, nn.init, "trunc_normal_")
+    skip(without_grad, nn.init, "trunc_normal_")  # which has temporaries as large as the weight
     for name in ("to", "bfloat16", "half", "float"):
         skip_cast(name)
 
