@@ -26,6 +26,7 @@ from onerank.lower.passes.losses.window import Index, tensors_of
 from onerank.ops.basic import SUSPEND
 
 aten = torch.ops.aten
+_MOST_ADOPTED = 32  # ops in a chain. A residual stream leads back through every layer.
 
 
 class LogitFollower:
@@ -35,7 +36,7 @@ class LogitFollower:
         self._index, self.chunk = index, Chunk(index, head.values[0].device, self._adopt)
         self.start = index.history[head.values[0]][0]
         self._now, self._handed_over = self.start, dict[Value, Rows]()
-        self.end = self.start + 1
+        self.end, self._depth = self.start + 1, 0
         self.chunk.position, self.chunk.terms.origin = self.start, head.origin
         self._define(head, rules.restated(self.chunk, head))
         self.chunk.window.add(head, self.start)
@@ -132,8 +133,9 @@ class LogitFollower:
         """A chunk also makes what is as large as the logits, such as a teacher's, or the zeros of a gradient."""
         chunk, base = self.chunk, value.base
         cuts, position, rows, end = chunk.cuts, chunk.position, dict(chunk.rows), self.end
+        self._depth += 1
         try:
-            require(is_wide(width_of(base)) and len(base.shape) > 1)
+            require(is_wide(width_of(base)) and len(base.shape) > 1 and self._depth <= _MOST_ADOPTED)
             view = seen_through(value, Rows(chunk.terms.matrix(width_of(base), base.dtype)))
             shared = len(cuts) - len(view.cuts)
             require(view.dim == -1 and cut_alike(view.cuts, cuts[shared:]))
@@ -143,7 +145,7 @@ class LogitFollower:
                 require(len(made) == 1 and made[0].cuts == cuts[:shared] and made[0].is_wide)
         except NoMatch:
             chunk.rows, self.end = rows, end
-        chunk.cuts, chunk.position = cuts, position
+        chunk.cuts, chunk.position, self._depth = cuts, position, self._depth - 1
 
     def _repeatable_history(self, base: Value) -> list[int]:
         """The ops that have made a tensor, if they would make the same now."""
