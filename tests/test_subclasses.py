@@ -488,13 +488,14 @@ def test_an_extension_with_state_runs_as_often_as_in_eager():
 
 def test_the_example_is_precompiled_and_its_job_then_traces_nothing(cache):
     script = ROOT / "examples/float8.py"
-    said = python("-m", "onerank", "precompile", "--world-size", 2, script, "--backend", "eager").stdout
-    assert "1 program for 2 ranks" in said
+    said = python("-m", "onerank", "precompile", "--world-size", 2, "--json", script, "--backend", "eager").stdout
+    (planned,) = json.loads(said)["programs"]
     assert "loss" in torchrun(2, script, "--backend", "eager", ONERANK_COMPILE="never").stdout
     (found,) = json.loads(python("-m", "onerank", "inspect", "--json", cache).stdout)["programs"]
     weights = [each for each in found["inputs"] if each["path"].endswith("weight._local_tensor._tensor")]
     assert weights and all(each["written"] for each in weights)
-    assert found["memory"]["inputs"] > 3 * 4 * len(weights) * 64 * 256 / 2  # with Adam's two moments
+    assert planned["memory"] == found["memory"]
+    assert found["memory"]["kinds"]["optimizer state"] > 2 * 4 * len(weights) * 64 * 256 / 2
 
 
 @pytest.mark.parametrize(("ranks", "count"), [(1, 8), (2, 3)])

@@ -61,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     precompile.add_argument(
         "--probe", type=_at_least(0), action="append", default=[], metavar="RANK", help="run it too"
     )
+    precompile.add_argument("--json", action="store_true", help="print JSON, and the script's own output to stderr")
     precompile.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARG...], in place of a script")
     precompile.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARG...]")
 
@@ -83,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _stand_in(options: argparse.Namespace) -> contextlib.AbstractContextManager[None]:
     """It comes before the command's module, which imports torch."""
-    if getattr(options, "gpu", None) is None:
+    if options.command != "precompile" or options.gpu is None:
         return contextlib.nullcontext()
     from onerank.stand_in import library
 

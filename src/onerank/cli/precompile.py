@@ -5,10 +5,13 @@ import contextlib
 import dataclasses
 import importlib
 import itertools
+import json
 import multiprocessing
 import os
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from onerank import settings
 from onerank.artifact import toolchain
@@ -34,8 +37,9 @@ def main(options: argparse.Namespace) -> int:
     importlib.import_module("onerank.lower.build")  # once, for all the probes that fork from this process
 
     search = _Search(script, options.max_programs)
-    search.cover(options.probe)
-    programs = search.programs_in_use()
+    with _output_to_stderr() if options.json else contextlib.nullcontext():
+        search.cover(options.probe)
+        programs = search.programs_in_use()
     if not programs:
         raise Error(
             f"{script.target} never called a compiled step. Wrap its step with onerank.compile, and pass the "
@@ -43,15 +47,46 @@ def main(options: argparse.Namespace) -> int:
         )
     if missing := [path for path in programs if not path.is_file()]:
         raise Error(f"{missing[0]} could not be written. Make room, or name another folder with --cache-dir.")
-    print(f"{len(programs)} program{'s' * (len(programs) > 1)} for {script.world_size} ranks:")
-    for path, program in programs.items():
-        print(f"  {program.name}: {search.served_by(path, program)}\n    {path}")
-        if program.verdict:
-            print(f"    runs in parts: {program.verdict.cause}")
-        if memory := memory_report.as_json(program, None):
-            print(f"    {memory_report.summary(memory)}")
-    print(f"Probed {name_ranks(search.outcomes, most=64)}.")
+    reports = [
+        {
+            "file": str(path),
+            "step": program.name,
+            "serves": search.served_by(path, program),
+            "in_parts": program.verdict and program.verdict.cause,
+            "memory": memory_report.as_json(program, script.gpu),
+        }
+        for path, program in programs.items()
+    ]
+    if options.json:
+        print(json.dumps({"programs": reports, "probed": sorted(search.outcomes)}, indent=1))
+    else:
+        _print(reports, script.world_size, search.outcomes)
     return 0
+
+
+def _print(reports: list[dict[str, Any]], world_size: int, probed: Iterable[int]) -> None:
+    print(f"{len(reports)} program{'s' * (len(reports) > 1)} for {world_size} ranks:")
+    for each in reports:
+        print(f"  {each['step']}: {each['serves']}\n    {each['file']}")
+        if each["in_parts"]:
+            print(f"    runs in parts: {each['in_parts']}")
+        if each["memory"]:
+            print(f"    {memory_report.summary(each['memory'])}")
+    print(f"Probed {name_ranks(probed, most=64)}.")
+    if most := max((each for each in reports if each["memory"]), key=lambda e: e["memory"]["total"], default=None):
+        print(f"The most memory goes to `{most['step']}`, for {most['serves']}:")
+        print(memory_report.details(most["memory"], "  "))
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Also that of native code, and of the processes that start meanwhile."""
+    with open(os.dup(1), "w") as own:
+        os.dup2(2, 1)
+        try:
+            yield
+        finally:
+            os.dup2(own.fileno(), 1)
 
 
 def _script(options: argparse.Namespace) -> Script:
