@@ -13,8 +13,8 @@ from onerank.program.program import BUDGET, BUDGET_LINE, Program
 from onerank.program.sources import Number
 
 LEFT_OUT = (
-    "the CUDA context, NCCL's own buffers, the workspaces of cuBLAS, cuDNN and rarer kernels, the allocator's fragments, the copies that "
-    "CUDA graphs keep, and tensors that the step does not use"
+    "the CUDA context, NCCL's own buffers, the workspaces of cuBLAS, cuDNN and rarer kernels, the allocator's "
+    "fragments, the copies that CUDA graphs keep, and tensors that the step does not use"
 )
 _RESERVE = 0.05  # of a GPU's memory: with less to spare, those may well not fit
 _FORMATS = ("png", "svg", "pdf")
