@@ -70,7 +70,7 @@ def test_float8_casts_fuse_and_the_products_keep_their_kernel(recipe, cache):
 
     assert_matches_eager(scenario, "inductor", tolerance=1e-3)
     (artifact,) = cache.glob("*.onerank")
-    entries = from_bytes(artifact.read_bytes(), str(artifact)).members["program.py"].decode().split("def region")[0]
+    entries = from_bytes(artifact.read_bytes(), str(artifact)).members["program.py"].decode().partition("def step(")[2]
     assert entries.count("_scaled_mm") == (4 if recipe.endswith("hp") else 6)
     assert "float8" not in entries
 
