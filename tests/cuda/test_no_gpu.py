@@ -126,6 +126,43 @@ def test_large_tensors_take_no_memory_and_small_ones_have_values(tmp_path, cache
     assert b"_scaled_dot_product_" in artifact_in(cache).members["program.py"]  # and not the math kernel's ops
 
 
+ORDINARY = """
+import json, torch, onerank
+from torch import nn
+
+def step(x):
+    two = torch.tensor(2.0, device="cuda")
+    return x * (torch.pow(3, two) + torch.copysign(two, -1)).item()
+
+near, far = (torch.arange(3.0, device=f"cuda:{index}") for index in (0, 1))
+with torch.profiler.profile() as profile:
+    near.sin()
+large, stale = torch.arange(70_000, device="cuda"), torch.ones(70_000, dtype=torch.int64)
+results = far.nonzero(), far.repeat_interleave(far.long()), nn.Conv1d(1, 1, 2).to(far.device)(far[None])
+print(json.dumps({
+    "profiled": any(each.key == "aten::sin" for each in profile.key_averages()),
+    "devices": [each.device.index for each in results],
+    "with numbers": [torch.pow(10, near).tolist(), torch.copysign(near, -1).tolist()],
+    "copied": stale.copy_(large).sum().item(),
+}))
+onerank.compile(step, backend="eager", fullgraph=True)(near)
+assert large.isfinite().all()
+"""
+
+
+def test_a_script_may_profile_and_use_any_gpu_and_is_told_of_made_up_values(tmp_path, cache):
+    (script := tmp_path / "ordinary.py").write_text(ORDINARY)
+    done = precompile("h100", 2, script, check=False)
+    assert "raised AssertionError" in done.stderr and "over 65,536 elements gives zeros" in done.stderr
+    assert json.loads(done.stdout) == {
+        "profiled": True,
+        "devices": [1, 1, 1],
+        "with numbers": [[1, 10, 100], [0, -1, -2]],
+        "copied": 0,
+    }
+    assert b"7.0" in artifact_in(cache).members["graph.py"]
+
+
 def test_without_a_compiler_the_error_says_what_to_install(tmp_path):
     done = precompile("h100", 2, __file__, check=False, PATH=tmp_path, CXX="")
     assert done.returncode == 1 and "--gpu needs a C++ compiler" in done.stderr and "Install g++" in done.stderr
@@ -154,6 +191,14 @@ def test_a_program_is_bound_to_what_its_trace_asked_and_to_nothing_else(name, ca
     by_triton("warpSize")  # it builds its driver, which a step may not
     onerank.compile(lambda x: x * ask(), backend="eager", fullgraph=True)(torch.ones(3, device="cuda"))
     assert guards_in(cache) == {"gpu": "sm_90", **guards}
+
+
+def test_an_answer_that_inductor_remembers_is_a_guard_too(cache):
+    from torch._inductor import utils
+
+    utils.get_max_num_sms()
+    onerank.compile(lambda x: x * utils.get_max_num_sms(), backend="eager", fullgraph=True)(torch.ones(3))
+    assert guards_in(cache) == {"gpu multi_processor_count": "132"}
 
 
 def test_a_step_on_the_cpu_is_bound_only_if_it_asks(tmp_path):

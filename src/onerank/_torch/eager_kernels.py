@@ -65,9 +65,8 @@ def _with_tensors(op: Operator, args: Any) -> list[Any]:
 
 
 def for_cpu(op: Operator, args: Any) -> Any:
-    """The arguments with which Python can call the op again. Some overloads for tensors take no number."""
-    takes_none = op.overloadpacket.__name__.startswith(("bitwise", "__", "remainder", "fmod"))
-    return _with_tensors(op, args) if takes_none else args
+    """The arguments with which Python can call the op again. Most overloads for tensors take no number."""
+    return args if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__) else _with_tensors(op, args)
 
 
 def on_host(thing: Any) -> Any:
@@ -98,3 +97,13 @@ def plainly() -> Iterator[None]:
 def count_devices_by_runtime(overrides: Overrides) -> None:
     """Until CUDA has started PyTorch asks NVML, which knows only of the real GPUs."""
     overrides.attribute(torch.cuda, "_device_count_nvml", lambda: -1)
+
+
+def profile_only_the_host(overrides: Overrides) -> None:
+    """CUPTI reaches into the driver, and crashes on a stand-in."""
+
+    def prepare(profile: Any) -> None:
+        profile.kineto_activities = {torch.profiler.ProfilerActivity.CPU}
+        stock_prepare(profile)
+
+    stock_prepare = overrides.method(torch.autograd.profiler.profile, "_prepare_trace", prepare)

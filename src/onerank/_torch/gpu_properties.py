@@ -87,6 +87,8 @@ def watch(overrides: Overrides, asked: set[str], called_by_user: Callable[[], bo
         watch_function(torch.backends.cuda, name, CUDNN if "cudnn" in name else CAPABILITY)
     overrides.attribute(torch, "_fused_sdp_choice", noting(torch._fused_sdp_choice, CAPABILITY, CUDNN))
     _watch_triton(overrides, asked)
+    if inductor := sys.modules.get("torch._inductor.utils"):  # kernel libraries size their grids by this memo
+        inductor.get_max_num_sms.cache_clear()
 
 
 def _known_as(field: str) -> str:

@@ -30,6 +30,10 @@ from onerank.stand_in import eager, library, weights
 from onerank.step import Step
 
 _MOST_REPEATS = 16
+_MADE_UP_VALUES = (
+    f"\nWith --gpu, an op on a GPU tensor of over {eager.MOST_ELEMENTS:,} elements gives zeros. If the script needs "
+    "its values, compute them on the host, or leave out --gpu and run on a machine that has one."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +91,7 @@ class RankProbe:
             self._stop(str(error))
         except Exception as error:
             traceback.print_exc()
-            self._stop(f"The script raised {type(error).__name__}: {error}")
+            self._stop(f"The script raised {type(error).__name__}: {error}{_MADE_UP_VALUES if script.gpu else ''}")
         self._stop()
 
     @contextlib.contextmanager
@@ -166,6 +170,7 @@ class RankProbe:
         if gpu := self._script.gpu:
             library.describe(gpu, self._script.ranks_per_node)
             eager_kernels.count_devices_by_runtime(overrides)
+            eager_kernels.profile_only_the_host(overrides)
             overrides.enter_context(eager.computing(must_be_exact=lambda: self._in_step))
             weights.leave_unwritten(overrides, must_be_exact=lambda: self._in_step)
 

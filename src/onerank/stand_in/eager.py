@@ -47,6 +47,8 @@ def computing(must_be_exact: Callable[[], bool]) -> contextlib.AbstractContextMa
         elif all(each.numel() <= MOST_ELEMENTS for each in leaves((args, kwargs, result)) if torch.is_tensor(each)):
             with contextlib.suppress(RuntimeError, IndexError):  # it has no CPU kernel, or that rejects made-up values
                 _compute(op, args, kwargs, result)
+        elif op is torch.ops.aten.copy_.default and args[0].is_cpu:
+            _clear(args[0])
         return result
 
     return eager_kernels.intercepted(around, "aten::convolution")  # cuDNN's own op has no shape rule
@@ -77,22 +79,24 @@ def is_sized_by_values(op: Operator) -> bool:
 def by_values(op: Operator, args: Any, kwargs: Any) -> Any:
     """The CPU's result, moved to the device."""
     with eager_kernels.plainly():
+        device = _gpu_of(args, kwargs)
         args, kwargs = map_leaves(eager_kernels.on_host, (args, kwargs))
         found = op(*args, **kwargs)
         with dry(False):
-            return map_leaves(lambda each: each.cuda() if torch.is_tensor(each) else each, found)
+            return map_leaves(lambda each: each.to(device) if torch.is_tensor(each) else each, found)
 
 
 def by_shape_rule(op: Operator, args: Any, kwargs: Any) -> Any:
     """New results of the right layouts, with no values."""
 
-    def like(device: str, thing: Any) -> Any:
+    def like(device: torch.device | str, thing: Any) -> Any:
         if not torch.is_tensor(thing):
             return thing
         return torch.empty_strided(thing.shape, thing.stride(), dtype=thing.dtype, device=device)
 
+    device = _gpu_of(args, kwargs)
     args, kwargs = map_leaves(functools.partial(like, "meta"), (args, kwargs))
-    return map_leaves(functools.partial(like, "cuda"), op(*args, **kwargs))
+    return map_leaves(functools.partial(like, device), op(*args, **kwargs))
 
 
 def fill(results: Any, found: Any) -> None:
@@ -109,8 +113,22 @@ def _runtime() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
+def _gpu_of(args: Any, kwargs: Any) -> torch.device | str:
+    """It need not be the current one."""
+    return next((each.device for each in leaves((args, kwargs)) if torch.is_tensor(each) and each.is_cuda), "cuda")
+
+
+def _clear(on_host: torch.Tensor) -> None:
+    """It may hold what the heap held before. Pages that were never written take no memory, so it is read first."""
+    with eager_kernels.plainly(), contextlib.suppress(NotImplementedError):
+        if on_host.count_nonzero():
+            on_host.zero_()
+
+
 def _laid_out(op: Operator, real: Callable[[], Any], args: Any, kwargs: Any) -> Any:
     with eager_kernels.plainly(), dry():
+        if op is torch.ops.aten.pow.Scalar:  # its host code passes on a number on the GPU, which Python cannot be given
+            return by_shape_rule(op, args, kwargs)
         try:
             return real()
         except RuntimeError as error:
