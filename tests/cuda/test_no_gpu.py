@@ -132,7 +132,7 @@ from torch import nn
 
 def step(x):
     two = torch.tensor(2.0, device="cuda")
-    return x * (torch.pow(3, two) + torch.copysign(two, -1)).item()
+    return x * (torch.pow(3, two) + torch.copysign(two, -1) + torch.ldexp(two, two.int())).item()
 
 near, far = (torch.arange(3.0, device=f"cuda:{index}") for index in (0, 1))
 with torch.profiler.profile() as profile:
@@ -142,7 +142,7 @@ results = far.nonzero(), far.repeat_interleave(far.long()), nn.Conv1d(1, 1, 2).t
 print(json.dumps({
     "profiled": any(each.key == "aten::sin" for each in profile.key_averages()),
     "devices": [each.device.index for each in results],
-    "with numbers": [torch.pow(10, near).tolist(), torch.copysign(near, -1).tolist()],
+    "with numbers": [torch.pow(10, near).tolist(), torch.copysign(near, -1).tolist(), torch.isin(2, near).item()],
     "copied": stale.copy_(large).sum().item(),
 }))
 onerank.compile(step, backend="eager", fullgraph=True)(near)
@@ -157,10 +157,10 @@ def test_a_script_may_profile_and_use_any_gpu_and_is_told_of_made_up_values(tmp_
     assert json.loads(done.stdout) == {
         "profiled": True,
         "devices": [1, 1, 1],
-        "with numbers": [[1, 10, 100], [0, -1, -2]],
+        "with numbers": [[1, 10, 100], [0, -1, -2], True],
         "copied": 0,
     }
-    assert b"7.0" in artifact_in(cache).members["graph.py"]
+    assert b"15.0" in artifact_in(cache).members["graph.py"]
 
 
 def test_without_a_compiler_the_error_says_what_to_install(tmp_path):

@@ -16,6 +16,8 @@ Around = Callable[[Operator, Callable[[], Any], tuple[Any, ...], dict[str, Any]]
 
 _CPU = torch.device("cpu")
 _NO_KERNEL = ("empty", "resize_", "set_", "record_stream", "is_", "_local_scalar", "_fused_sdp_choice", "_pin_memory")
+_LAUNCHING_COMPOSITES = ("aten::copy_", "aten::ldexp.Tensor", "aten::ldexp.out", "aten::ldexp_")
+NUMBER_ON_GPU = "tensor.device().is_cpu() ||"  # in the error when host code passes Python a number that is on the GPU
 
 
 @contextlib.contextmanager
@@ -25,8 +27,10 @@ def intercepted(around: Around, *composites: str) -> Iterator[None]:
     An op that has no CUDA kernel of its own is left to those that it calls, unless it is among `composites`.
     """
     libraries = {space: torch.library.Library(space, "IMPL") for space in ("aten", "fsdp")}
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    launching = (each for each in _LAUNCHING_COMPOSITES if not has_kernel(each, "CompositeImplicitAutograd"))
     with warnings.catch_warnings(action="ignore"):
-        for full in {*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), "aten::copy_", *composites}:
+        for full in {*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), *launching, *composites}:
             space, _, rest = full.partition("::")
             packet, _, overload = rest.partition(".")
             if space in libraries and not packet.startswith(_NO_KERNEL):

@@ -127,11 +127,11 @@ def _clear(on_host: torch.Tensor) -> None:
 
 def _laid_out(op: Operator, real: Callable[[], Any], args: Any, kwargs: Any) -> Any:
     with eager_kernels.plainly(), dry():
-        if op is torch.ops.aten.pow.Scalar:  # its host code passes on a number on the GPU, which Python cannot be given
-            return by_shape_rule(op, args, kwargs)
         try:
             return real()
         except RuntimeError as error:
+            if eager_kernels.NUMBER_ON_GPU in str(error):
+                return by_shape_rule(op, args, kwargs)
             if not (library := _ABSENT_LIBRARY.search(str(error))):
                 raise
         try:
