@@ -72,10 +72,10 @@ def _print(reports: list[dict[str, Any]], world_size: int, probed: Iterable[int]
             print(f"    runs in parts: {each['in_parts']}")
         if each["memory"]:
             print(f"    {memory_report.summary(each['memory'])}")
-    print(f"Probed {name_ranks(probed, most=64)}.")
     if most := max((each for each in reports if each["memory"]), key=lambda e: e["memory"]["total"], default=None):
         print(f"The most memory goes to `{most['step']}`, for {most['serves']}:")
         print(memory_report.details(most["memory"], "  "))
+    print(f"Probed {name_ranks(probed, most=64)}.")
 
 
 @contextlib.contextmanager
