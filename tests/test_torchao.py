@@ -55,7 +55,8 @@ def trained(compile, model, batch, make=lambda each: torch.optim.SGD(each, lr=0.
 @each_recipe
 def test_float8_training(recipe):
     def scenario(compile):
-        return trained(compile, in_float8(block(), recipe), lambda: torch.randn(2, 16, 32))
+        model = in_float8(block(), recipe, emulate=recipe != "tensorwise" and torch.__version__ < "2.13")  # no kernel
+        return trained(compile, model, lambda: torch.randn(2, 16, 32))
 
     assert_matches_eager(scenario, tolerance=0)
 

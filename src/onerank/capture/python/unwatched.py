@@ -53,6 +53,7 @@ _BY_IDENTITY = {
             *(torch.initial_seed, torch.set_num_threads, torch.set_printoptions, weakref.finalize.__init__),
         ),
         "the keyboard": (builtins.input,),
+        "the links between GPUs": (torch.cuda.can_device_access_peer,),
         "the GPU's allocator": [
             getattr(owner, name)
             for owner in (torch.cuda, torch.accelerator)
