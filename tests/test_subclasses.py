@@ -498,6 +498,12 @@ def test_the_example_is_precompiled_and_its_job_then_traces_nothing(cache):
     assert found["memory"]["kinds"]["optimizer state"] > 2 * 4 * len(weights) * 64 * 256 / 2
 
 
+def test_a_context_that_was_taken_to_be_only_written():
+    drawn = "a subclass with slots + a dict + a table of rules + no function + its own device + wrapped results"
+    with Workers(1, Settings()) as workers:
+        assert workers.verdict(Program.named(f"{drawn}; Adam; clears before; ops on a wrapper")).kind == "whole"
+
+
 @pytest.mark.parametrize(("ranks", "count"), [(1, 8), (2, 3)])
 def test_drawn_programs_with_subclasses(ranks, count):
     with Workers(ranks, Settings()) as workers:

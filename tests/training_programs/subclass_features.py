@@ -11,8 +11,6 @@ _CLASS = """
 aten = torch.ops.aten
 Pair = collections.namedtuple('Pair', 'gain name')
 BOOST, RULES = 1.0, {{'boost': lambda x: x * 1.0}}
-VIEWS = {{aten.detach.default, aten.alias.default, aten.t.default, aten.view.default, aten._unsafe_view.default,
-         aten.slice.Tensor, aten.as_strided.default, aten.split.Tensor, aten.expand.default, aten.transpose.int}}
 COPIES = {{aten.clone.default, aten._to_copy.default, aten.new_zeros.default, aten.empty_like.default}}
 tree_leaves, tree_map_only = torch.utils._pytree.tree_leaves, torch.utils._pytree.tree_map_only
 
@@ -58,8 +56,8 @@ class Scaled(torch.Tensor):
         first, kwargs = args[0], kwargs or {{}}
         if op is torch.ops.prim.device.default:
             return first._data.device
-        if isinstance(first, cls) and op in VIEWS | COPIES:
-            scale = first._scale if op in VIEWS else first._scale.to(kwargs.get('dtype') or first.dtype, copy=True)
+        if isinstance(first, cls) and (op.is_view or op in COPIES):
+            scale = first._scale if op.is_view else first._scale.to(kwargs.get('dtype') or first.dtype, copy=True)
             found = op(first._data, *args[1:], **kwargs)
             rebuilt = lambda each: type(first)(each, scale, first._context)
             return list(map(rebuilt, found)) if isinstance(found, list) else rebuilt(found)

@@ -191,6 +191,9 @@ class Session:
             with ops.plain_eager(), self._symbols.env.faking(), self._recorder:
                 try:
                     parts = self._parts(call)
+                except WasRead:  # once the step has ended, as where a wrapper's attributes are searched for tensors
+                    self._retry_if_read()
+                    raise
                 except BaseException as error:  # the step's finalizers must run while their effects go nowhere
                     with contextlib.suppress(Exception):
                         traceback.clear_frames(error.__traceback__)
@@ -310,11 +313,14 @@ class Session:
             pass
         except SystemExit:  # unless a signal's handler raised it, which `interruption` tells
             self._recorder.refuse("the step exits. Return a flag, and exit outside the step.")
+        self._retry_if_read()
+        if error := self.interruption or self._recorder.refusal or self.reads.swallowed:
+            raise error
+
+    def _retry_if_read(self) -> None:
         if path := self.effects.was_read:
             unread = self._attempt.unread - {path} if self._attempt.wrong_guesses < _MOST_WRONG_GUESSES else frozenset()
             self._try_again(unread=unread, wrong_guesses=self._attempt.wrong_guesses + 1)
-        if error := self.interruption or self._recorder.refusal or self.reads.swallowed:
-            raise error
 
     def _parts(self, call: Callable[[], Any]) -> tuple[_Part, _Part | None, Backward | None]:
         returned, raises = None, False
