@@ -23,7 +23,7 @@ from onerank.program.program import BUDGET
 
 WAYS = ("eager", "blocks", "onerank_blocks", "onerank")
 BY_BLOCK: dict[str, Any] = {"blocks": torch.compile, "checkpoints": torch.compile, "onerank_blocks": onerank.compile}
-BUDGETS = 400, 350, 300  # MiB
+BUDGETS = 400, 350, 310  # MiB
 
 
 class HeadAndLoss(nn.Module):
