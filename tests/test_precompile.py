@@ -96,7 +96,8 @@ from torch.distributed.tensor import Shard, ones
 x = ones(5, device_mesh=init_device_mesh("cpu", (size,)), placements=[Shard(0)])
 compile(lambda x: x.to_local().squeeze() + 1)(x)
 """)
-    assert re.findall(r"\((\w+\.py):\d+\)", precompile(4, job).stdout) == ["job.py"] * 2
+    programs, _ = precompile(4, job).stdout.split("The most memory")
+    assert re.findall(r"\((\w+\.py):\d+\)", programs) == ["job.py"] * 2
 
 
 def test_calls_reaches_later_steps_and_nothing_is_saved(script, cache, tmp_path):
