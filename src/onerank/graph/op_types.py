@@ -26,9 +26,14 @@ class _Type:
         return _Type(thing.dtype, tuple(None if isinstance(each, Formula) else each for each in thing.shape))
 
 
-def type_of_op(op: Op) -> Hashable:
-    """Equal for an op and its copy."""
-    return _type_of_arguments(op), tuple(map(_Type.of, op.results))
+def is_typed_as(op: Op, earlier: Op) -> bool:
+    """True of a copy of that op, which may have given up results that nothing reads."""
+    return (
+        op.target == earlier.target
+        and _type_of_arguments(op) == _type_of_arguments(earlier)
+        and len(op.results) == len(earlier.results)
+        and not _difference("result", op.results, earlier.results)
+    )
 
 
 def type_error(op: Op) -> str:

@@ -1,12 +1,11 @@
 """What must hold of a graph after every pass. The tests check it each time that they lower a step."""
 
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 from onerank.graph import ir
 from onerank.graph.ir import Formula, Function, Graph, Handle, Op, Value, leaves
-from onerank.graph.op_types import type_error, type_of_op
+from onerank.graph.op_types import is_typed_as, type_error
 from onerank.ops import basic
 
 
@@ -64,10 +63,9 @@ def _verify_variables(graph: Graph) -> None:
 def _verify_types(graph: Graph, earlier: Sequence[Op]) -> None:
     """Of the ops that are new. A copy of an earlier one is right too, since a trace may correct a shape rule."""
     old, functions = set(earlier), dict[Function, None]()
-    known = functools.cache(lambda: {type_of_op(op) for op in earlier})
     for position, op in enumerate(graph.ops):
         if op not in old:
-            if (problem := type_error(op)) and type_of_op(op) not in known():
+            if (problem := type_error(op)) and not any(is_typed_as(op, each) for each in earlier):
                 raise InvalidGraph(f"op {position} ({op.target}) of `{graph.name}` {problem}")
             functions.update(dict.fromkeys(op.functions))
     for function in functions.keys() - {each for op in earlier for each in op.functions}:
