@@ -57,3 +57,9 @@ def test_a_hook_on_a_hidden_result_behind_tensor_parallel_layers():
     program = Program.named("on ranks; tensor parallel; wrapped module; hook from outside on a hidden tensor")
     with Workers(2, Settings()) as workers:
         assert workers.verdict(program).kind == "whole"
+
+
+def test_a_hidden_result_that_is_kept_under_two_names():
+    program = Program.named("hook from outside on a hidden tensor; retain_grad from outside")
+    with Workers(1, Settings()) as workers:
+        assert not workers.verdict(program).is_failure

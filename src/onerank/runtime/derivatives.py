@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -44,6 +45,7 @@ class _Blank:
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    identity: int  # one tensor that was in two places is built once
 
     def build(self) -> torch.Tensor:
         tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
@@ -118,7 +120,7 @@ class Forward:
                 if isinstance(key, results.Constant) and (slot := _slot(effect, key.value, objects)):
                     old = slot.get()
                     if type(old) is torch.Tensor and old.grad_fn:
-                        old = _Blank(old.shape, old.stride(), old.dtype, old.device)
+                        old = _Blank(old.shape, old.stride(), old.dtype, old.device, id(old))
                     if (
                         isinstance(old, int | float | str | _Blank | None)
                         or old is holders.ABSENT
@@ -188,15 +190,18 @@ class Forward:
 
         def put(slot: holders.Slot | None, value: Any) -> None:
             if slot and (now := slot.get()) is not value:
+                if value is holders.ABSENT and isinstance(slot.holder, dict):
+                    stack.callback(holders.refill, slot.holder, holders.items_of(slot.holder))  # for its order
                 stack.callback(holders.put, slot.holder, slot.key, now)
                 holders.put(slot.holder, slot.key, value)
 
         with contextlib.ExitStack() as stack:
             signature = resolver.describe(arguments, position, program.version).extended(program.guards.reads)[0]
+            build = functools.cache(_Blank.build)
             for each in self._entries:
                 put(
                     _slot(each.effect, each.key, signature.objects),
-                    each.value.build() if isinstance(each.value, _Blank) else each.value,
+                    build(each.value) if isinstance(each.value, _Blank) else each.value,
                 )
             for effect, keys in self._keys:
                 table = _slot(effect, None, signature.objects)
