@@ -305,6 +305,19 @@ def test_the_report_says_what_holds_the_memory_and_whether_it_fits(cache, capsys
     assert re.search(r"It fits the 42\.3 GB of one NVIDIA A100.*\n.*leaves out the CUDA context", said)
 
 
+class Rotating(torch.nn.Module):
+    helpers = (torch.nn.Tanh(),)
+
+    def forward(self, x):
+        return self.helpers[0](x)
+
+
+def test_the_report_charges_a_module_that_a_class_holds_to_its_caller(cache):
+    replayed(lambda model, x: model(x))(torch.nn.Sequential(Rotating()), torch.randn(512))
+    (program,) = programs_in(cache)
+    assert list(program.memory.modules) == ["model.*"]
+
+
 def test_a_plot_needs_a_known_format_and_a_program(cache, capsys, tmp_path):
     cache.mkdir()
     for name, problem in (("memory.txt", "End it in .png"), ("memory.png", "finds no program")):

@@ -94,6 +94,8 @@ class Origins:
     @contextlib.contextmanager
     def _within(self, module: torch.nn.Module) -> Iterator[None]:
         path, outer = self._path_of(module), self._places[-1][1]
+        if path and path.startswith("class ") and outer.module:  # all instances share it, so its caller says more
+            path = None
         block = Block(path) if path and is_block(module, path) else outer.block
         self._places.append((autograd.next_node_number(), Origin(module=path or outer.module, block=block)))
         try:
