@@ -254,6 +254,18 @@ def test_a_module_that_writes_its_buffer_may_be_called_twice_before_its_backward
     check_gradients(layer, lambda call: call()[1].sum() + call()[1].sum(), branches)
 
 
+def test_a_second_derivative_of_a_call_with_a_budget():
+    def curvature(fn):
+        x = torch.linspace(0, 1, 8, requires_grad=True)
+        (slope,) = torch.autograd.grad(fn(x), x, create_graph=True)
+        return torch.autograd.grad(slope.sum(), x)
+
+    def total(x):
+        return x.sin().sin().sum()
+
+    assert_same(curvature(replayed(total, memory_budget="1MiB")), curvature(total))
+
+
 def test_the_caller_may_write_a_result_that_eager_does_not_save():
     def loss_of(call):
         first, last = call()

@@ -91,6 +91,7 @@ class Resolver:
         self.fn, self._backend, self._folder, self.dynamic = fn, options.backend, options.folder, options.dynamic
         self._options = options
         self.fullgraph, self.is_part = options.fullgraph, outer is not None
+        self._budget = None if outer else options.memory_budget
         body = inspect.unwrap(getattr(fn, "func", fn))
         self.name = getattr(body, "__qualname__" if outer else "__name__", type(body).__name__)
         line = getattr(getattr(body, "__code__", None), "co_firstlineno", 0)
@@ -121,6 +122,7 @@ class Resolver:
         """Within a backward pass it is too late to run in parts."""
         other = type(self)(self.fn, dataclasses.replace(self._options, fullgraph=True), self.is_forward, self)
         other.label += " derivatives"
+        other._budget = self._budget  # it must find the forward pass's key again
         return other
 
     def begin_call(self) -> None:
@@ -171,8 +173,8 @@ class Resolver:
             and version == VERSION
         ):
             facts[CUDA_GRAPHS] = "True"
-        if self._options.memory_budget and not self.is_part and not (progress and progress.derivatives):
-            facts[BUDGET] = str(self._options.memory_budget)
+        if self._budget and not (progress and progress.derivatives):
+            facts[BUDGET] = str(self._budget)
         if progress and progress.answers:
             facts[BRANCHES] = f"{progress.answers} after {progress.ops_hash}"
         if progress and progress.derivatives:
