@@ -40,7 +40,7 @@ def in_place(self, h):
 
 LAYERS = {
     "gelu": lambda self, h: h + self.down(F.gelu(self.up(h))),
-    "relu": lambda self, h: h + self.down(self.up(h).relu_()),
+    "relu": lambda self, h: h + self.down((self.up(h) * 1).relu_()),
     "gated": lambda self, h: h + self.down(F.silu(self.up(h)) * self.up(h.sin())),
     "dropout": lambda self, h: h + F.dropout(self.down(F.dropout(self.up(h).tanh(), 0.3)), 0.1),
     "noise": lambda self, h: h * (1 + torch.randn_like(h) / 9).sin(),
@@ -180,7 +180,7 @@ def main(first, count, backend="eager", ranks=1):
                 print(f"seed {seed}: {found}", flush=True)
             except BaseException as error:
                 failed += 1
-                print(f"seed {seed} FAILS, with {Job.drawn(seed, int(ranks))}: {error!s:.2000}", flush=True)
+                print(f"seed {seed} FAILS, with {Job.drawn(seed, int(ranks))}: {str(error)[-2000:]}", flush=True)
     print(f"{count} budgets, of which {failed} failed")
     return int(failed > 0)
 

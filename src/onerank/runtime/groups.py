@@ -46,6 +46,12 @@ def _freed(buffer: Tensor, result: Any) -> Any:
     return result
 
 
+def _emptied(alias: Tensor, result: Tensor) -> Tensor:
+    """Gloo's thread would hold the result's memory through the alias until it next runs."""
+    alias.set_()
+    return result
+
+
 class Group:
     def __init__(self, group: dist.ProcessGroup, channel: Channel | None = None) -> None:
         """`channel` is what it has agreed with the other members."""
@@ -56,7 +62,9 @@ class Group:
 
     def all_reduce(self, tensor: Tensor, reduction: str, may_overwrite: bool = False) -> Pending:
         out = tensor.contiguous() if may_overwrite else tensor.clone(memory_format=torch.contiguous_format)
-        return self._start(dist.all_reduce, out, _operation(reduction))
+        if not (self._gloo_on_cpu and out.is_cpu):
+            return self._start(dist.all_reduce, out, _operation(reduction))
+        return self._start(dist.all_reduce, out.data, _operation(reduction)).then(lambda lent: _emptied(lent, out))
 
     def all_gather_into_tensor(self, tensor: Tensor) -> Pending:
         rows = torch.atleast_1d(tensor).contiguous()
