@@ -214,7 +214,7 @@ USES = Table(
             built="net.gain = nn.Parameter(scaled(torch.ones(4, dtype=dtype)))",
             net="h = unwrap(h * self.gain)",
             tags="trained wrapper",
-            never="sharded",
+            never="sharded, AMSGrad that maximizes",  # the drawn class takes no `out=`
         ),
         "FSDP2's extension": _use(
             built=_for_each_block(_TRAINED.format("Gathered")),

@@ -311,6 +311,10 @@ class Op:
         return [each for each in leaves((self.args, self.kwargs, self.seed)) if isinstance(each, Value | Formula)]
 
     @property
+    def tensor_operands(self) -> list[Value]:
+        return [each for each in self.operands if isinstance(each, Value)]
+
+    @property
     def tensors(self) -> list[Value]:
         """Its operands and its results."""
         return [each for each in (*self.operands, *self.results) if isinstance(each, Value)]

@@ -51,7 +51,7 @@ def seconds_to_repeat(ops: Sequence[Op]) -> float:
 
     def flops(op: Op) -> int:
         if "scaled_dot_product" in op.definition.name or op.is_attention:
-            query, key = [each for each in op.operands if isinstance(each, Value)][:2]
+            query, key = op.tensor_operands[:2]
             return 4 * elements(query) * (_TYPICAL_SIZE if isinstance(key.shape[-2], Formula) else key.shape[-2])
         if op.definition.name == "convolution":
             return 2 * elements(op.values[0]) * elements(op.args[1]) // op.args[1].shape[0]
@@ -78,7 +78,7 @@ def seconds_in_flight(collective: Op) -> float:
 
 
 def bytes_sent(collective: Op) -> int:
-    tensors = [each for each in collective.operands if isinstance(each, Value)]
+    tensors = collective.tensor_operands
     return sum(elements(each) * collective.kwargs.get("dtype", each.dtype).itemsize for each in tensors)
 
 

@@ -1,15 +1,14 @@
 """One function of a program as a CUDA graph, with the copies that go around each replay."""
 
-import collections
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from onerank._torch.cuda_graphs import empty_with_layout, unowned
-from onerank._torch.tensors import copy_each
 from onerank.program.program import CudaGraph
 from onerank.runtime.graph_pool import GraphPool
+from onerank.runtime.packing import copy_all
 
 Tensor = torch.Tensor
 
@@ -94,16 +93,16 @@ def _with_copies(results: list[Any], positions: Iterable[int]) -> list[Any]:
 
 def _copy(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     """To each target from its source, in one launch for each dtype."""
-    by_dtype: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = collections.defaultdict(list)
+    targets, sources = [], []
     for target, source in pairs:
         if not target.is_contiguous() and target.stride() == source.stride():  # its elements may overlap
             target, source = _span(target), _span(source)
         if target.is_neg() or target.is_conj():  # which a copy of lists rejects
             target.copy_(source)
         elif target.numel():
-            by_dtype[target.dtype].append((target, source))
-    for alike in by_dtype.values():
-        copy_each([target for target, _ in alike], [source for _, source in alike])
+            targets.append(target)
+            sources.append(source)
+    copy_all(targets, sources)
 
 
 def _span(tensor: Tensor) -> Tensor:

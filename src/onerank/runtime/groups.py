@@ -48,7 +48,7 @@ def _freed(buffer: Tensor, result: Any) -> Any:
 
 def _emptied(alias: Tensor, result: Tensor) -> Tensor:
     """Gloo's thread would hold the result's memory through the alias until it next runs."""
-    alias.set_()
+    alias.set_()  # type: ignore[call-overload]
     return result
 
 

@@ -29,7 +29,7 @@ def messages_of(op: Op, sizes: Sizes, is_packed: bool) -> Messages:
     """If it `is_packed`, all its operands lie in one buffer."""
     assert op.collective
     kind, results, found = op.collective.kind, list(op.awaited), Messages()
-    tensors = [each for each in op.operands if isinstance(each, Value)]
+    tensors = op.tensor_operands
     found.at_times = sizes.nbytes(*results) if kind.startswith("all_gather") and results[0].device == "cpu" else 0
     if kind.startswith("all_reduce"):
         found.in_place = bool(op.kwargs.get("may_overwrite")) and is_packed and sizes.is_contiguous(tensors[0])

@@ -13,8 +13,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from onerank.graph.ir import Graph, Op, Phase, Value
+from onerank.graph.storages import bases_of
 from onerank.lower import costs
-from onerank.lower.memory.recipes import Recipes, bases_of
+from onerank.lower.memory.recipes import Recipes
 from onerank.lower.memory.sizes import Sizes
 
 _MOST_HALVINGS = 5  # of the range of prices, for one segment

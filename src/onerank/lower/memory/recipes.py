@@ -2,19 +2,15 @@
 
 import collections
 import dataclasses
-from collections.abc import Collection, Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Hashable, Sequence
 
 from onerank.graph.ir import Graph, Op, Phase, Symbol, Value
+from onerank.graph.storages import bases_of
 from onerank.lower.passes.exactness import compared_exactly, may_tie
 from onerank.lower.passes.fusible import is_light
 from onerank.ops.basic import SUSPEND
 
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm")
-
-
-def bases_of(operands: Iterable[Any]) -> list[Value]:
-    return [each.base for each in operands if isinstance(each, Value)]
 
 
 class Recipes:

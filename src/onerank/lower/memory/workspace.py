@@ -9,7 +9,7 @@ _SELECT_BY_MASKS = ("where", "masked_fill")
 
 
 def workspace_of(op: Op, sizes: Sizes) -> int:
-    tensors = [each for each in op.operands if isinstance(each, Value)]
+    tensors = op.tensor_operands
     nbytes = round(op.definition.workspace * sizes.nbytes(*op.tensors))
     if op.definition.needs_contiguous:
         nbytes += sizes.nbytes(*(each for each in tensors if not sizes.is_contiguous(each)))

@@ -32,7 +32,7 @@ def compared_exactly(graph: Graph) -> set[Hashable]:
 
 def may_tie(op: Op) -> bool:
     """A tensor as a threshold is often taken from the other one's elements, as in `x >= x.topk(k).values[-1]`."""
-    name, tensors = op.definition.name, _tensors(op)
+    name, tensors = op.definition.name, op.tensor_operands
     return (name in _EQUALITIES or (name in _ORDERINGS and len(tensors) > 1)) and tensors[0].dtype.is_floating_point
 
 
@@ -50,7 +50,7 @@ def _behind(graph: Graph, can_tell: Callable[[Op], bool]) -> set[Hashable]:
             # A view as another dtype shows the bits themselves.
             exact.update(
                 each.storage
-                for each in _tensors(op)
+                for each in op.tensor_operands
                 if (is_sensitive or each.dtype != each.base.dtype) and each.storage not in gradients
             )
     return exact
@@ -60,10 +60,6 @@ def _starts_a_gradient(op: Op) -> bool:
     """The caller's backward pass, or the 1 that `backward()` makes for a loss."""
     is_one = op.traits and op.traits.family == "ones_like" and all(size == 1 for size in op.args[0].shape)
     return op.target is SUSPEND or bool(is_one and op.origin.phase != Phase.BACKWARD)
-
-
-def _tensors(op: Op) -> list[Value]:
-    return [each for each in op.operands if isinstance(each, Value)]
 
 
 def cancelling_ops(graph: Graph) -> set[Op]:
@@ -77,10 +73,10 @@ def cancelling_ops(graph: Graph) -> set[Op]:
         return (makers[each] for each in operands if each in makers and makers[each].definition.name in families)
 
     found: set[Op] = set()
-    for quotient in (op for op in makers.values() if op.definition.name == "div" and len(_tensors(op)) == 2):
-        for difference in made_by(_tensors(quotient)[:1], "sub", "rsub"):
-            terms = _tensors(difference)
-            factors = [each for product in made_by(terms, "mul") for each in _tensors(product)]
+    for quotient in (op for op in makers.values() if op.definition.name == "div" and len(op.tensor_operands) == 2):
+        for difference in made_by(quotient.tensor_operands[:1], "sub", "rsub"):
+            terms = difference.tensor_operands
+            factors = [each for product in made_by(terms, "mul") for each in product.tensor_operands]
             if waves := list(made_by(terms + factors, "sin", "cos")):
                 found.update(waves, [difference])
     return found

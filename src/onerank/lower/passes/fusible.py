@@ -44,7 +44,7 @@ def _may_overflow(op: Op, makers: dict[Value, Op]) -> bool:
 
 def _is_scalar_work(op: Op) -> bool:
     """Cheaper to run as it is, and it would tie together regions that only share a number."""
-    operands = [each for each in op.operands if isinstance(each, Value)]
+    operands = op.tensor_operands
     stacks = op.traits is not None and op.traits.family == "stack"
     return all(not each.shape for each in (operands if stacks else op.tensors))
 

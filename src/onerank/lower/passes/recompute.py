@@ -6,13 +6,14 @@ A result is computed again only if its operands are sure to be unchanged, and no
 import bisect
 import collections
 import dataclasses
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from onerank.graph.ir import Graph, Op, Phase, Value
 from onerank.graph.renamer import Renamer
+from onerank.graph.storages import bases_of
 from onerank.lower.costs import typical_bytes
 from onerank.lower.passes.dead_code import prune
 from onerank.lower.passes.exactness import is_continuous, needed_exactly
@@ -26,14 +27,14 @@ _SMALL_BYTES = 2**16  # a result that is not worth an op
 
 def recompute(graph: Graph) -> Graph:
     backward = [op for op in graph.ops if op.origin.phase == Phase.BACKWARD]
-    needed = dict.fromkeys(base for op in backward for base in _bases(op.operands))
+    needed = dict.fromkeys(base for op in backward for base in bases_of(op.operands))
     always_alive = {*graph.inputs.values(), *graph.constants, *_returned(graph)}
     # Before its backward pass the caller may change any of these, and through `.data` no version counter tells.
     exposed = always_alive - graph.constants.keys() if any(map(_suspends, graph.ops)) else set()
     if not backward or not (makers := _recomputable(graph, backward, exposed)):
         return graph
     chosen = {value: [makers[value]] for value in _beyond_minimum_cut(makers, needed, always_alive - exposed)}
-    sources = dict.fromkeys(base for (op,) in chosen.values() for base in _bases(op.operands) if base in exposed)
+    sources = dict.fromkeys(base for (op,) in chosen.values() for base in bases_of(op.operands) if base in exposed)
     snapshots = {each: Value(each.shape, each.strides, each.dtype, each.device) for each in sources}
     again = _Recomputation(chosen, snapshots)
     for op in graph.ops:
@@ -74,13 +75,9 @@ def _taking(snapshots: dict[Value, Value], before: Op) -> list[Op]:
     ]
 
 
-def _bases(operands: Iterable[Any]) -> list[Value]:
-    return [each.base for each in operands if isinstance(each, Value)]
-
-
 def _returned(graph: Graph) -> list[Value]:
     handed_over = (each for op in graph.ops if _suspends(op) for each in op.operands)
-    return _bases((*graph.outputs, *handed_over))
+    return bases_of((*graph.outputs, *handed_over))
 
 
 def _recomputable(graph: Graph, backward: list[Op], exposed: set[Value]) -> dict[Value, Op]:
@@ -92,13 +89,15 @@ def _recomputable(graph: Graph, backward: list[Op], exposed: set[Value]) -> dict
         if op.origin.phase != Phase.BACKWARD and is_light(op):
             last_light_use.update(dict.fromkeys(op.reads, at))
     # A GPU's time goes to memory, and what a product reads would have to be written a second time.
-    read_whole = {base for op in backward if not is_light(op) for base in _bases(op.operands) if base.device == "cuda"}
+    read_whole = {
+        base for op in backward if not is_light(op) for base in bases_of(op.operands) if base.device == "cuda"
+    }
     exact, unsafe = needed_exactly(graph), {each for each in exposed if not _allows_a_snapshot(each)}
 
     def may_repeat(at: int, op: Op) -> bool:
         if op.origin.phase != Phase.FORWARD or not is_fusible(op) or not is_continuous(op):
             return False
-        operands = _bases(op.operands)
+        operands = bases_of(op.operands)
         # A residual stream is kept, or the first layer of the backward pass would compute all of it.
         reach = max(bisect.bisect(heavy, last_light_use[each]) for each in op.values) - bisect.bisect(heavy, at)
         return (
@@ -120,9 +119,9 @@ def _beyond_minimum_cut(makers: dict[Value, Op], needed: dict[Value, None], alwa
 
     flow = networkx.DiGraph()
     flow.add_nodes_from(("source", "sink"))
-    for value in dict.fromkeys((*makers, *(each for op in makers.values() for each in _bases(op.operands)))):
+    for value in dict.fromkeys((*makers, *(each for op in makers.values() for each in bases_of(op.operands)))):
         flow.add_edge((value, "made"), (value, "used"), capacity=0 if value in always_alive else typical_bytes(value))
-        sources = [(each, "used") for each in _bases(makers[value].operands)] if value in makers else ["source"]
+        sources = [(each, "used") for each in bases_of(makers[value].operands)] if value in makers else ["source"]
         flow.add_edges_from((each, (value, "made")) for each in sources)
         if value in needed:
             flow.add_edge((value, "used"), "sink")
@@ -147,9 +146,9 @@ class _Recomputation(Renamer):
             }
 
     def add(self, op: Op) -> None:
-        if op.origin.phase != Phase.BACKWARD or self._makers.keys().isdisjoint(_bases(op.operands)):
+        if op.origin.phase != Phase.BACKWARD or self._makers.keys().isdisjoint(bases_of(op.operands)):
             return self.ops.append(op)
-        unmade = _bases(op.operands)[::-1]  # a chain may be too long for recursion
+        unmade = bases_of(op.operands)[::-1]  # a chain may be too long for recursion
         while unmade:
             if not self._is_missing(unmade[-1]):
                 unmade.pop()
@@ -167,7 +166,7 @@ class _Recomputation(Renamer):
         return [
             each
             for op in self._makers[value]
-            for each in _bases(op.operands)
+            for each in bases_of(op.operands)
             if self._is_missing(each) and each not in own
         ]
 

@@ -19,7 +19,7 @@ class Uses:
         self.returned = {each.base for each in graph.outputs if isinstance(each, Value)}
         self._strided = {each.base for each in graph.outputs if isinstance(each, Value) and _is_strided(each)}
         for at, op in enumerate(graph.ops):
-            tensors = [each for each in op.operands if isinstance(each, Value)]
+            tensors = op.tensor_operands
             self._strided.update(each.base for each in tensors if each.view and _is_strided(each))
             for base in dict.fromkeys(each.base for each in tensors):
                 self.users[base].append(at)

@@ -6,7 +6,7 @@ import torch
 
 from onerank._torch.ops import UNCHECKED_INDEX_PUT
 from onerank.graph.ir import Graph, Op, Phase, Value
-from onerank.lower.passes.losses.terms import dense
+from onerank.graph.storages import dense
 from onerank.lower.passes.uses import Uses, has_layout, is_cast, is_whole
 from onerank.ops.basic import SENT_ALONE_BYTES, WIDE_MM
 from onerank.ops.chunks import IN_CHUNKS

@@ -12,13 +12,14 @@ import math
 import torch
 
 from onerank.graph.ir import Formula, Graph, Op, Value
+from onerank.graph.storages import dense
 from onerank.lower.passes.dead_code import prune
 from onerank.lower.passes.losses.following import LogitFollower
 from onerank.lower.passes.losses.formulas import compares_floats
 from onerank.lower.passes.losses.loops import Loop, rows_at_once
 from onerank.lower.passes.losses.rules import PRODUCTS, is_head
-from onerank.lower.passes.losses.terms import NoMatch, Result, Source, dense, require
-from onerank.lower.passes.losses.window import Index, tensors_of
+from onerank.lower.passes.losses.terms import NoMatch, Result, Source, require
+from onerank.lower.passes.losses.window import Index
 from onerank.ops.basic import SUSPEND
 
 aten = torch.ops.aten
@@ -103,7 +104,9 @@ class _Rewrite:
         }
 
     def _compares_logits(self, op: Op) -> bool:
-        return compares_floats(op) and _has_a_product(self._terms.needed_for(tensors_of(op), self._terms.reductions)[0])
+        return compares_floats(op) and _has_a_product(
+            self._terms.needed_for(op.tensor_operands, self._terms.reductions)[0]
+        )
 
     def _is_in_callers_pass(self, level: int) -> bool:
         return self._start < self._index.suspended_at < self._end and level >= self._window.floor

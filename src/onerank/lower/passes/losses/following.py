@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from onerank.graph.ir import Op, Value
+from onerank.graph.storages import dense
 from onerank.lower.passes.losses import rules, totals
 from onerank.lower.passes.losses.chunk import Chunk
 from onerank.lower.passes.losses.formulas import compares_floats
@@ -21,8 +22,8 @@ from onerank.lower.passes.losses.row_views import (
     seen_through,
     with_classes_last,
 )
-from onerank.lower.passes.losses.terms import NoMatch, dense, is_wide, options_of, require, view_of, width_of
-from onerank.lower.passes.losses.window import Index, tensors_of
+from onerank.lower.passes.losses.terms import NoMatch, is_wide, options_of, require, view_of, width_of
+from onerank.lower.passes.losses.window import Index
 from onerank.ops.basic import SUSPEND
 
 aten = torch.ops.aten
@@ -53,7 +54,7 @@ class LogitFollower:
         chunk = self.chunk
         chunk.position, chunk.terms.origin = self._now, op.origin
         require(op.target is SUSPEND or not op.is_barrier)
-        known = [each for each in tensors_of(op) if each.base in chunk.rows]
+        known = [each for each in op.tensor_operands if each.base in chunk.rows]
         if op.target is SUSPEND:  # the caller may change these, so the backward pass reads them as eager's does
             self._handed_over = {base: chunk.rows.pop(base) for base in dict.fromkeys(each.base for each in known)}
         elif _is_fill(op):

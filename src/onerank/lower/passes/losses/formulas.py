@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 
 from onerank.graph.ir import Op, Value
+from onerank.graph.storages import dense
 from onerank.lower.passes.losses.row_views import is_elementwise
 from onerank.lower.passes.losses.terms import (
     ROWS,
     Size,
     Terms,
-    dense,
     expanded,
     has_rows,
     options_of,
@@ -18,7 +18,7 @@ from onerank.lower.passes.losses.terms import (
     view_of,
     width_of,
 )
-from onerank.lower.passes.losses.window import Window, tensors_of
+from onerank.lower.passes.losses.window import Window
 
 aten = torch.ops.aten
 _NO_CLASS = -(2**62)
@@ -30,7 +30,7 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def compares_floats(op: Op) -> bool:
     """Two tensors of them, as the gradient of a maximum does. One that is computed again may round otherwise."""
-    floats = [each for each in tensors_of(op) if each.dtype.is_floating_point]
+    floats = [each for each in op.tensor_operands if each.dtype.is_floating_point]
     return len(floats) > 1 and any(each.dtype == torch.bool for each in op.values)
 
 
@@ -76,7 +76,7 @@ class Formulas(Terms):
     def _tensors(self, term: Value, target: object) -> list[Value]:
         """The arguments of the op that made it, if that is `target` and takes nothing else."""
         op = self.makers.get(term)
-        return tensors_of(op) if op and op.target is target and (*tensors_of(op), *op.kwargs) == op.args else []
+        return op.tensor_operands if op and op.target is target and (*op.tensor_operands, *op.kwargs) == op.args else []
 
     def gathered(self, term: Value, index: Value) -> Value:
         def gather(matrix: Value) -> Value:
@@ -101,7 +101,7 @@ class Formulas(Terms):
     def _before_elementwise_ops(self, term: Value, look_up: Callable[[Value], Value]) -> Value:
         """A lookup runs as PyTorch's own kernel, so it reads the logits, which exist anyway."""
         op = self.makers.get(term)
-        wide = [each for each in tensors_of(op) if width_of(each) != 1] if op else []
+        wide = [each for each in op.tensor_operands if width_of(each) != 1] if op else []
         if not op or not is_elementwise(op) or len(wide) != 1 or not has_rows(wide[0]) or wide[0] not in op.args:
             return look_up(term)
         if wide[0].dtype.is_floating_point != term.dtype.is_floating_point:

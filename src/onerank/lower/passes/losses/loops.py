@@ -9,8 +9,9 @@ import torch
 from onerank.graph.extraction import identity
 from onerank.graph.ir import Formula, Function, Graph, Op, Origin, Phase, Role, Symbol, Value
 from onerank.graph.renamer import Renamer
+from onerank.graph.storages import dense
 from onerank.lower.passes.losses.formulas import Formulas
-from onerank.lower.passes.losses.terms import CHUNK_ROWS, ROWS, Result, Size, Source, dense, has_wide_rows, width_of
+from onerank.lower.passes.losses.terms import CHUNK_ROWS, ROWS, Result, Size, Source, has_wide_rows, width_of
 from onerank.ops.chunks import IN_CHUNKS
 from onerank.program.program import digest
 

@@ -9,7 +9,6 @@ import torch
 
 from onerank.graph.ir import Formula, Op, Value, map_leaves
 from onerank.lower.passes.losses.terms import ROWS, Cut, Shape, expanded, has_wide_rows, require, view_of, width_of
-from onerank.lower.passes.losses.window import tensors_of
 
 aten = torch.ops.aten
 _RESHAPES = ("view", "_unsafe_view", "alias", "detach", "squeeze", "unsqueeze")
@@ -144,7 +143,7 @@ def with_classes_last(op: Op, rank: int, dim: int) -> Op:
     elif op.target in _SPATIAL_LOSSES:
         require(order[-1] == 1)
     else:
-        require(is_elementwise(op) and all(len(each.shape) in (0, rank) for each in tensors_of(op)))
+        require(is_elementwise(op) and all(len(each.shape) in (0, rank) for each in op.tensor_operands))
     named, written, results = map_leaves(permuted, (named, op.written, op.results))
     args = tuple(named[each] for each in op.traits.arguments[: len(op.args)])
     target, kwargs = _SPATIAL_LOSSES.get(op.target, op.target), {each: named[each] for each in op.kwargs}

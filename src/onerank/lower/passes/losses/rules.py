@@ -16,7 +16,6 @@ from onerank.lower.passes.losses.row_views import (
     takes_all,
 )
 from onerank.lower.passes.losses.terms import ROWS, Shape, expanded, has_rows, is_wide, require, view_of, width_of
-from onerank.lower.passes.losses.window import tensors_of
 from onerank.ops.basic import CLEAR_UNLESS
 
 aten = torch.ops.aten
@@ -92,7 +91,7 @@ def elementwise(chunk: Chunk, op: Op, has_width: bool) -> Value:
 def _product(chunk: Chunk, op: Op) -> Value:
     *bias, x, weight = op.args
     require(is_head(op) and not op.kwargs and all(len(each.shape) == 1 for each in bias))
-    require(not any(map(chunk.computes_wide, tensors_of(op))))
+    require(not any(map(chunk.computes_wide, op.tensor_operands)))
     require(x.dtype != torch.float16 or x.device == "cuda")  # on a CPU a chunk's part of a gradient could overflow
     chunk.weights.add(weight.base)
     operands = *map(chunk.source, bias), chunk.source(x, x.shape, x.shape[1]), chunk.source(weight)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from onerank.graph.ir import Formula, Op, Origin, Symbol, Value, map_leaves
-from onerank.lower.passes.losses.window import Window, tensors_of
+from onerank.graph.storages import dense
+from onerank.lower.passes.losses.window import Window
 from onerank.ops.definition import Definition
 
 aten = torch.ops.aten
@@ -90,7 +91,7 @@ class Terms:
             self._known[key] = results
             self.makers.update(dict.fromkeys(results, op))
             self.levels.update(dict.fromkeys(results, self.level(*op.operands)))
-            if any(map(has_wide_rows, tensors_of(op))):
+            if any(map(has_wide_rows, op.tensor_operands)):
                 self.reductions += [each for each in results if each.shape[:-1] == (ROWS,) and not has_wide_rows(each)]
         return self._known[key]
 
@@ -157,23 +158,6 @@ def width_of(value: Value) -> Size:
 
 def options_of(like: Value) -> dict[str, Any]:
     return {"dtype": like.dtype, "device": torch.device(like.device)}
-
-
-def dense(shape: Sequence[Size], dtype: torch.dtype, device: str) -> Value:
-    strides: list[Size] = [1] * len(shape)
-    for at in reversed(range(len(shape) - 1)):
-        strides[at] = _times(strides[at + 1], shape[at + 1])
-    return Value(tuple(shape), tuple(strides), dtype, device)
-
-
-def _times(left: Size, right: Size) -> Size:
-    if isinstance(left, int) and isinstance(right, int):
-        return left * right
-    if left == 1 or right == 1:
-        return right if left == 1 else left
-    texts = (f"({each.text})" if isinstance(each, Formula) else str(each) for each in (left, right))
-    symbols = (each.symbols for each in (left, right) if isinstance(each, Formula))
-    return Formula("*".join(texts), frozenset().union(*symbols))
 
 
 def view_of(source: Value, shape: Shape, strides: Shape, target: Any, *args: Any) -> Value:

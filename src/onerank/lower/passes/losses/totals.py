@@ -4,11 +4,12 @@ import torch
 
 from onerank.graph.ir import Op, Value
 from onerank.graph.renamer import Renamer
+from onerank.graph.storages import dense
 from onerank.lower.passes.losses.chunk import Chunk
 from onerank.lower.passes.losses.formulas import wide_dtype
 from onerank.lower.passes.losses.row_views import dimensions
 from onerank.lower.passes.losses.rules import MEAN, NONE, row_weights
-from onerank.lower.passes.losses.terms import Shape, dense, require, transposed, view_of
+from onerank.lower.passes.losses.terms import Shape, require, transposed, view_of
 from onerank.ops.chunks import ADD_PART, ADD_PRODUCT
 
 aten = torch.ops.aten

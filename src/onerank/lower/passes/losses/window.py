@@ -20,7 +20,7 @@ class Index:
         self.barriers = [at for at, op in enumerate(graph.ops) if op.is_barrier]
         self.suspended_at = next((at for at in self.barriers if graph.ops[at].target is SUSPEND), math.inf)
         for at, op in enumerate(graph.ops):
-            self.last_use.update((each.base, at) for each in tensors_of(op))
+            self.last_use.update((each.base, at) for each in op.tensor_operands)
             for each in op.writes:
                 self.history[each].append(at)
         results = leaves([graph.outputs, *(op.args for op in graph.ops if op.target is SUSPEND)])
@@ -66,7 +66,3 @@ class Window:
         """From which on the tensors, terms and formulas among them are ready."""
         operands = (each for each in leaves(things) if isinstance(each, Value | Formula))
         return max((self.made.get(each, 0) for one in operands for each in needs(one) | one.symbols), default=0)
-
-
-def tensors_of(op: Op) -> list[Value]:
-    return [each for each in op.operands if isinstance(each, Value)]
