@@ -62,9 +62,7 @@ class Group:
 
     def all_reduce(self, tensor: Tensor, reduction: str, may_overwrite: bool = False) -> Pending:
         out = tensor.contiguous() if may_overwrite else tensor.clone(memory_format=torch.contiguous_format)
-        if not (self._gloo_on_cpu and out.is_cpu):
-            return self._start(dist.all_reduce, out, _operation(reduction))
-        return self._start(dist.all_reduce, out.data, _operation(reduction)).then(lambda lent: _emptied(lent, out))
+        return self._start(dist.all_reduce, out, _operation(reduction))
 
     def all_gather_into_tensor(self, tensor: Tensor) -> Pending:
         rows = torch.atleast_1d(tensor).contiguous()
@@ -151,7 +149,9 @@ class Group:
 
     def _start(self, collective: Callable[..., Any], out: Tensor, *args: Any, **kwargs: Any) -> Pending:
         self._settle()
-        return Pending([collective(out, *args, group=self._group, async_op=True, **kwargs)], lambda: out)
+        given = out.data if self._gloo_on_cpu and out.is_cpu else out
+        work = collective(given, *args, group=self._group, async_op=True, **kwargs)
+        return Pending([work], lambda: out if given is out else _emptied(given, out))
 
     def _settle(self) -> None:
         if self._channel and self._channel.handshake:
