@@ -371,6 +371,42 @@ def test_what_one_backward_program_cannot_serve_runs_in_parts(scenario):
     assert_same(*results)
 
 
+EXTRAS = []
+
+
+def test_a_second_derivative_whose_trace_lists_the_effects_in_another_order():
+    """The forward pass only appends to the list, and the derivative also reads it."""
+
+    class Looking(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: gradient + (0 * len(EXTRAS) if torch.is_grad_enabled() else 0))
+
+    class Net(torch.nn.Linear):
+        def forward(self, x):
+            hidden = Looking.apply(super().forward(x))
+            EXTRAS.append(hidden.square())
+            self.kept = hidden.sin()
+
+    def scenario(compile):
+        EXTRAS.clear()
+        compile(net := Net(2, 2))(x := torch.randn(3, 2, requires_grad=True))
+        return torch.autograd.grad(EXTRAS.pop().sum(), x, create_graph=True), net.kept
+
+    assert_matches_eager(scenario, programs=None)
+
+
+def test_a_second_derivative_of_views_that_were_written_through_their_base_is_refused():
+    def halves(x):
+        whole = x * 2
+        first, second = whole[:2], whole[2:]
+        whole.mul_(x)
+        return first, second
+
+    first, _ = replayed(halves)(x := torch.ones(4, requires_grad=True))
+    with pytest.raises(onerank.Error, match="views of a tensor that it then writes to"):
+        torch.autograd.grad(first.sum(), x, create_graph=True)
+
+
 def test_a_hidden_results_gradient_after_the_call_filled_a_cache_by_shape():
     class Net(torch.nn.Linear):
         def forward(self, x):

@@ -153,6 +153,16 @@ def number_of(node: Any) -> int:
     return node._sequence_nr()
 
 
+def age_of(tensor: torch.Tensor, end: int) -> tuple[int, int]:
+    """Orders tensors with a history by when they got it, in code that had made `end` nodes when it ended.
+
+    A view of something that was written gets its node only when that is asked for, so it follows its base.
+    """
+    if (number := number_of(tensor.grad_fn)) < end or tensor._base is None:
+        return number, tensor.output_nr
+    return number_of(tensor._base.grad_fn) if tensor._base.grad_fn else -1, sys.maxsize
+
+
 def versions_kept(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[Any]:
     """Writes to these within the block do not count as changes."""
     return torch.autograd._unsafe_preserve_version_counter(tuple(each for each in tensors if not each.is_inference()))

@@ -46,9 +46,12 @@ class Backward:
         descriptions = {path: describer.tensor(each.tensor, f"`{path}`") for path, each in changed.items()}
         edges = {path: each.edge() for path, each in inputs.items() if describer.computed and each.requires_grad}
         ends = {edge.node for edge in edges.values()}
-        behind = [(pair, autograd.nodes_behind([pair[0].grad_fn], ends)) for pair in describer.computed]
+        # A derivative's trace must number them alike, and it may describe the effects in another order.
+        computed = sorted(describer.computed, key=lambda pair: describer.age_of(pair[0]))
+        behind = [(pair, autograd.nodes_behind([pair[0].grad_fn], ends)) for pair in computed]
         behind = [(pair, nodes) for pair, nodes in behind if used_up.isdisjoint(nodes - ends)]
         self._tensors, self.outputs = [pair[0] for pair, _ in behind], tuple(pair[1] for pair, _ in behind)
+        self._has_one_order = len(set(map(describer.age_of, self._tensors))) == len(set(self._edges_of_outputs()))
         self.rewritten = {path: self.outputs.index(each) for path, each in descriptions.items() if each in self.outputs}
         self._behind, self._ends = [nodes for _, nodes in behind], ends
         self._nodes = set().union(*self._behind)
@@ -171,6 +174,8 @@ class Backward:
 
     def derive(self, wanted: Derivative, order: int, inputs: dict[str, FakeInput]) -> dict[Any, Any]:
         """The gradients by path, or by their place among the outputs. Those of the outputs are added to `inputs`."""
+        if not self._has_one_order:
+            raise Refusal("two of its results are views of a tensor that it then writes to. Return clones.")
         if any(_changes_its_gradient(self._tensors[at]) for at in wanted.ancestors):
             raise Refusal("it puts a hook on a result whose gradient its caller looks at. Register the hook outside.")
         for at, path in ((at, given_path(order, at)) for at in wanted.outputs):

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import enum
+import functools
 import itertools
 import logging
 import sys
@@ -46,6 +47,7 @@ class ResultDescriber:
         self._around: dict[tuple[int, type], torch.Tensor] = {}  # the first of each class that holds a storage
         self.computed: list[tuple[torch.Tensor, results.Tensor]] = []  # those with a history
         self.outputs: list[Value | Formula] = []
+        self.age_of = functools.partial(autograd.age_of, end=autograd.next_node_number())
 
     def describe(self, value: Any, where: str) -> Result:
         self._catch_up()
