@@ -63,6 +63,8 @@ class Scaled(torch.Tensor):
             return list(map(rebuilt, found)) if isinstance(found, list) else rebuilt(found)
         values = tree_map_only(cls, lambda each: each._data * each.factor(), args)
         result = op(*values, **kwargs)
+        if op is torch.ops._c10d_functional.all_reduce.default:  # or eager would scale it while it is in flight
+            result = torch.ops._c10d_functional.wait_tensor(result)
         if op._schema.is_mutable:
             written = [at for at, each in enumerate(op._schema.arguments[: len(args)]) if each.is_write]
             for target, value in zip(*(tree_leaves([each[at] for at in written]) for each in (args, values))):
