@@ -379,7 +379,10 @@ def test_a_second_derivative_whose_trace_lists_the_effects_in_another_order():
 
     class Looking(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
-        backward = staticmethod(lambda ctx, gradient: gradient + (sum(0 for _ in EXTRAS) if torch.is_grad_enabled() else 0))
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient + (sum(0 for _ in EXTRAS) if torch.is_grad_enabled() else 0)
 
     class Net(torch.nn.Linear):
         def forward(self, x):
