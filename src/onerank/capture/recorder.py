@@ -135,7 +135,7 @@ class Recorder(DispatchMode):
         start = len(self.ops)
         if self._recording is None:
             keys = make()
-            operands = (each for op in self.ops[start:] for each in op.operands if isinstance(each, Value))
+            operands = (each for op in self.ops[start:] for each in op.tensor_operands)
             self.random_keys.update(each.base for each in (*operands, *map(self.value, keys)))
         else:
             keys = [self.fake(shape, (1,) * len(shape), torch.int32, device) for shape in shapes]

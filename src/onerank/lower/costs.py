@@ -41,7 +41,7 @@ def typical_bytes(*things: Any) -> int:
 def seconds(ops: Sequence[Op]) -> float:
     """Of one op, or of a region, within which no tensor goes to memory."""
     made = {each for op in ops for each in op.values}
-    read = {each for op in ops for each in op.operands if isinstance(each, Value) and each.base not in made}
+    read = {each for op in ops for each in op.tensor_operands if each.base not in made}
     rates, moved = _rates(read), typical_bytes(*read, *ops[-1].values)
     return max(moved / rates.memory_bytes, sum(map(_flops, ops)) / rates.flops)
 
@@ -69,7 +69,7 @@ def _flops(op: Op) -> int:
 
 
 def seconds_in_flight(collective: Op) -> float:
-    rates = _rates(each for each in collective.operands if isinstance(each, Value))
+    rates = _rates(collective.tensor_operands)
     least, most = sorted((bytes_sent(collective), typical_bytes(*collective.values)))
     if least == most:  # the group's size does not show
         return 1 / rates.collectives + 2 * most / rates.bytes_across_hosts

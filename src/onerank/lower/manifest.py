@@ -87,7 +87,7 @@ def _tensor_type(value: Value) -> TensorType:
 
 def _collective(op: Op, buckets: dict[Value, int]) -> CollectiveCall:
     assert op.collective
-    sent = next((_tensor_type(each) for each in op.operands if isinstance(each, Value)), None)
+    sent = next(map(_tensor_type, op.tensor_operands), None)
     has_option = len(op.args) == 2 and not op.collective.is_point_to_point
     return CollectiveCall(
         op=op.collective.kind,

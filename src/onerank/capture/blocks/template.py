@@ -121,7 +121,7 @@ def check_ops(recorder: Recorder, ops: Sequence[Op], own: set[Value], shared: Ca
             raise Unshareable("it reads a number or a size from data")
         if not all(each.base in own for each in op.written):
             raise Unshareable("it writes to a tensor that is not its own")
-        if not all(each.base in own or shared(each.base) for each in op.operands if isinstance(each, Value)):
+        if not all(each.base in own or shared(each.base) for each in op.tensor_operands):
             raise Unshareable("it uses a tensor that it finds by itself")
 
 
@@ -217,7 +217,7 @@ class Template:
     @functools.cached_property
     def shared(self) -> set[Value]:
         """The bases that its forward pass reads."""
-        return {each.base for op in self.forward.ops for each in op.operands if isinstance(each, Value)}
+        return {each.base for op in self.forward.ops for each in op.tensor_operands}
 
     def origin_of(self, sender: Sender) -> Origin:
         return self._recorder.origins.of_node(autograd.number_of(sender.node))

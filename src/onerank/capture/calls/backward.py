@@ -236,7 +236,7 @@ class Backward:
         exact, kept, result = set[Hashable](stems), {each.storage for each in inputs}, list[Op]()
         for op in ops:
             joint = frozenset[int]().union(*(stems.get(each, ()) for each in op.reads))
-            for base in dict.fromkeys(each.base for each in op.operands if isinstance(each, Value)):
+            for base in dict.fromkeys(each.base for each in op.tensor_operands):
                 if frozenset() < stems.get(base, joint) < joint and base not in exact and base not in kept:
                     present = [self._presence[at] for at in sorted(stems[base])]
                     test = Formula(" or ".join(each.name for each in present), frozenset(present))

@@ -88,7 +88,6 @@ def _is_self_contained(update: _Update, shared: set[Value]) -> bool:
     """Whether its ops use nothing of this parameter's but its row, and write nothing that all parameters share."""
     own = {*update.row, *(value for op in update.ops for value in op.values)}
     return not any(op.sizes or op.seed or op.is_barrier for op in update.ops) and all(
-        own.issuperset(op.written)
-        and all(each in own or each in shared for each in op.operands if isinstance(each, Value))
+        own.issuperset(op.written) and all(each in own or each in shared for each in op.tensor_operands)
         for op in update.ops
     )

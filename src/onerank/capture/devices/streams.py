@@ -140,7 +140,7 @@ class Streams:
         ops, inputs = self.recorder.ops[self._switched_at :], set(self.recorder.inputs.values())
         made = (value for op in ops for value in op.values if value.device == "cuda" and not value.view)
         self._made_for.update(dict.fromkeys(made, self.current.name))
-        read = dict.fromkeys(each.base for op in ops for each in op.operands if isinstance(each, Value))
+        read = dict.fromkeys(each.base for op in ops for each in op.tensor_operands)
         for value in read:  # it may belong to that stream, and the backward pass reads it again on the caller's
             if value in inputs and value.device == "cuda":
                 self._barrier(INVOKE, value, "record_stream", _CALLERS)

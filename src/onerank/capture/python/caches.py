@@ -87,7 +87,7 @@ class Caches:
                 raise recorder.refuse(str(_needs_entry(path, "its result is an iterator")))
             made = {value.base for op in ops for value in op.values}
             tensors = {v.base for each in items if isinstance(each, torch.Tensor) for v in recorder.values(each)}
-            used = {each.base for op in ops for each in op.operands if isinstance(each, Value)}
+            used = {each.base for op in ops for each in op.tensor_operands}
             uses_inputs = not used | tensors <= made | recorder.constants.keys()
             self._computed[key] = _Cached(path, result, items, tensors & made, len(recorder.ops), uses_inputs)
         return self._computed[key]

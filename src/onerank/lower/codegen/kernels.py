@@ -210,7 +210,7 @@ def _in_place(graph: Graph) -> dict[str, Value]:
     """Those whose old elements no op reads, or each only to compute the element in the same place."""
     written = _written(graph)
     made = {*written.values(), *(value for op in graph.ops for value in op.values)}
-    tensors = [each for op in graph.ops for each in op.operands if isinstance(each, Value) and each.base in made]
+    tensors = [each for op in graph.ops for each in op.tensor_operands if each.base in made]
     is_elementwise = all(op.traits and (op.traits.is_pointwise or _keeps_places(op)) for op in graph.ops)
 
     def is_safe(value: Value) -> bool:
@@ -312,7 +312,7 @@ def _with_rounded_fill(op: Op) -> Op:
 def _replay(graph: Graph, *arguments: Any) -> list[torch.Tensor]:
     tensors = dict(zip(graph.inputs.values(), arguments))
     numbers = dict(zip((each.name for each in graph.symbols), arguments[len(tensors) :]))
-    viewed = {each.base for op in graph.ops for each in op.operands if isinstance(each, Value) and each.view}
+    viewed = {each.base for op in graph.ops for each in op.tensor_operands if each.view}
 
     def operand(thing: Any) -> Any:
         if isinstance(thing, torch.device):  # the examples are on the current device, which the trace's need not be
@@ -350,7 +350,7 @@ def _replay(graph: Graph, *arguments: Any) -> list[torch.Tensor]:
 def _own_formula(op: Op) -> Any:
     """None where Inductor's formula is the kernel's."""
     family, result = op.definition.name, (op.written or op.values)[0]
-    dtypes = {each.dtype for each in op.operands if isinstance(each, Value)}
+    dtypes = {each.dtype for each in op.tensor_operands}
     if family in _MIX_DTYPES and len(dtypes) > 1:
         return op.target
     has_floats = any(isinstance(each, Formula) and each.is_float for each in op.operands)

@@ -136,7 +136,7 @@ class Allocations:
 
     def _start(self, op: Op, origin: Origin, variables: Variables, kind: MemoryKind) -> None:
         """Its handle holds its buffers, and each result holds its own memory from now on, if it has that yet."""
-        given = [variables.get(each, []) for each in op.operands if isinstance(each, Value)]
+        given = [variables.get(each, []) for each in op.tensor_operands]
         is_packed = len({id(each) for kept in given for each in kept}) == 1
         messages, like = messages_of(op, self._sizes, is_packed), op.tensors[0] if op.tensors else None
         buffers = [self._new(each, like, MemoryKind.BUFFERS, origin) for each in messages.buffers]

@@ -71,7 +71,7 @@ def _launches(ops: list[Op]) -> int:
 def _inputs(run: list[Op]) -> list[Value]:
     """Views are taken within the function, where they cost nothing."""
     made = {value for op in run for value in op.values}
-    bases = (each.base for op in run for each in op.operands if isinstance(each, Value))
+    bases = (each.base for op in run for each in op.tensor_operands)
     return [each for each in dict.fromkeys(bases) if each not in made]
 
 

@@ -82,7 +82,7 @@ class _Scheduler:
         at = max((self._written_at.get(each, -1) for each in op.reads), default=-1)
         if op.written or at <= self._last_barrier or not isinstance(region := self.done[at], list):
             return False
-        ends = {each.base for each in op.operands if isinstance(each, Value) and self._last_reader[each.storage] is op}
+        ends = {each.base for each in op.tensor_operands if self._last_reader[each.storage] is op}
         freed = typical_bytes(*(value for member in region for value in member.values if value in ends))
         if typical_bytes(*op.values) > freed or region[-1].origin.phase != op.origin.phase or len(region) >= _MOST_OPS:
             return False
@@ -103,8 +103,8 @@ class _Scheduler:
 
 
 def _large_operands(op: Op) -> list[Value]:
-    result, tensors = (op.written or op.values)[0], (each for each in op.operands if isinstance(each, Value))
-    return [each for each in tensors if each.shape == result.shape and typical_bytes(each) >= _LARGE_BYTES]
+    result = (op.written or op.values)[0]
+    return [each for each in op.tensor_operands if each.shape == result.shape and typical_bytes(each) >= _LARGE_BYTES]
 
 
 def group_regions(graph: Graph) -> Graph:

@@ -39,7 +39,7 @@ def _quantizing_ops(uses: Uses) -> set[Op]:
     while unvisited:
         if (op := unvisited.pop()) not in found and _is_repeatable(op, uses):
             found.add(op)
-            unvisited += filter(None, (uses.makers.get(each.base) for each in op.operands if isinstance(each, Value)))
+            unvisited += filter(None, (uses.makers.get(each.base) for each in op.tensor_operands))
     return found
 
 
