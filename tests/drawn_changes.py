@@ -7,6 +7,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import operator
 import random
 import sys
 import types
@@ -104,7 +105,7 @@ LEAVES = [
     lambda: nn.Parameter(torch.ones(2, 3)),
 ]
 NODES = [
-    *(Pair, Batch, Other, Slots, closure, module, hooked, optimizer, tagged),
+    *(Pair, Batch, Other, Slots, closure, module, hooked, optimizer, tagged, slice, operator.itemgetter),
     lambda a, b: (a, b),
     lambda a, b: [a, b],
     lambda a, b: [*range(40), a, b],
@@ -120,6 +121,7 @@ NODES = [
     lambda a, b: collections.deque([a, b]),
     lambda a, b: types.SimpleNamespace(a=a, b=b),
     lambda a, b: functools.partial(hook, a, b=b),
+    lambda a, b: operator.methodcaller("hook", a, b=b),
     lambda a, b: Batch(a, b).method,
     lambda a, b: staticmethod(closure(a, b)),
 ]

@@ -256,6 +256,35 @@ def test_what_a_wrapper_holds_may_change_on_every_call(wrapper):
         assert step(torch.ones(1)).item() == by
 
 
+SELECTORS = {
+    "an index": (operator.itemgetter, lambda selector, x: selector(x)),
+    "a method's argument": (lambda held: operator.methodcaller("__getitem__", held), lambda selector, x: selector(x)),
+    "a slice's end": (slice, lambda selector, x: x[: selector.stop[0]] * 2),
+}
+
+
+@pytest.mark.parametrize("is_passed", [False, True])
+@pytest.mark.parametrize("container", [list, np.array, torch.tensor])
+@pytest.mark.parametrize("kind", SELECTORS)
+def test_what_a_selector_holds_may_change(kind, container, is_passed):
+    make, use = SELECTORS[kind]
+    selector, x = make(held := container([1, 0])), torch.randn(5)
+    step = replayed(lambda x, given: use(given or selector, x))
+    for held[0] in (1, 1, 1, 2, 3, 4, 1):
+        assert_same(step(x, selector if is_passed else None), use(selector, x))
+
+
+def test_a_selector_sees_what_the_step_has_written():
+    total = operator.methodcaller("sum", dim=(dims := []), keepdim=True)
+
+    def fn(x):
+        dims.append(len(dims))
+        return total(x)
+
+    step = replayed(fn)
+    assert [step(torch.ones(2, 3, 4)).shape for _ in range(3)] == [(1, 3, 4), (1, 1, 4), (1, 1, 1)]
+
+
 def test_a_partials_keyword_that_changes_becomes_an_input():
     model = nn.Module()
     step = replayed(lambda x: model.scale(x))

@@ -22,7 +22,7 @@ from onerank.signature.call import Signature
 from onerank.signature.own import ORIGINAL, attribute_ids, class_attributes, is_ours
 from onerank.signature.routes import Probe
 from onerank.signature.tensors import Dims
-from onerank.signature.values import VIEWS_OF_DICTS, buffer_text
+from onerank.signature.values import SELECTORS, VIEWS_OF_DICTS, buffer_text, plain_text
 
 _SAME = "the same object as "
 _OWN_PATH = re.compile(r"(class |import |source of |globals of )?onerank\.cli\.(?!demo_job)")
@@ -81,6 +81,11 @@ class _BeforeVersion3(Signature):
         """That release did not look there."""
 
     _argument_containers = _note_since_version_3 = _expect_state = _skip
+
+    def _visit(self, value: Any, path: str) -> None:
+        if isinstance(value, SELECTORS) and plain_text(value) is None:
+            return self._probe(path, repr, value)
+        super()._visit(value, path)
 
     def _function(self, function: types.FunctionType, path: str) -> None:
         self._hashed_function(function, path)

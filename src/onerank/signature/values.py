@@ -29,7 +29,6 @@ _SHOWN_BY_REPR = (
     bool,
     complex,
     range,
-    slice,
     torch.dtype,
     torch.layout,
     torch.memory_format,
@@ -37,8 +36,6 @@ _SHOWN_BY_REPR = (
     torch.finfo,
     torch.iinfo,
     operator.attrgetter,
-    operator.itemgetter,
-    operator.methodcaller,
     Placement,
     datetime.date,
     datetime.timedelta,
@@ -49,6 +46,7 @@ _SHOWN_BY_REPR = (
     type(None),
     type(...),
 )
+SELECTORS = slice, operator.itemgetter, operator.methodcaller  # immutable, but they may hold anything
 VIEWS_OF_DICTS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _INERT = (
     collections.abc.Iterator,  # files too. Capture refuses to draw from these, and replays writes.
@@ -99,12 +97,24 @@ def indexed_device(value: Any) -> torch.device | None:
     return value if isinstance(value, torch.device) and value.type == "cuda" and value.index is not None else None
 
 
+def held_by(selector: Any) -> tuple[tuple[Any, ...], tuple[tuple[str, Any], ...]]:
+    """The arguments and keywords that it was made with. A `methodcaller` with keywords reduces to a `partial`."""
+    maker, arguments = selector.__reduce__()
+    return (*getattr(maker, "args", ()), *arguments), tuple(getattr(maker, "keywords", {}).items())
+
+
+def _is_all_plain(value: Any) -> bool:
+    return all(map(_is_all_plain, value)) if type(value) is tuple else plain_text(value) is not None
+
+
 def plain_text(value: Any) -> str | None:
     """A description that is equal exactly for equal values, or None if `value` is not of a plain type."""
     if isinstance(value, enum.Enum):
         return f"{class_name(type(value))}.{value.name} = {plain_text(value.value) or ''}"
     if isinstance(value, _SHOWN_BY_REPR) or is_number(value) or isinstance(value, np.generic):
         return repr(value)
+    if isinstance(value, SELECTORS):
+        return repr(value) if _is_all_plain(held_by(value)) else None
     if isinstance(value, torch.device) or indexed_device(value):
         return f"{type(value).__name__} {torch.device(value).type}"  # each rank has its own index
     if isinstance(value, str | bytes | pathlib.PurePath):

@@ -35,11 +35,13 @@ from onerank.signature.holders import ABSENT, Fields, Slot, attributes_if_any, a
 from onerank.signature.memoised import is_memoised
 from onerank.signature.routes import Computed, Link, Probe
 from onerank.signature.values import (
+    SELECTORS,
     VIEWS_OF_DICTS,
     behind_proxy,
     buffer_text,
     class_name,
     current_value,
+    held_by,
     is_extended,
     is_inert,
     is_number,
@@ -259,6 +261,8 @@ class Walk:
             case functools.partial() | functools.partialmethod():
                 self._follow(value, operator.attrgetter("func", "args", "keywords"), f"{path}.partial")
                 self._own_attributes(value, path)
+            case _ if isinstance(value, SELECTORS):
+                self._follow(value, held_by, f"{path}.arguments")
             case staticmethod() | classmethod():
                 self._follow(value, operator.attrgetter("__func__"), f"{path}()")
             case functools.cached_property():

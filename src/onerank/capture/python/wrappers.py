@@ -1,11 +1,16 @@
-"""A wrapper of a function cannot be given other contents, so a trace gets a new one around its own objects."""
+"""A wrapper of a function, or a selector, cannot be given other contents. A trace gets a new one around its own."""
 
 import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
-WRAPPERS = (functools.partial, functools.partialmethod, staticmethod, classmethod, property, functools.cached_property)
+from onerank.signature.values import SELECTORS, held_by
+
+WRAPPERS = (
+    *(functools.partial, functools.partialmethod, staticmethod, classmethod, property, functools.cached_property),
+    *SELECTORS,
+)
 
 
 def rewrapped(wrapper: Any, path: str, of: Callable[..., Any]) -> Any:
@@ -20,6 +25,9 @@ def rewrapped(wrapper: Any, path: str, of: Callable[..., Any]) -> Any:
         case functools.cached_property() if (function := of(wrapper.func)) is not wrapper.func:
             (twin := copy.copy(wrapper)).func = function
             return twin
+        case _ if isinstance(wrapper, SELECTORS):
+            args, keywords = of(held_by(wrapper))
+            return type(wrapper)(*args, **dict(keywords))
     return wrapper
 
 
