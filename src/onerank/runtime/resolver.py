@@ -1,4 +1,4 @@
-"""Finds the program for a call: in memory, in the cache, from a peer, or by compiling it."""
+"""Describes a call, and binds the program for it. One that is not in memory comes from a `Lookup`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import functools
 import inspect
 import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,24 +18,22 @@ from onerank import process, settings
 from onerank._torch import ambient, calls, endings
 from onerank._torch.tensors import dynamic_dims
 from onerank.artifact import toolchain
-from onerank.artifact.cache import Cache, file_name, reading
+from onerank.artifact.cache import Cache, file_name
 from onerank.artifact.format import Artifact
-from onerank.errors import ArtifactError, Error, Refusal
+from onerank.errors import Error, Refusal
 from onerank.job.channels import Channel, channels_of
-from onerank.job.claims import Claims, found_in_cache
 from onerank.job.connection import LostStore
 from onerank.job.handshake import shake_hands
 from onerank.job.in_parts import InParts
 from onerank.job.job import Job
 from onerank.job.rendezvous import Rendezvous
 from onerank.job.watchdog import Watchdog
-from onerank.program.differences import Difference, size_path
+from onerank.program.differences import size_path
 from onerank.program.program import (
     BRANCHES,
     BUDGET,
     CUDA_GRAPHS,
     DERIVATIVES,
-    REVISION,
     VERSION,
     Program,
     Verdict,
@@ -48,6 +46,7 @@ from onerank.runtime.binding import Binding, Code, Progress
 from onerank.runtime.fallback import Fallback
 from onerank.runtime.loaded import KnownPrograms, Loaded
 from onerank.runtime.loader import load
+from onerank.runtime.lookup import Lookup
 from onerank.runtime.options import Options
 from onerank.runtime.verdicts import fit_of
 from onerank.signature import legacy
@@ -145,7 +144,7 @@ class Resolver:
         if (line := verdict.cause.partition(": ")[0]) not in self._memory.warned and not self.is_part:
             self._memory.warned.add(line)
             verdicts.warn(self.name, verdict)
-            if self._options.memory_budget:
+            if self._budget:
                 log.warning("The `memory_budget` of `%s` does not hold for a call that runs in parts.", self.name)
 
     def forget(self, program: Program) -> None:
@@ -189,9 +188,13 @@ class Resolver:
                 found[path] = frozenset(dim for dim in self._marked[path] if dim < leaf.ndim)
         return found
 
-    def symbolic(self, call: DescribedCall, differing: Any = ()) -> set[str]:
+    def expect_changes(self, paths: Iterable[str]) -> None:
+        """These numbers will be inputs of the next program."""
+        self._memory.changing.update(paths)
+
+    def symbolic(self, call: DescribedCall, differing: Iterable[str] = ()) -> set[str]:
         """The numbers that a new program takes as inputs."""
-        self._memory.changing.update(differing)
+        self.expect_changes(differing)
         marked = {size_path(path, dim) for path, dims in self._note_marks(call.arguments).items() for dim in dims}
         if self.dynamic:
             leaves = call.arguments.flattened().leaves.items()
@@ -286,7 +289,7 @@ class Resolver:
             program = artifact.program
             self.stats.loaded += not (was_compiled or program.main.branch or program.verdict)
             if (fit := fit_of(call, program)) and program.key == call.key:
-                self._memory.changing.update(program.guards.varying)
+                self.expect_changes(program.guards.varying)
                 with rendezvous.job.beating() if rendezvous else contextlib.nullcontext(), ambient.without_modes():
                     loaded = Loaded(program, self._code(artifact, fit.signature.accelerator), fit.signature.accelerator)
                 self._memory.loaded.append(loaded)
@@ -325,7 +328,7 @@ class Resolver:
                 if (fit := fit_of(described, loaded.program)) and loaded.device == fit.signature.accelerator:
                     return loaded, fit
                 changed.update(fit.changed_numbers)
-        self._memory.changing |= changed
+        self.expect_changes(changed)
         return None
 
     def _obtain(
@@ -347,51 +350,9 @@ class Resolver:
             self.changing_containers(call).update(containers & {each.field.rpartition("[")[0] for each in changed})
         if verdict := self._past_limits(call, progress):
             return verdict, call, False
-        found = self._load_or_compile(call, changed, progress, rendezvous)
+        found = Lookup(self, call, progress).load_or_compile(changed, rendezvous)
         self._recompiles.count(changed, found[0].program)
         return found
-
-    def _load_or_compile(
-        self, call: DescribedCall, changed: list[Difference], progress: Progress, rendezvous: Rendezvous | None
-    ) -> tuple[Artifact, DescribedCall, bool]:
-        cache, may_compile = self.cache(), settings.may_compile()
-        problems: list[ArtifactError] = []
-        if artifact := self._from_cache(call, cache, problems, REVISION):
-            if rendezvous:
-                found_in_cache(rendezvous.job, file_name(artifact.program))
-            return artifact, call, False
-        outdated = self._outdated(call, cache, progress)
-        if not may_compile:
-            if outdated is None:
-                if found := self._like_a_verdict(call, cache):
-                    raise found
-                # Which parts a call has may depend on what is drawn, or on data.
-                if self.is_part and not self.fullgraph:
-                    log.warning("No artifact fits this call of the part `%s`, so it runs uncompiled.", self.name)
-                    raise InParts(Verdict("no artifact fits it"))
-                raise misses.forbidden(cache, self.name, call, problems)
-            legacy.refuse_known_faults(outdated[0].program)
-            log.warning(
-                "The artifact for `%s` was made by an earlier onerank, with faults that are now known. Precompile it "
-                "again.",
-                self.name,
-            )
-            return *outdated, False
-        if outdated:
-            problems.append(
-                ArtifactError(
-                    f"The artifact for `{self.name}` was made by an earlier onerank, with faults that are now known."
-                )
-            )
-        compiler = self.compiler(progress)
-        build = functools.partial(compiler.compile, call, changed, problems)
-        if rendezvous:
-            fits = functools.partial(self._may_use, call)
-            line = definition_line(self.fn)
-            artifact = Claims(rendezvous, line, call, cache, fits, build, lambda: compiler.failure).obtain()
-        else:
-            artifact, _ = build(lambda _: ())
-        return artifact, compiler.call or call, compiler.call is not None
 
     def _past_limits(self, call: DescribedCall, progress: Progress) -> Artifact | None:
         """The verdict for a call whose branches on data have needed too many programs."""
@@ -407,59 +368,6 @@ class Resolver:
             reads = (*progress.last.guards.reads, Environment("ONERANK_RECOMPILE_LIMIT"))
             assumed = dataclasses.replace(progress.last.guards, reads=reads)
             return verdicts.as_artifact(self.name, call, Verdict(str(refusal)), assumed, call.fit(progress.last).values)
-        return None
-
-    def _like_a_verdict(self, call: DescribedCall, cache: Cache) -> InParts | None:
-        """Where nothing may be traced. The state that such a step changes is not what `precompile` made up."""
-        for program in () if self.fullgraph else cache.programs(cache.paths(self.name, call.key), []).values():
-            if program.verdict and program.revision == REVISION and fit_of(call, program).changed_numbers:
-                return InParts(program.verdict)
-        return self.fallback.last and self.fallback.last.anew()
-
-    def _outdated(self, call: DescribedCall, cache: Cache, progress: Progress) -> tuple[Artifact, DescribedCall] | None:
-        """An artifact that fits, but is of an earlier revision of the compiler."""
-        for revision in range(REVISION - 1, 0, -1):
-            if (version := min(revision, VERSION)) < VERSION and not cache.paths_in_format(self.name, version):
-                continue
-            described = call if version == VERSION else self.describe(call.arguments, progress, version)
-            if artifact := self._from_cache(described, cache, [], revision):
-                return artifact, described
-        return None
-
-    def _suits(self, program: Program) -> bool:
-        """Without `fullgraph`, a call that no backward pass could go through runs in parts."""
-        if self.fullgraph:
-            return program.verdict is None
-        return not program.main.no_backward or program.revision < REVISION
-
-    def _may_use(self, call: DescribedCall, program: Program) -> bool:
-        """For a peer's program. Numbers that it pinned otherwise will be inputs of the next."""
-        self._memory.changing.update((fit := fit_of(call, program)).changed_numbers)
-        return bool(fit) and self._suits(program) and not toolchain.mismatches(program.toolchain)
-
-    @process.without_collections()
-    def _from_cache(
-        self, call: DescribedCall, cache: Cache, problems: list[ArtifactError], revision: int
-    ) -> Artifact | None:
-        programs = cache.programs(cache.paths(self.name, call.key), problems)
-        suitable = [pair for pair in programs.items() if self._suits(pair[1])]
-        # A verdict overrules the program that led up to it. Otherwise the most general comes first.
-        for path, program in sorted(suitable, key=lambda pair: (not pair[1].verdict, len(pair[1].guards.pins))):
-            if (program.key, program.revision) != (call.key, revision) or toolchain.mismatches(
-                program.toolchain, must_run_here=self.runs_programs
-            ):
-                continue
-            if fit := fit_of(call, program):
-                try:
-                    with reading(path) as reader:
-                        artifact = reader.artifact()
-                except ArtifactError as problem:
-                    problems.append(problem)
-                    continue
-                cache.note_use(path)
-                return artifact
-            if not self.runs_programs:  # the other programs are those of other ranks
-                self._memory.changing.update(fit.changed_numbers)
         return None
 
     def _code(self, artifact: Artifact, device: torch.device | None) -> Code:
