@@ -398,6 +398,43 @@ def test_a_second_derivative_whose_trace_lists_the_effects_in_another_order():
     assert_matches_eager(scenario, programs=None)
 
 
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize(
+    "store", [lambda seen, x: seen.update(last=x), lambda seen, x: (seen.clear(), seen.update(a=x))]
+)
+def test_a_second_derivative_of_a_call_that_replaces_what_it_has_stored(store, fullgraph):
+    class Net(nn.ModuleList):
+        def forward(self, x):
+            for layer in self:
+                store(self.seen, x.view(-1))
+                x = layer(x).tanh()
+            return x.view(-1)
+
+    net, x = Net([nn.Linear(2, 2), nn.Linear(2, 2)]), torch.randn(1, 2, requires_grad=True)
+    net.seen, want = {}, []
+    for each in (net, onerank.compile(net, backend="eager", fullgraph=fullgraph)):
+        net.seen.clear()
+        want += torch.autograd.grad(each(x).sum(), x, create_graph=True)
+    assert_same(*want)
+
+
+def test_a_second_derivative_whose_trace_finds_fewer_results_is_refused():
+    class Looking(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(
+            lambda ctx, gradient: gradient + (sum(0 for _ in seen) if torch.is_grad_enabled() else 0)
+        )
+
+    def fn(x):
+        for _ in range(3):
+            seen["last"] = x = Looking.apply(x).sin()
+        return x.exp()
+
+    seen, step, x = {}, replayed(fn), torch.ones(2, requires_grad=True)
+    with pytest.raises(onerank.Error, match="replaces a tensor that it has stored"):
+        torch.autograd.grad(step(x).sum(), x, create_graph=True)
+
+
 def test_a_second_derivative_of_views_that_were_written_through_their_base_is_refused():
     def halves(x):
         whole = x * 2

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from cluster import ROOT, on_ranks, python, torchrun
-from support import assert_matches_eager, both_backends, line, logged, own_data, place, replayed
+from support import assert_matches_eager, assert_same, both_backends, line, logged, own_data, place, replayed
 from test_verify import make_faulty
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -246,6 +246,68 @@ def test_a_write_to_a_result_counts_as_a_change_to_what_it_is_a_view_of():
 @on_ranks()
 def test_a_write_to_a_dtensor_that_is_a_result_counts_likewise():
     assert_writes_to_results_count(lambda: place(torch.randn(4, 4), line(), Shard(1)))
+
+
+def assert_differentiable_views_keep_their_base(make):
+    weight = make().requires_grad_()
+    view, hidden = replayed(lambda x: x[1:])(weight), weight * 2
+    loss = view.square().sum()
+    assert_same(*(torch.autograd.grad(each, weight, retain_graph=True) for each in (loss, weight[1:].square().sum())))
+    with torch.no_grad():
+        weight.mul_(2)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+    for result in (replayed(lambda x: x[1:])(hidden), *replayed(lambda x: ((y := x * 2), y[1:]))(weight)):
+        with pytest.raises(RuntimeError, match="is a view and is being modified inplace"):
+            result.mul_(3)
+    replayed(lambda x: (x * 2)[1:])(weight).mul_(3)
+
+    def written_through_a_view(view_of):
+        view_of(hidden := weight * 2).mul_(3)
+        return torch.autograd.grad(hidden.sum(), weight)
+
+    step = onerank.compile(transposed := lambda x: x.t(), backend="eager")
+    assert_same(written_through_a_view(step), written_through_a_view(transposed))
+    assert step.stats.in_parts == 1
+
+
+def test_a_result_that_needs_a_gradient_stays_a_view_of_its_base():
+    assert_differentiable_views_keep_their_base(lambda: both(4, 4))
+
+
+@on_ranks()
+def test_so_does_a_dtensor():
+    assert_differentiable_views_keep_their_base(lambda: place(torch.randn(4, 4), line(), Shard(1)))
+
+
+@pytest.mark.parametrize("branches", [False, True])
+def test_a_call_is_not_run_again_on_one_that_has_been_written_to(branches):
+    def fn(x, flag):
+        y = x + shift
+        return y.sin() if not branches or flag else y
+
+    shift, x = both(2), both(2).requires_grad_()
+    for _ in range(3):
+        y = replayed(fn)(x, torch.tensor(True))
+    shift.add_(1)
+    with pytest.raises(onerank.Error, match=r"shift>`, which has since been written to"):
+        torch.autograd.grad(y, x, both(2), create_graph=True)
+
+
+def test_a_call_that_wrote_to_one_itself_is_run_again():
+    def scenario(compile):
+        count, x = both(2), both(2).requires_grad_()
+        step = compile(lambda x: (x + count.add_(1)).sin())
+        return [torch.autograd.grad(y, x, both(2), create_graph=True) for y in (step(x), step(x))]
+
+    assert_matches_eager(scenario, programs=None)
+
+
+@pytest.mark.parametrize("make", [torch.ones, both])
+def test_an_attribute_that_starts_like_one_of_pytorchs_marks(make):
+    step, x = replayed(lambda x: x * getattr(x, "_is_param_frozen", 2)), make(2)
+    for x._is_param_frozen in (0, 1):
+        assert_same(step(x), x * x._is_param_frozen)
 
 
 def test_printing_dropout_and_checkpoints(capsys):

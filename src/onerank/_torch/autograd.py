@@ -263,6 +263,12 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What autograd takes it for a view of, or else itself."""
+    with torch._C.DisableTorchFunction():
+        return tensor if tensor._base is None else tensor._base
+
+
 def share_a_version(one: torch.Tensor, other: torch.Tensor) -> bool:
     before = version_of(other)
     with versions_kept([one]):

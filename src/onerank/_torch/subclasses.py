@@ -142,6 +142,12 @@ def share_version(new: torch.Tensor, other: torch.Tensor) -> None:
                 other.detach()
 
 
+def as_view(new: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
+    """Have autograd take it for a view, with no op that its class would have to know."""
+    with torch_tensors.without_function_overrides(), _Give(new):
+        return torch.ops.aten.alias.default(base)
+
+
 def _fields(value: Any) -> dict[str, Any] | None:
     """The attributes of a wrapper, or of an object in which one keeps tensors, such as a dataclass."""
     if issubclass(kind := type(value), torch.Tensor):

@@ -23,8 +23,9 @@ StridedShard = _StridedShard
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor, AsyncCollectiveTensor)
 _UNWRAPPED = frozenset([torch.Tensor, torch.nn.Parameter])
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
-_BOOKKEEPING = (
-    *("_is_param", "_is_buffer", "_is_hf_", "_dynamo_", "_has_dynamo_", "_specialize_on", "_fsdp_"),
+_MARKS = ("_is_param", "_is_buffer")
+_BOOKKEEPING = (  # how their names start
+    *("_is_hf_", "_dynamo_", "_has_dynamo_", "_specialize_on", "_fsdp_"),
     *("_sizes_capsule", "_strides_capsule", "_sym_sizes_capsule", "_sym_strides_capsule"),
 )
 _FAKE_BOOKKEEPING = ("_", "constant", "fake_", "real_tensor", "pytype", "dispatch_keys")
@@ -96,7 +97,7 @@ def user_attributes(tensor: torch.Tensor) -> list[str]:
     """The names of the attributes that the application, or its subclass, put on a tensor."""
     ours = _BOOKKEEPING + _FAKE_BOOKKEEPING if isinstance(tensor, FakeTensor) else _BOOKKEEPING
     set_by_user = vars(tensor).get(_SET_BY_USER, ())
-    names = [name for name in vars(tensor) if name in set_by_user or not name.startswith(ours)]
+    names = [name for name in vars(tensor) if name in set_by_user or not (name in _MARKS or name.startswith(ours))]
     return names + [name for name in slots_of(type(tensor)) if hasattr(tensor, name)]
 
 
@@ -128,7 +129,11 @@ def attributes_to_keep(tensor: torch.Tensor) -> list[str]:
 
 def note_attribute(tensor: torch.Tensor, name: str) -> None:
     """The application sets it, although its name may look like one of a fake tensor's own."""
-    if isinstance(tensor, FakeTensor) and name.startswith("_") and not name.startswith(_BOOKKEEPING):
+    if (
+        isinstance(tensor, FakeTensor)
+        and name.startswith("_")
+        and not (name in _MARKS or name.startswith(_BOOKKEEPING))
+    ):
         vars(tensor).setdefault(_SET_BY_USER, set()).add(name)
 
 

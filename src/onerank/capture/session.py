@@ -383,11 +383,15 @@ class Session:
     def _guess(self, only_counters: bool = False) -> None:
         """A counter that is pinned, or a growing list that is looked into, would cost a program for each call."""
         if self._attempt.may_guess and int not in self._attempt.concrete:
-            counters, grown = self.effects.counters(), set() if only_counters else self.effects.grown()
+            counters, grown = self.effects.counters(), set() if only_counters else self._grown()
             if counters or grown:
                 self._try_again(
                     symbolic=self._attempt.symbolic | counters, unread=self._attempt.unread | grown, may_guess=False
                 )
+
+    def _grown(self) -> set[str]:
+        """A derivative's trace may only find fewer outputs than the call's did, so that their count shows a change."""
+        return set() if self._request.derivatives else self.effects.grown()
 
     def _finish(self, start: int, describer: ResultDescriber, returned: Any, **details: Any) -> _Part:
         for each in (self._collectives, self._sharded, self._replicas, self._streams, self.blocks):
@@ -408,7 +412,7 @@ class Session:
                 gradients = backward.run()
             if gradients is None:
                 raise Refusal("it branches on data. Call `backward()` inside the step.")
-            if self._attempt.may_guess_in_backward and (grown := self.effects.grown() - self._attempt.unread):
+            if self._attempt.may_guess_in_backward and (grown := self._grown() - self._attempt.unread):
                 self._try_again(unread=self._attempt.unread | grown, may_guess_in_backward=False)
             later = self._finish(start, ResultDescriber(self._fakes, self._ranks, self._texts), gradients)
             backward.narrow_sources(gradients, self._recorder.ops[start:])

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onerank.program.results import Effect, Layout, Result, Tensor, Wrapper, parts_of
-from onerank.program.sources import FlatMesh, GroupRef, Number, Read, Source
+from onerank.program.sources import FlatMesh, GroupRef, Number, Object, Read, Source
 from onerank.report import name_ranks
 
 VERSION = 3  # of the artifact's format, and of the signature that goes with it
-REVISION = 3  # raise it with every fix that cached programs must not outlive
+REVISION = 4  # raise it with every fix that cached programs must not outlive
 MAIN = "step"  # the entry point that a call starts in
 BACKWARD = "backward"
 WITHIN_BLOCK = "*"  # in the origin of a function's op, it stands for the module of the call
@@ -117,6 +117,8 @@ class Differentiable:
     leaves: tuple[Tensor, ...] = ()  # that the step made and let out. Their gradients follow those of `inputs`.
     ancestors: tuple[tuple[int, ...], ...] = ()  # for each output, the nearest others that it was computed from
     wrapped: tuple[int, ...] = ()  # the outputs whose gradients `backward` takes as wrappers like themselves
+    # For each output that is a wrapper or a DTensor: the input or the first output whose version it shares, if any.
+    bases: tuple[Object | int | None, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,8 @@ class Derivative:
     outputs: tuple[int, ...]  # that have a gradient
     ancestors: tuple[int, ...]  # outputs whose gradients are wanted beside the inputs', and not passed on
     is_differentiable: bool
+    count: int  # of the call's outputs, which its trace must find again
+    unread: tuple[str, ...]  # the containers that the call only wrote. All that it wrote there is among its outputs.
 
 
 @dataclass(frozen=True)

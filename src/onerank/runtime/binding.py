@@ -83,6 +83,9 @@ class Binding:
         self._written = {*self.entry.mutated, *(self.entry.branch.written if self.entry.branch else ())}
         self._exchanges = any(each.op == "exchange" for each in self.entry.collectives)
         self._read_later = _around(program.entries[BACKWARD].inputs, fit) if BACKWARD in program.entries else []
+        may_run_again = self.entry.branch or self.entry.differentiable
+        inputs = [path for entry in program.entries.values() for path in entry.inputs] if may_run_again else []
+        self._wrappers = _around(inputs, fit)
         self.calls_verified = self.ways_verified = 0
 
     @functools.cached_property
@@ -90,14 +93,15 @@ class Binding:
         """Of the objects that a run needs."""
         entries, link = self.program.entries.values(), self.entry.differentiable
         paths = {path for entry in entries for path in (*entry.inputs, *entry.mutated, *entry.objects_needed)}
+        paths.update(self._wrappers)
         named = (part.path for part in parts_of(link) if isinstance(part, Object))
-        return paths | {*link.inputs, *link.rewritten, *named, *self._read_later} if link else paths
+        return paths | {*link.inputs, *link.rewritten, *named} if link else paths
 
     @functools.cached_property
     def tensor_paths(self) -> list[str]:
-        """Of the inputs of its entry points that the call itself has."""
+        """Of the inputs of its entry points that the call itself has, and of the wrappers around them."""
         paths = dict.fromkeys(path for entry in self.program.entries.values() for path in entry.inputs)
-        return [path for path in paths if path not in (SEED, GPU_SEED)]
+        return [path for path in (*paths, *self._wrappers) if path not in (SEED, GPU_SEED)]
 
     @functools.cached_property
     def _connection(self) -> Any:
@@ -145,9 +149,9 @@ class Binding:
             objects[path].grad = None
         if (entry.branch or entry.differentiable) and not progress.derivatives:
             self._back_up(inputs, progress)
-        forward = progress.record(self, values, objects, progress) if entry.differentiable and progress.record else None
         if mutated:
             torch.autograd.graph.increment_version(mutated)
+        forward = progress.record(self, values, objects, progress) if entry.differentiable and progress.record else None
         outputs = self._call(MAIN, inputs, values, progress.carried)
         if progress.on_outputs:
             progress.on_outputs(self.program, outputs, objects)
@@ -157,7 +161,7 @@ class Binding:
                 entry.branch.ops_hash,
                 self.program,
             )
-            progress.inputs |= {path: objects[path] for path in entry.inputs if path in objects}
+            progress.inputs |= {path: objects[path] for path in self.tensor_paths if path in objects}
             progress.written |= self._written
             progress.lines += (entry.branch.line,)
             progress.carried = dict(zip(entry.branch.kept, outputs[1:]))

@@ -53,7 +53,7 @@ class Compiler:
         for _ in range(_MOST_TRIES):
             self.call, self._assumed = call, None
             try:
-                unread = resolver.changing_containers(call)
+                unread = progress.derivatives[0].unread if progress.derivatives else resolver.changing_containers(call)
                 request = Request(
                     resolver.fn,
                     call.arguments,

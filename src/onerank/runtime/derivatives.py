@@ -22,6 +22,7 @@ from onerank._torch.subclasses import is_wrapped
 from onerank.errors import Refusal
 from onerank.program import results
 from onerank.program.program import BACKWARD, Derivative, given_path
+from onerank.program.sources import Contents
 from onerank.runtime.binding import Binding, Progress
 from onerank.signature import holders
 from onerank.signature.arguments import Arguments, parameters_of
@@ -133,8 +134,10 @@ class Forward:
     ) -> dict[Any, torch.Tensor | None]:
         """From some outputs' gradients: those of the inputs by path, and of `ancestors`, which pass none on."""
         present = {at: each for at, each in gradients.items() if each is not None}
-        wanted = Derivative(tuple(present), ancestors, torch.is_grad_enabled())
         self._check()
+        reads = self._binding.program.guards.reads
+        unread = tuple(path for each in reads if isinstance(each, Contents) for path in each.unread)
+        wanted = Derivative(tuple(present), ancestors, torch.is_grad_enabled(), len(specs), unread)
         resolver = self._firmly(self._resolver)
         later = copy.copy(self)  # for the next derivative, which is of this one's result
         order, later._derivatives = len(self._derivatives), (*self._derivatives, wanted)
@@ -156,8 +159,15 @@ class Forward:
         if program.entries[BACKWARD].effects:
             self._refuse("has effects in its backward pass")
         for (path, tensor), version in zip(self._tensors.items(), self._versions):
-            if path not in written and autograd.version_of(tensor) != version:
+            if autograd.version_of(tensor) != version and not self._is_backed_up(path):
                 self._refuse(f"read `{path}`, which has since been written to")
+
+    def _is_backed_up(self, path: str) -> bool:
+        """A wrapper is, if all the tensors within it are."""
+        within = (
+            [each for each in self._tensors if each.startswith(f"{path}.")] if is_wrapped(self._tensors[path]) else []
+        )
+        return all(map(self._is_backed_up, within)) if within else path in self._backups.paths
 
     def _run(self, resolver: Resolver) -> dict[Any, torch.Tensor | None]:
         args, kwargs = _mapped(self._firmly, self._arguments)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from onerank._torch import autograd
 from onerank._torch import tensors as torch_tensors
-from onerank._torch.subclasses import form_of, is_wrapped, plain_tensors, with_plain
+from onerank._torch.subclasses import as_view, form_of, is_wrapped, plain_tensors, share_version, with_plain
 from onerank.program.program import BACKWARD, Differentiable, Program, presence_name, tangent_name
 from onerank.runtime.builder import Builder, Outputs
 from onerank.runtime.derivatives import Forward
@@ -90,6 +90,11 @@ class Connection:
         # Autograd does not know which of them share memory. It refuses a write to a view that a function returns.
         storages = torch_tensors.storage_ids([*outputs, *inputs])
         results = [functools.partial(_as_output, each, storages.count(at) > 1) for each, at in zip(outputs, storages)]
+        for at, base in enumerate(link.bases):
+            if base is not None:
+                twin = self._outputs[at](given)
+                share_version(twin, outputs[base] if isinstance(base, int) else objects[base.path])
+                results[at] = functools.partial(as_view, outputs[at], twin)
         if torch.is_grad_enabled():
             connected = self._connected(call, saved, inputs, results, objects)
         else:

@@ -1,5 +1,6 @@
 """Gradients that leave a step. Its backward pass is traced right after it, and becomes a second entry point."""
 
+import collections
 import contextlib
 import dis
 import enum
@@ -28,6 +29,7 @@ from onerank.graph.ir import Formula, Op, Symbol, Value
 from onerank.ops.basic import CLEAR_UNLESS
 from onerank.program import results
 from onerank.program.program import Derivative, Differentiable, Entry, given_path, presence_name, tangent_name
+from onerank.program.sources import Object
 from onerank.signature.call import Signature
 from onerank.spmd.shards import strides_in_order
 
@@ -66,14 +68,16 @@ class Backward:
         self._presence = [Symbol(presence_name(at), bool) for at in range(len(self._tangents))]
         self._values: list[list[Value]] = []  # of each tangent
         self._ancestors: tuple[tuple[int, ...], ...] = ()
+        self._bases = self._find_bases(inputs)
 
     def check_boundary(self, walk: Signature, is_part: bool) -> None:
         """Refuse the results with which a caller could do less than with eager's. `is_part` holds for a module that
         nobody has asked to have compiled."""
         results_ = {at: each for at, each in enumerate(self._tensors) if at not in self.rewritten.values()}
         bases = [value.base for each in results_.values() for value in self._recorder.values(each)]
-        for path in (each for each in walk.arguments.leaves if self._recorder.inputs.get(each) in bases):
-            raise Refusal(f"it returns a view of `{path}`, which its caller could not write to. Return a clone.")
+        for path in walk.arguments.leaves:
+            if self._recorder.inputs.get(path) in bases or Object(path) in self._bases:
+                raise Refusal(f"it returns a view of `{path}`, which its caller could not write to. Return a clone.")
         if any(map(_changes_its_gradient, results_.values())):
             raise Refusal("it puts a hook on a result, which would run after its caller's. Register the hook outside.")
         if is_part and len(set(bases)) < len(bases):
@@ -87,6 +91,18 @@ class Backward:
                 "its results have separate histories, so each could have a backward pass of its own, and a program has "
                 "one. Compile each apart, or pass `fullgraph=True`."
             )
+
+    def _find_bases(self, inputs: dict[str, FakeInput]) -> tuple[Object | int | None, ...]:
+        """Plain tensors show by their storages which are views of one another, but those that hold others do not."""
+        roots = {
+            at: id(autograd.base_of(each))
+            for at, each in enumerate(self._tensors)
+            if subclasses.has_own_version(each) and at not in self.rewritten.values()
+        }
+        counts = collections.Counter(roots.values())
+        first: dict[int, Object | int] = {root: at for at, root in reversed(roots.items()) if counts[root] > 1}
+        first |= {id(each.tensor): Object(path) for path, each in inputs.items() if id(each.tensor) in counts}
+        return tuple(first.get(roots.get(at, 0)) for at in range(len(self._tensors))) if first else ()
 
     def _reaching(self, node: Any) -> set[int]:
         return {at for at, nodes in enumerate(self._behind) if node in nodes}
@@ -114,9 +130,8 @@ class Backward:
         paths = tuple(each for each in keys if isinstance(each, str))
         leaves = tuple(each for each in keys if not isinstance(each, str))
         sources = tuple(tuple(sorted(self._sources[each])) for each in keys)
-        return Differentiable(
-            self.outputs, self.tangents, paths, sources, (), self.rewritten, leaves, self._ancestors, self._wrapped
-        )
+        details = self.rewritten, leaves, self._ancestors, self._wrapped, self._bases
+        return Differentiable(self.outputs, self.tangents, paths, sources, (), *details)
 
     def _keys(self) -> list[str | results.Tensor]:
         return [key for key in self._edges if key in self._sources]
@@ -174,6 +189,11 @@ class Backward:
 
     def derive(self, wanted: Derivative, order: int, inputs: dict[str, FakeInput]) -> dict[Any, Any]:
         """The gradients by path, or by their place among the outputs. Those of the outputs are added to `inputs`."""
+        if len(self._tensors) != wanted.count:
+            raise Refusal(
+                "it replaces a tensor that it has stored in a container, so its results cannot be told apart when it "
+                "is run again for this gradient. Store only the last one, or store detached tensors."
+            )
         if not self._has_one_order:
             raise Refusal("two of its results are views of a tensor that it then writes to. Return clones.")
         if any(_changes_its_gradient(self._tensors[at]) for at in wanted.ancestors):
