@@ -104,6 +104,26 @@ def test_a_bad_batch_is_its_ranks_alone(fullgraph):
     assert step.stats.in_parts == (0 if fullgraph else 4 * dist.get_rank())
 
 
+def loss_per_token(x, weight, labels, tokens):
+    loss = nn.functional.cross_entropy(x @ weight.T, labels, reduction="sum") + (x[labels % 9] * 2).sum()
+    dist.all_reduce(tokens := tokens.clone())
+    return tokens, torch.autograd.grad(loss / tokens, weight)
+
+
+@pytest.mark.parametrize(("backend", "rows"), [("eager", 8), ("inductor", 8), ("inductor", 4096)])
+@on_ranks(2)
+def test_a_bad_label_or_index_raises_before_the_collective_that_follows_it(backend, rows):
+    """With many rows the loss is in chunks."""
+    step, rank = onerank.compile(loss_per_token, backend=backend, fullgraph=True), dist.get_rank()
+    given = torch.randn(rows, 4), torch.randn(1024, 4, requires_grad=True)
+    for bad in (9000, 8 if rows == 8 else -7):
+        assert step(*given, torch.ones(rows).long(), torch.tensor(1.0))[0] == 2
+        if rank:
+            with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+                step(*given, torch.full((rows,), bad), torch.tensor(1000.0))
+        assert step(*given, torch.ones(rows).long(), torch.tensor(2.0))[0] == 4
+
+
 @either_mode
 @on_ranks(2)
 def test_a_step_that_raises_after_its_collective_still_makes_it(fullgraph):

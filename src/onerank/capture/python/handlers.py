@@ -18,6 +18,7 @@ from onerank._torch.overrides import Overrides, stock_code
 from onerank.capture.python.frames import Bytecode, Stack, bytecode_of
 from onerank.capture.python.instructions import follower_of, look_up
 from onerank.capture.recorder import Recorder
+from onerank.graph.failures import checks_values
 from onerank.graph.ir import Op, Value, leaves
 from onerank.signature.holders import attributes_if_any
 
@@ -26,20 +27,6 @@ Errors = tuple[type[BaseException], ...]
 _OF_KERNELS: Errors = (RuntimeError, IndexError, torch.linalg.LinAlgError)
 _ANY: Errors = ()
 _OWN_NAMESPACES = ("aten", "prim", "onerank", "c10d", "_c10d_functional", "_dtensor")
-_CHECK_FLOATS = (
-    *("_linalg", "linalg", "cholesky", "lu", "_assert", "_functional_assert", "hist"),
-    *("multinomial", "poisson", "binomial", "_ctc_loss"),
-)
-_CHECK_NOTHING = ("linalg_vector_norm", "linalg_cross", "linalg_cholesky_ex", "linalg_inv_ex", "_linalg_solve_ex")
-_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
-# Any other op that is not pointwise may take its integers as indices or counts.
-_TAKE_ANY_INTEGERS = frozenset(
-    {
-        *("_to_copy", "copy", "cat", "stack", "repeat", "flip", "roll", "constant_pad_nd", "tril", "triu", "fill"),
-        *("sum", "prod", "cumsum", "max", "min", "amax", "amin", "argmax", "argmin", "any", "all", "sort", "topk"),
-        *("mm", "bmm", "nonzero", "equal", "zero", "lift_fresh", "_local_scalar_dense", "masked_fill", "clone"),
-    }
-)
 
 
 class Handlers:
@@ -89,23 +76,10 @@ def _errors_of(traits: Traits, args: Any, kwargs: Any, has_ints_from_data: bool)
     """None if its kernel takes any data."""
     if traits.namespace != "aten":
         return None if traits.namespace in _OWN_NAMESPACES else _ANY
-    family, operands = traits.family.removesuffix("_"), leaves((args, kwargs))
-    tensors = [each for each in operands if isinstance(each, torch.Tensor | Value)]
-    sizes = (*operands, *(size for each in tensors for size in each.shape)) if has_ints_from_data else ()
-    integers = [each for each in tensors if not (each.dtype.is_floating_point or each.dtype.is_complex)]
-    may_fail = (
-        (family.startswith(_CHECK_FLOATS) and family not in _CHECK_NOTHING)
-        or family == "binary_cross_entropy"
-        or (family in ("bernoulli", "normal") and len(tensors) > len(traits.written))
-        or any(type(each) is torch.SymInt and symbolic.hint_of(each) is None for each in sizes)
-        or (family in _DIVISIONS and len(integers) == 2 and (family != "div" or "rounding_mode" in kwargs))
-        or (integers and not (traits.is_pointwise or traits.is_view or _takes_any_integers(family)))
-    )
-    return _OF_KERNELS if may_fail else None
-
-
-def _takes_any_integers(family: str) -> bool:
-    return family in _TAKE_ANY_INTEGERS or family.endswith("_like") or family.startswith(("new_", "_foreach_"))
+    operands = leaves((args, kwargs)) if has_ints_from_data else ()
+    shapes = (size for each in operands if isinstance(each, torch.Tensor | Value) for size in each.shape)
+    is_from_data = any(type(each) is torch.SymInt and symbolic.hint_of(each) is None for each in (*operands, *shapes))
+    return _OF_KERNELS if is_from_data or checks_values(traits, args, kwargs) else None
 
 
 def _catches(frame: types.FrameType, errors: Errors) -> bool:

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from onerank.graph.extraction import Body, Extraction, identity
+from onerank.graph.failures import failing_alone
 from onerank.graph.ir import Call, Function, Graph, Op, Origin, Role, Value, needs
 from onerank.lower.costs import typical_bytes
 from onerank.lower.passes.exactness import cancelling_ops
@@ -42,10 +43,14 @@ class _Scheduler:
         self._writer: dict[Hashable, _Cluster] = {}
         self._readers: dict[Hashable, dict[_Cluster, None]] = collections.defaultdict(dict)
         self._heavy_ops = 0
+        self._failing = failing_alone(graph)
 
     def add(self, position: int, op: Op, fusible: bool) -> None:
         if op.is_barrier:
             self.close()
+        elif op.communicates and self._failing:
+            self.close([each for each in self._open if any(member in self._failing for _, member in each.ops)])
+            self._failing = set()
         writers = [self._writer[each] for each in op.reads if each in self._writer]
         readers = [cluster for each in op.writes for cluster in self._readers.get(each, ())]
         tied = sorted({each for each in (*writers, *readers) if each in self._open}, key=lambda each: each.ops[0][0])

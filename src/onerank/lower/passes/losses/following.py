@@ -43,7 +43,10 @@ class LogitFollower:
         self.chunk.window.add(head, self.start)
         while self._now + 1 < self.end:
             self._now += 1
-            self._follow(index.graph.ops[self._now])
+            self._follow(op := index.graph.ops[self._now])
+            if op in index.failing:
+                window, is_in_a_loop = self.chunk.window, any(each.base in self.chunk.rows for each in op.tensors)
+                window.checked = max(window.checked, window.level_of(op.values), is_in_a_loop)
 
     @property
     def returned_logits(self) -> dict[Value, Rows]:

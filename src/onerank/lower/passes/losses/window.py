@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
+from onerank.graph.failures import failing_alone
 from onerank.graph.ir import Formula, Graph, Op, Value, leaves, needs
 from onerank.ops.basic import SUSPEND
 
@@ -16,6 +17,7 @@ class Index:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.history: dict[Hashable, list[int]] = collections.defaultdict(list)  # the ops that make or write a storage
+        self.failing = set() if graph.uses_gpu else failing_alone(graph)  # on a GPU a bad label ends the process
         self.last_use: dict[Value, int] = {}
         self.barriers = [at for at, op in enumerate(graph.ops) if op.is_barrier]
         self.suspended_at = next((at for at in self.barriers if graph.ops[at].target is SUSPEND), math.inf)
@@ -44,6 +46,7 @@ class Window:
     def __init__(self) -> None:
         self.ops: list[tuple[int, Op]] = []
         self.floor = 0  # the level of the caller's backward pass, once that has begun
+        self.checked = 0  # the level by which a bad batch has raised, and before which no collective starts
         self.made: dict[Hashable, int] = {}  # from which level on each storage and symbol has its latest value
         self.writes: dict[Hashable, list[Write]] = collections.defaultdict(list)
         self._read: dict[Hashable, int] = {}
@@ -52,7 +55,7 @@ class Window:
     def add(self, op: Op, position: int) -> None:
         keeps_order = op.is_opaque or op.communicates
         after = [*(self.made.get(each, 0) for each in op.reads), *(self._read.get(each, 0) for each in op.writes)]
-        level = max(self.floor, self._ordered * keeps_order, *after)
+        level = max(self.floor, self._ordered * keeps_order, self.checked * op.communicates, *after)
         if op.target is SUSPEND:
             self.floor = level = max([level, self._ordered, *self.made.values(), *self._read.values()])
         self.ops.append((level, op))

@@ -6,6 +6,7 @@ another group's collective only by a rule that the sequence of collectives decid
 
 import dataclasses
 
+from onerank.graph.failures import failing_alone
 from onerank.graph.ir import Graph
 from onerank.lower.passes.regions import statements_of
 from onerank.lower.passes.schedule.cover import Cover
@@ -17,7 +18,7 @@ def schedule_communication(graph: Graph) -> Graph:
     if not any(op.collective for op in graph.ops):
         return graph
     tasks = list(map(Task, statements_of(graph)))
-    link(tasks)
+    link(tasks, failing_alone(graph))
     tasks = with_gathers_a_block_ahead(tasks)
     memory = LiveBytes(tasks, graph)
     start_long_gathers_sooner(tasks, memory)

@@ -33,7 +33,9 @@ class Task:
         return costs.seconds_in_flight(self.op)
 
 
-def link(tasks: list[Task]) -> None:
+def link(tasks: list[Task], failing: set[Op]) -> None:
+    """Every collective follows the `failing` ops."""
+    first = [each for each in tasks if not failing.isdisjoint(each.ops)]
     writer: dict[Hashable, Task] = {}
     readers: dict[Hashable, list[Task]] = collections.defaultdict(list)
     for each in tasks:
@@ -41,6 +43,7 @@ def link(tasks: list[Task]) -> None:
         writes = [*each.writes, *["opaque"] * each.op.is_opaque]
         writes += ["barrier"] if each.op.is_barrier else []
         reads = [*each.reads, "barrier", "check"]
+        each.before.update(first if each.op.communicates else ())
         each.before.update(writer[name] for name in (*reads, *writes) if name in writer)
         each.before.update(other for name in writes for other in readers.pop(name, ()))
         for name in reads[:-1]:
