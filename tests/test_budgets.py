@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import drawn_budgets
 import pytest
@@ -70,6 +71,39 @@ def test_a_smaller_budget_repeats_more_and_one_that_fits_repeats_nothing():
         assert 0.97 * program.memory.total <= measured <= program.memory.total <= budget
         repeated.append(program.memory.recomputed)
     assert repeated[:2] == [0, 1] and repeated[1] < repeated[2] < repeated[3]
+
+
+@pytest.mark.parametrize("by_data", [False, True])
+def test_the_optimizers_state_counts_in_a_program_that_does_not_update(by_data):
+    (model, optimizer), x = model_and_optimizer(), torch.randn(64, 16)
+
+    def step(x, updates):
+        (loss := model(x).square().mean()).backward()
+        if loss.isfinite() if by_data else updates:
+            optimizer.step()
+        norms = [each.grad.norm() for each in model.parameters()]
+        optimizer.zero_grad()
+        return norms
+
+    compiled = replayed(step, memory_budget=(budget := 1400 * KIB))
+    for updates in (True, False):
+        compiled(x, updates)
+    state = (each for entry in optimizer.state.values() for each in entry.values())
+    held = sum(each.nbytes for each in (x, *model.parameters(), *state))
+    assert held + peak_bytes(compiled, x, False) <= budget < held + peak_bytes(replayed(step), x, False)
+
+
+@on_ranks(2)
+def test_a_batch_that_is_over_the_budget_is_its_ranks_alone():
+    model = model_and_optimizer(1)[0]
+    step = replayed(lambda x: torch.autograd.grad(model(x).sum(), list(model.parameters())), memory_budget=MIB)
+    dist.barrier()
+    if dist.get_rank():
+        time.sleep(0.1)  # so that it waits for its peer's compile
+        assert len(step(torch.ones(10, 16))) == 4
+    else:
+        with pytest.raises(onerank.Error, match="cannot meet"):
+            step(torch.ones(4000, 16))
 
 
 def test_what_is_cheapest_is_repeated_first():

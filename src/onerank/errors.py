@@ -29,6 +29,12 @@ class Refusal(Error):
         return self
 
 
+class OverBudgetError(Error):
+    """No plan meets the `memory_budget` for this rank's call."""
+
+    concerns_peers = False  # as for a bad batch
+
+
 class ArtifactError(Error):
     """An artifact cannot be read: it is damaged or too large."""
 

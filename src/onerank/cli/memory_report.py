@@ -14,7 +14,7 @@ from onerank.program.sources import Number
 
 LEFT_OUT = (
     "the CUDA context, NCCL's own buffers, the workspaces of cuBLAS, cuDNN and rarer kernels, the allocator's "
-    "fragments, the copies that CUDA graphs keep, and tensors that the step does not use"
+    "fragments, the copies that CUDA graphs keep, and data or other models that the step does not use"
 )
 _RESERVE = 0.05  # of a GPU's memory: with less to spare, those may well not fit
 _FORMATS = ("png", "svg", "pdf")

@@ -89,7 +89,7 @@ class Draft:
             lowered = Lowered(
                 plain, inner, {each.name: generator().scratch(each, call) for each, call in regions.items()}
             )
-            memory = Estimate(lowered, shapes.largest({}), self._trace.signature).memory()
+            memory = Estimate(lowered, shapes.largest({}), self._trace).memory()
             return members, printed, dataclasses.replace(memory, recomputed=recomputed)
 
         fused = _kernels().fuse(regions, generator(), stage, describe) if regions else None

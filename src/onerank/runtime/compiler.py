@@ -15,7 +15,7 @@ from onerank.artifact import toolchain
 from onerank.artifact.cache import file_name
 from onerank.artifact.format import Artifact
 from onerank.cxx import find_compiler
-from onerank.errors import ArtifactError, Error, Refusal
+from onerank.errors import ArtifactError, Error, OverBudgetError, Refusal
 from onerank.job.claims import Survey
 from onerank.program.differences import Difference
 from onerank.program.program import Guards, Program, Verdict
@@ -112,6 +112,8 @@ class Compiler:
                 artifact = self._build(call, survey, isa, progress)
             except Exception as error:
                 may_fall_back = self._may_fall_back(error)
+                if isinstance(error, OverBudgetError) and self._assumed:  # it holds only for these very sizes
+                    self._assumed, self._fault = (Guards(self._assumed[0].reads, {}, {}, {}, ()), {}), error
                 if not self._assumed or not (may_fall_back or (error is self._fault and resolver.job())):
                     raise
                 verdict = Verdict(str(error)) if isinstance(error, Refusal) else verdicts.describe_error(error)

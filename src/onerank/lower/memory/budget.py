@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Mapping
 
-from onerank.errors import Error
+from onerank.errors import OverBudgetError
 from onerank.graph.ir import Graph
 from onerank.lower.memory.allocations import Lowered
 from onerank.lower.memory.estimate import Estimate
@@ -46,7 +46,7 @@ class Budget:
                 return found
         if (found := self._search(Plan(graph, lowered, total, 0), numbers)).total <= self.nbytes:
             return found
-        raise Error(
+        raise OverBudgetError(
             f"`{self._name}` cannot meet its `memory_budget` of {exact_size(self.nbytes)}. The least that it can meet "
             f"is {exact_size(found.total)}. Raise the budget, or take a smaller batch or more ranks."
         )
@@ -76,7 +76,7 @@ class Budget:
         return [Condition(test, BUDGET_LINE) for test in tests]
 
     def _total(self, lowered: Lowered, numbers: Mapping[str, int]) -> int:
-        return Estimate(lowered, self._shapes.largest(numbers), self._shapes.trace.signature).most
+        return Estimate(lowered, self._shapes.largest(numbers), self._shapes.trace).most
 
     def _search(self, plain: Plan, numbers: Mapping[str, int]) -> Plan:
         """The first that meets the budget, or else the smallest. Each try lowers the graph, so it interpolates."""

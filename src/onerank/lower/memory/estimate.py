@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from onerank._torch.fsdp import UNREDUCED
+from onerank.capture.session import Trace
 from onerank.graph.ir import Graph, Origin, Phase, Value
 from onerank.lower.memory.allocations import Allocation, Allocations, Lowered, Variables, as_gradients
 from onerank.lower.memory.sizes import Sizes
@@ -21,10 +22,15 @@ _NUMBER = re.compile(r"(?<=[.\[])\d+\b")
 
 
 class Estimate:
-    def __init__(self, lowered: Lowered, sizes: Sizes, signature: Signature) -> None:
-        inputs = {value: path for graph in lowered.entries for path, value in graph.inputs.items()}
-        run = Allocations(lowered, sizes)
+    def __init__(self, lowered: Lowered, sizes: Sizes, trace: Trace) -> None:
+        signature, run = trace.signature, Allocations(lowered, sizes)
+        used = {path: value for graph in lowered.entries for path, value in graph.inputs.items()}
+        inputs = {value: path for path, value in (trace.graph.inputs | used).items()}
         kinds = {value: _kind_of_input(path, signature) for value, path in inputs.items()}
+        # The model and its state take their memory even from a program that stops short of the update.
+        kinds = {
+            value: kind for value, kind in kinds.items() if inputs[value] in used or kind is not MemoryKind.ACTIVATIONS
+        }
         variables = run.of_inputs(
             kinds, {value: Origin(module=_owner(path, signature)) for value, path in inputs.items()}
         )
