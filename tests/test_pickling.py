@@ -17,6 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import onerank
 
+DEEP_COPIES = pytest.mark.parametrize("again", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+
 
 @onerank.compile(backend="eager")
 def doubled(x):
@@ -44,7 +46,7 @@ def test_a_decorated_method_and_a_wrapped_function_can_be_pickled():
     assert torch.equal(negated(x), -x) and negated.stats.compiled == 1
 
 
-@pytest.mark.parametrize("again", [copy.deepcopy, lambda error: pickle.loads(pickle.dumps(error))])
+@DEEP_COPIES
 def test_an_error_keeps_both_its_classes_and_its_notes(again):
     with pytest.raises(ValueError, match="`backend`") as caught:
         onerank.compile(torch.neg, backend="other")
@@ -52,6 +54,76 @@ def test_an_error_keeps_both_its_classes_and_its_notes(again):
     found = again(caught.value)
     assert isinstance(found, ValueError) and isinstance(found, onerank.Error)
     assert (str(found), found.__notes__) == (str(caught.value), ["a note"])
+
+
+class Bound(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.inner = 1, self.scaled
+        self.register_forward_hook(self.shifted)
+
+    def scaled(self, x):
+        return x * self.scale
+
+    def shifted(self, _module, _args, output):
+        return output + self.scale
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+class Remade(torch.nn.Module):
+    def __init__(self, scale=1):
+        super().__init__()
+        self.scale = scale
+
+    def __reduce__(self):
+        return Remade, (self.scale,)
+
+    def forward(self, x):
+        return (x + 1) * self.scale
+
+
+class OwnCopy(Remade):
+    def __deepcopy__(self, memo):
+        return OwnCopy(self.scale)
+
+
+def bound_to_the_compiled_handle():
+    model = onerank.compile(Bound(), backend="eager")
+    model.inner = model.scaled
+    return model
+
+
+@DEEP_COPIES
+@pytest.mark.parametrize("make", [Bound, Remade, OwnCopy, bound_to_the_compiled_handle])
+def test_a_copy_of_a_compiled_module_is_one_module_of_its_own(make, again):
+    model, x = onerank.compile(make(), backend="eager"), torch.ones(1)
+    (twin := again(model)).scale = 5
+    assert (twin(x), model(x)) == (10, 2) and twin.stats.compiled + twin.stats.loaded == 1
+
+
+@DEEP_COPIES
+def test_a_module_and_its_compiled_handle_stay_one(again):
+    plain, compiled = again((model := torch.nn.Dropout(1.0), onerank.compile(model, backend="eager")))
+    plain.eval()
+    assert compiled(torch.ones(1)) == 1 and model.training
+
+
+def test_a_shallow_copy_has_its_own_attributes():
+    model = onerank.compile(torch.nn.Linear(1, 1), backend="eager")
+    (twin := copy.copy(model)).eval()
+    assert model.training and twin.weight is model.weight and twin(torch.ones(1)) == model(torch.ones(1))
+
+
+def test_a_copy_keeps_a_parametrization_that_came_after_compiling():
+    model = torch.nn.utils.parametrizations.weight_norm(onerank.compile(torch.nn.Linear(2, 2), backend="eager"))
+    assert torch.equal(copy.deepcopy(model)(torch.ones(2)), model(torch.ones(2)))
+
+
+def test_a_scripted_module_can_be_compiled_and_copied():
+    model, x = torch.jit.script(torch.nn.Tanh()), torch.ones(2)
+    assert torch.equal(copy.deepcopy(onerank.compile(model, backend="eager"))(x), model(x))
 
 
 def tenth(x):

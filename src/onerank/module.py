@@ -5,7 +5,9 @@ hooks are the original's, and a framework that wraps, shards or inspects it find
 as FSDP's, run around the compiled `forward`.
 """
 
+import copy
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -18,13 +20,17 @@ from onerank.runtime.options import Options
 from onerank.signature.own import ORIGINAL
 from onerank.step import Step
 
+_handles: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()  # by their `__dict__`'s id
+
 
 def compile_module(module: torch.nn.Module, options: Options) -> Any:
-    if _needs_first_release(module, options):
+    # A scripted module keeps its `forward` and its attributes in native code, where no second handle could share them.
+    if isinstance(module, torch.jit.ScriptModule) or _needs_first_release(module, options):
         return Step(module, options)
     original = vars(type(module)).get(ORIGINAL, type(module))
     twin = _instance(original, options, module.module if isinstance(module, DistributedDataParallel) else None)
     object.__setattr__(twin, "__dict__", vars(module))
+    _handles.setdefault(id(vars(module)), module)
     fsdp.share_state(module, twin)
     if own := vars(module).get("forward"):  # it would hide the class's
         vars(module)["forward"] = Step(own.fn if isinstance(own, Step) else own, options, is_forward=True)
@@ -40,7 +46,10 @@ def _needs_first_release(module: torch.nn.Module, options: Options) -> bool:
 
 
 def _instance(original: Any, options: Options, wrapped: torch.nn.Module | None = None) -> Any:
-    """With an empty `__dict__`. The reducer of `DistributedDataParallel` stays eager around `wrapped`."""
+    """With an empty `__dict__`. The reducer of `DistributedDataParallel` stays eager around `wrapped`.
+
+    What earlier releases pickled calls this.
+    """
     inner = None if wrapped is None else compile_module(wrapped, options)
     step = Step(original.forward, options, is_forward=True)
 
@@ -63,16 +72,45 @@ def _instance(original: Any, options: Options, wrapped: torch.nn.Module | None =
             return getattr(own if inner is None else inner, name)
         return step.stats if name == "stats" else functools.partial(step.capture, self)
 
-    def __reduce_ex__(self: Any, protocol: int) -> Any:
-        _, _, *state = original.__reduce_ex__(self, max(protocol, 2))
-        if inner is None:
-            return _instance, (original, options), *state
-        return _instance, (original, options, self.module), *state
-
     members = {"forward": forward, **_compiling_replacements(original, step)} if inner is None else ddp.calling(inner)
-    members |= {"__getattr__": __getattr__, "__reduce_ex__": __reduce_ex__, ORIGINAL: original}
+    members |= {"__getattr__": __getattr__, **_copying(original, options), ORIGINAL: original}
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
     return object.__new__(type(original)(original.__name__, (original,), members | names))
+
+
+def _copying(original: Any, options: Options) -> dict[str, Any]:
+    """The methods that copy or pickle the plain module in its own way, and compile the result.
+
+    A class that was later derived from the twin's, as for a parametrization, has more to it than the plain module.
+    """
+
+    def __reduce_ex__(self: Any, protocol: int) -> Any:
+        if ORIGINAL not in vars(type(self)):
+            return original.__reduce_ex__(self, protocol)
+        return compile_module, (_plain(self), options)
+
+    def __copy__(self: Any) -> Any:
+        if ORIGINAL in vars(type(self)):
+            return compile_module(copy.copy(_plain(self)), options)
+        vars(twin := object.__new__(type(self))).update(vars(self))
+        return twin
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        if ORIGINAL not in vars(type(self)):
+            return original.__deepcopy__(self, memo)
+        return compile_module(copy.deepcopy(_plain(self), memo), options)
+
+    deep = {"__deepcopy__": __deepcopy__} if hasattr(original, "__deepcopy__") else {}
+    return {"__reduce_ex__": __reduce_ex__, "__copy__": __copy__, **deep}
+
+
+def _plain(twin: torch.nn.Module) -> torch.nn.Module:
+    """The module that was compiled, to which its hooks may be bound, or a new handle if that is gone."""
+    module = _handles.get(id(vars(twin)))
+    if module is None or vars(module) is not vars(twin) or ORIGINAL in vars(type(module)):
+        module = _handles[id(vars(twin))] = object.__new__(vars(type(twin))[ORIGINAL])
+        object.__setattr__(module, "__dict__", vars(twin))
+    return module
 
 
 def _compiling_replacements(original: Any, step: Step[..., Any]) -> dict[str, Any]:
