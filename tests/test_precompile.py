@@ -63,10 +63,25 @@ def test_a_job_starts_from_a_copied_cache_with_no_compiler(script, tmp_path):
     job, saved = script(TRAINING), tmp_path / "saved.pt"
     done = precompile(4, "--cache-dir", tmp_path / "made", job, saved, BACKEND="inductor")
     assert "2 programs" in done.stdout and done.stdout.count("step: ranks 0-3") == 2  # momentum's first step is apart
+    assert "--calls" not in done.stderr
     assert not saved.exists() and len(list((tmp_path / "made").iterdir())) == 2
     copied = (tmp_path / "made").rename(tmp_path / "copied")
     torchrun(4, job, saved, ONERANK_CACHE_DIR=copied, ONERANK_COMPILE="never", BACKEND="inductor", PATH="")
     assert saved.exists()
+
+
+def test_a_script_gets_the_back_end_that_it_asked_for_and_the_objects_that_it_sends(script, cache):
+    job = script("""
+dist.broadcast_object_list(scale := [3 if get_rank() == 0 else None])
+dist.scatter_object_list(shift := [None], [10, 20] if get_rank() == 0 else None)
+assert dist.get_backend() == "gloo" and shift == [10 + 10 * get_rank()]
+step = compile(lambda x: x * scale[0] + (dist.get_backend() == "gloo"))
+assert [step(torch.ones(())) for _ in range(2)] == [4, 4]
+""")
+    assert "No program takes a gradient" in precompile(2, job).stderr
+    torchrun(2, job, ONERANK_COMPILE="never")
+    job.write_text(job.read_text().replace('group("gloo")', 'group("cpu:gloo")').replace("assert dist.get_b", "# "))
+    assert "the back end of world: gloo -> cpu:gloo" in torchrun(2, job, ONERANK_COMPILE="never", check=False).stderr
 
 
 def test_thousands_of_ranks_take_a_few_probes(script, tmp_path):

@@ -163,6 +163,19 @@ def test_a_script_may_profile_and_use_any_gpu_and_is_told_of_made_up_values(tmp_
     assert b"15.0" in artifact_in(cache).members["graph.py"]
 
 
+SYNCHRONISED = """
+import torch, torch.distributed as dist, onerank
+dist.init_process_group("nccl")
+model = onerank.compile(torch.nn.SyncBatchNorm(8).cuda(), backend="eager")
+model(torch.randn(2, 8, 4, device="cuda")).sum().backward()
+"""
+
+
+def test_a_model_with_sync_batch_norm_is_found_to_run_in_parts(tmp_path):
+    (script := tmp_path / "synchronised.py").write_text(SYNCHRONISED)
+    assert "`SyncBatchNorm` has kernels that cannot be traced" in precompile("h100", 2, script).stdout
+
+
 def test_without_a_compiler_the_error_says_what_to_install(tmp_path):
     done = precompile("h100", 2, __file__, check=False, PATH=tmp_path, CXX="")
     assert done.returncode == 1 and "--gpu needs a C++ compiler" in done.stderr and "Install g++" in done.stderr

@@ -43,6 +43,7 @@ _TAGS: dict[type, str] = {
     sources.SourceFile: "source",
     sources.Settings: "settings",
     sources.Contents: "contents",
+    sources.Backend: "backend",
     sources.Length: "length",
     sources.Item: "selected",
     sources.Gradients: "gradients",

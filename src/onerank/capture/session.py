@@ -126,7 +126,7 @@ class Session:
         reads.caches.effects_so_far = self.effects.so_far
         schedulers = Schedulers(fakes, output.log, self._overrides)
         reads.on_lazy, reads.before_attribute = schedulers.note, schedulers.check_read
-        output.read, output.path_of = reads.read, fakes.path_of
+        output.read, output.path_of, self._ranks.read = reads.read, fakes.path_of, reads.read_now
         fakes.on_wrapper = functools.cache(self._watch_wrappers)
         fakes.stand_ins = self._streams.stand_in, output.stand_in
         self.blocks = Blocks(fakes, reads, output.log, attempt.unshared, lambda: self._is_callers_pass)

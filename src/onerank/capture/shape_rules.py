@@ -65,6 +65,11 @@ class ShapeRules:
                     return bool(torch.isclose(*args, **kwargs).all())
             case "squeeze" | "squeeze_":
                 return self._squeeze(traits, args[0], named.get("dim", list(range(args[0].ndim))))
+            case "batch_norm_stats":
+                layout = args[0].shape[1:2], (1,), torch.promote_types(args[0].dtype, torch.float32), args[0].device
+                return tuple(self._record(op, args, kwargs, [self._recorder.fake(*layout) for _ in range(2)]))
+            case "batch_norm_gather_stats" | "batch_norm_gather_stats_with_counts":  # they write, and do not say so
+                raise self._recorder.refuse("`SyncBatchNorm` has kernels that cannot be traced. Use another norm.")
             case "_ctc_loss":
                 scores, (frames, batch, _) = args[0], args[0].shape
                 table = self._empty(
@@ -97,7 +102,12 @@ class ShapeRules:
 
 
 _ONLY_WRITE = ("_amp_update_scale_", "_amp_foreach_non_finite_check_and_unscale_")
-_SPECIAL = frozenset({"equal", "allclose", "squeeze", "squeeze_", "_ctc_loss", "_ctc_loss_backward", *_ONLY_WRITE})
+_SPECIAL = frozenset(
+    {
+        *("equal", "allclose", "squeeze", "squeeze_", "_ctc_loss", "_ctc_loss_backward", *_ONLY_WRITE),
+        *("batch_norm_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"),
+    }
+)
 
 
 def _truth(tensor: torch.Tensor) -> bool:

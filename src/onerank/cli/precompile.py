@@ -20,7 +20,7 @@ from onerank.cli.probe import Outcome, RankProbe, Script
 from onerank.errors import RANK_AS_INDEX, Error
 from onerank.program.gpus import gpu_named
 from onerank.program.program import Program
-from onerank.program.sources import Environment
+from onerank.program.sources import Environment, Gradients
 from onerank.report import name_ranks
 
 _MOST_FRUITLESS_PROBES = 3
@@ -57,11 +57,18 @@ def main(options: argparse.Namespace) -> int:
         }
         for path, program in programs.items()
     ]
+    if options.calls is None and not any(map(_trains, programs.values())):
+        print("No program takes a gradient. If the script trains later, reach that call with --calls.", file=sys.stderr)
     if options.json:
         print(json.dumps({"programs": reports, "probed": sorted(search.outcomes)}, indent=1))
     else:
         _print(reports, script.world_size, search.outcomes)
     return 0
+
+
+def _trains(program: Program) -> bool:
+    """One that runs in parts may."""
+    return bool(program.verdict or program.main.differentiable or Gradients() in program.guards.reads)
 
 
 def _print(reports: list[dict[str, Any]], world_size: int, probed: Iterable[int]) -> None:
@@ -227,7 +234,8 @@ class _Search:
         if outcome is None or outcome.error:
             problem = outcome.error if outcome else f"The script died with exit code {process.exitcode}."
             raise Error(f"As rank {rank}: {problem}")
-        self._script = dataclasses.replace(self._script, gpus=outcome.gpus)
+        messages = outcome.messages | self._script.messages
+        self._script = dataclasses.replace(self._script, gpus=outcome.gpus, messages=messages)
         self._programs |= outcome.programs
         self._compiled |= outcome.compiled
         if len(whole := [each for each in self._programs.values() if not each.main.branch]) > self._most_programs:

@@ -20,6 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from onerank._torch import eager_kernels, fsdp, meshes
 from onerank._torch.overrides import Overrides
 from onerank.cli.dry_run import DryResolver
+from onerank.cli.fake_job import FakeJob, Messages
 from onerank.cli.rank_tracking import RankTracker
 from onerank.errors import Error
 from onerank.program.gpus import Gpu
@@ -47,6 +48,7 @@ class Script:
     most_paths: int
     gpu: Gpu | None = None  # that the stand-in takes the place of
     gpus: int = 0  # on this machine, if the script uses one
+    messages: Messages = dataclasses.field(default_factory=dict)  # of the ranks that were run before
 
 
 @dataclasses.dataclass
@@ -59,6 +61,7 @@ class Outcome:
     sides: list[int] = dataclasses.field(default_factory=list)  # a rank for each way that its tests of the rank go
     lines: list[list[int]] = dataclasses.field(default_factory=list)  # the ranks beside it along each mesh axis
     gpus: int = 0
+    messages: Messages = dataclasses.field(default_factory=dict)
     error: str = ""
 
 
@@ -150,19 +153,12 @@ class RankProbe:
                 self._before_write(name)
 
     def _install(self, overrides: Overrides) -> None:
-        def initialise(*_: Any, **__: Any) -> None:
-            stock_initialise("fake", store=meshes.fake_store(), rank=self._rank, world_size=self._script.world_size)
-
-        def new_group(ranks: Any = None, timeout: Any = None, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
-            return stock_new_group(ranks, timeout, None, *args, **kwargs)
-
         def save(value: Any, file: Any, *args: Any, **kwargs: Any) -> None:
             if isinstance(file, str | os.PathLike):
                 self._before_write(file)
             stock_save(value, file, *args, **kwargs)
 
-        stock_initialise = overrides.function(dist, "init_process_group", initialise)
-        stock_new_group = overrides.function(dist, "new_group", new_group)
+        FakeJob(self._rank, self._script.world_size, self._script.messages, self._outcome.messages).install(overrides)
         stock_save = overrides.function(torch, "save", save)
         meshes.skip_gradient_reductions(overrides)
         fsdp.chunk_lazily(overrides)

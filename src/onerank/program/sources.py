@@ -160,6 +160,13 @@ class Environment:
 
 
 @record
+class Backend:
+    """What `get_backend` says of a group."""
+
+    group: str  # its label
+
+
+@record
 class SourceFile:
     module: str
 
@@ -243,6 +250,7 @@ class ShardingRules:
 
 Read = (
     Contents
+    | Backend
     | Length
     | Item
     | OperatorRules

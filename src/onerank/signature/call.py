@@ -27,7 +27,7 @@ from onerank.signature.holders import ABSENT, Fields, Measured, Selected, items_
 from onerank.signature.reach import scheduler_reach
 from onerank.signature.routes import Link, Probe
 from onerank.signature.tensors import ALL, Dims, FirstState, TensorInfo, UnevenShard, describe
-from onerank.signature.topology import Topology, world_size
+from onerank.signature.topology import Topology, backend_of, world_size
 from onerank.signature.values import indexed_device, is_number, plain_text, script_text
 from onerank.signature.walk import Walk, is_left_out_of_key
 
@@ -89,6 +89,9 @@ class Signature(Walk):
             case sources.Item(path, index):
                 if path in self.unread and path in self.objects and index in self.numbers:
                     self._item(path, index)
+            case sources.Backend(label):
+                if group := self.topology.groups.get(label):
+                    self.notes[f"the back end of {label}"] = str(backend_of(group))
             case sources.Gradients():
                 self._gradients()
             case sources.MemoisedCall():

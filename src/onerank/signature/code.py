@@ -70,6 +70,12 @@ def called_by_user(*through: str) -> bool:
     return is_user_frame(_caller(through))
 
 
+def called_from_outside() -> bool:
+    """Whether the user's code or a library, but not PyTorch or onerank, called the running override."""
+    frame = _caller(())
+    return is_user_frame(frame) or frame.f_globals["__name__"].partition(".")[0] not in ("torch", "onerank")
+
+
 def caller_name(*through: str) -> str:
     return _caller(through).f_code.co_name
 

@@ -10,6 +10,9 @@ from onerank._torch import meshes as torch_meshes
 from onerank.program.program import digest
 from onerank.program.sources import WORLD, Axis
 
+# What a script has asked for where `precompile` gave it fake groups: by a group's name, or None for the default one.
+requested_backends: dict[str | None, str | None] = {}
+
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
@@ -22,6 +25,12 @@ def own_rank() -> int:
 def mesh_identity(mesh: DeviceMesh) -> tuple[DeviceMesh, tuple[str, ...]]:
     """`mesh["tp"]` is a new object each time, while equal meshes may have different groups."""
     return mesh, torch_meshes.group_names(mesh)
+
+
+def backend_of(group: dist.ProcessGroup | None) -> str:
+    """As the job will have it. A group that names none has the default group's."""
+    named = requested_backends.get(group.group_name) if group else None
+    return dist.Backend(name) if (name := named or requested_backends.get(None)) else dist.get_backend(group)
 
 
 class Topology:

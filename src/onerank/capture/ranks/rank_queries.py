@@ -1,5 +1,6 @@
 """Every way for a step to learn where its rank stands. Each gives a symbol, or adds to the program's condition."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from onerank.capture.recorder import Recorder
 from onerank.program.sources import (
     WORLD,
     Axis,
+    Backend,
     Coordinate,
     FirstMember,
     FlatMesh,
@@ -24,10 +26,11 @@ from onerank.program.sources import (
     NamedGroup,
     NamedMesh,
     Rank,
+    Read,
     SlicedMesh,
 )
-from onerank.signature.code import called_by_user
-from onerank.signature.topology import Topology, mesh_identity, world_size
+from onerank.signature.code import called_by_user, called_from_outside
+from onerank.signature.topology import Topology, backend_of, mesh_identity, world_size
 from onerank.spmd.shards import Size
 
 _MOST_SYMBOLIC_MEMBERS = 64  # larger groups are few, so a program for each costs little
@@ -36,6 +39,8 @@ _UNSEEN = "reaches the step by a way that onerank cannot see. Pass it as an argu
 
 
 class RankQueries:
+    read: Callable[[Read], None]
+
     def __init__(self, topology: Topology, recorder: Recorder) -> None:
         self._topology, self._recorder, self._symbols = topology, recorder, recorder.symbols
         self._slices: dict[Any, SlicedMesh] = {}
@@ -53,6 +58,14 @@ class RankQueries:
         def no_new_groups(*_: Any, **__: Any) -> None:
             raise self._recorder.refuse("only one rank runs a step's body, so make meshes and groups before the step.")
 
+        def get_backend(group: dist.ProcessGroup | None = None) -> Any:
+            if not called_from_outside():
+                return stock_backend(group)
+            ref = self._group_ref(group)
+            self.read(Backend(ref.label if isinstance(ref, NamedGroup) else WORLD))
+            return backend_of(group)
+
+        stock_backend = overrides.function(dist, "get_backend", get_backend)
         stock_slice = overrides.method(DeviceMesh, "__getitem__", take_slice)
         overrides.method(DeviceMesh, "__init__", no_new_groups)
         overrides.function(vars(DeviceMesh)["mesh"], "fget", self._mesh_tensor)
