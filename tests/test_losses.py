@@ -196,7 +196,8 @@ def test_data_parallel_ranks_with_a_collective_before_the_backward_pass(wrapper,
     with small_chunks() as graphs:
         assert_matches_eager(scenario, programs=None)
     assert all(map(is_chunked, graphs))
-    assert not is_whole_step or all(len(loops_in(each)) == 1 for each in graphs)
+    loops = 2 if wrapper == "DDP" else 1  # a bad label must raise before the step's first collective
+    assert not is_whole_step or all(len(loops_in(each)) == loops for each in graphs)
 
 
 SHARDED_LOSSES = {
