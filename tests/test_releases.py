@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from cluster import on_ranks, python, torchrun
-from fixtures import version2
+from fixtures import version2, version3
 from support import assert_same, from_all_ranks, logged, replayed
 from torch import nn
 
@@ -23,7 +23,11 @@ from onerank.program.sources import Global
 from onerank.signature.legacy import _without_our_commands
 
 FIXTURES = Path(__file__).parent / "fixtures"
-FOLDERS = ["version2/eager", "version2/inductor", "version2/forgetful", "version1_precompiled", "version2_precompiled"]
+PRECOMPILED = ["version1_precompiled", "version2_precompiled", "version3_precompiled"]
+FOLDERS = [
+    *("version2/eager", "version2/inductor", "version2/forgetful", "version3/eager", "version3/inductor"),
+    *("version3_gpu", *PRECOMPILED),
+]
 
 
 def programs_in(folder):
@@ -73,6 +77,16 @@ def test_version_2_runs_with_a_warning_where_nothing_may_compile(backend):
 
 
 @same_toolchain
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@on_ranks(2)
+def test_version_3_runs_where_nothing_may_compile(backend):
+    given(f"version3/{backend}", "never")
+    counts = version3.main(backend)
+    assert all(each.loaded and not each.compiled for each in counts)
+    assert sum(each.in_parts for each in counts) == 1
+
+
+@same_toolchain
 @on_ranks(2)
 def test_version_2_is_rebuilt_once_beside_the_old_files():
     cache = given("version2/eager", "auto")
@@ -99,8 +113,9 @@ def test_a_program_that_loses_its_optimizer_state_never_runs():
 
 @same_toolchain
 def test_what_precompile_made_for_a_script_that_reads_its_rank_still_runs(tmp_path):
-    first, second = (shutil.copytree(FIXTURES / each, tmp_path / each) for each in FOLDERS[-2:])
-    done = torchrun(2, FIXTURES / "precompiled.py", f"eager={first}", f"inductor={second}", ONERANK_COMPILE="never")
+    folders = (shutil.copytree(FIXTURES / each, tmp_path / each) for each in PRECOMPILED)
+    arguments = map("{}={}".format, ("eager", "inductor", "eager"), folders)
+    done = torchrun(2, FIXTURES / "precompiled.py", *arguments, ONERANK_COMPILE="never")
     assert done.stderr.count("Precompile it again") >= 2
 
 
