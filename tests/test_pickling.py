@@ -9,6 +9,7 @@ import pickle
 import random
 import sys
 import types
+import weakref
 
 import pytest
 import torch
@@ -84,11 +85,6 @@ class Remade(torch.nn.Module):
         return (x + 1) * self.scale
 
 
-class OwnCopy(Remade):
-    def __deepcopy__(self, memo):
-        return OwnCopy(self.scale)
-
-
 def bound_to_the_compiled_handle():
     model = onerank.compile(Bound(), backend="eager")
     model.inner = model.scaled
@@ -96,10 +92,10 @@ def bound_to_the_compiled_handle():
 
 
 @DEEP_COPIES
-@pytest.mark.parametrize("make", [Bound, Remade, OwnCopy, bound_to_the_compiled_handle])
+@pytest.mark.parametrize("make", [Bound, Remade, bound_to_the_compiled_handle])
 def test_a_copy_of_a_compiled_module_is_one_module_of_its_own(make, again):
     model, x = onerank.compile(make(), backend="eager"), torch.ones(1)
-    (twin := again(model)).scale = 5
+    (twin := again(again(model))).scale = 5
     assert (twin(x), model(x)) == (10, 2) and twin.stats.compiled + twin.stats.loaded == 1
 
 
@@ -110,10 +106,11 @@ def test_a_module_and_its_compiled_handle_stay_one(again):
     assert compiled(torch.ones(1)) == 1 and model.training
 
 
-def test_a_shallow_copy_has_its_own_attributes():
-    model = onerank.compile(torch.nn.Linear(1, 1), backend="eager")
+@pytest.mark.parametrize("make", [lambda: torch.nn.Linear(1, 1), Remade])
+def test_a_shallow_copy_has_its_own_attributes(make):
+    model = onerank.compile(plain := make(), backend="eager")
     (twin := copy.copy(model)).eval()
-    assert model.training and twin.weight is model.weight and twin(torch.ones(1)) == model(torch.ones(1))
+    assert model.training and plain.training and twin(torch.ones(1)) == model(torch.ones(1))
 
 
 def test_a_copy_keeps_a_parametrization_that_came_after_compiling():
@@ -121,9 +118,40 @@ def test_a_copy_keeps_a_parametrization_that_came_after_compiling():
     assert torch.equal(copy.deepcopy(model)(torch.ones(2)), model(torch.ones(2)))
 
 
-def test_a_scripted_module_can_be_compiled_and_copied():
-    model, x = torch.jit.script(torch.nn.Tanh()), torch.ones(2)
-    assert torch.equal(copy.deepcopy(onerank.compile(model, backend="eager"))(x), model(x))
+@DEEP_COPIES
+def test_a_hook_that_holds_the_plain_module_weakly_still_runs(again):
+    (model := torch.nn.Linear(1, 1)).register_load_state_dict_pre_hook(count_loads)
+    model = onerank.compile(model, backend="eager")
+    for each in (again(model), model):
+        each.load_state_dict(each.state_dict())
+        assert each.loads == 1
+
+
+def count_loads(module, *_):
+    module.loads = getattr(module, "loads", 0) + 1
+
+
+def test_a_scripted_module_is_turned_down_by_name():
+    with pytest.raises(TypeError, match="Pass the original module"):
+        onerank.compile(torch.jit.script(torch.nn.Tanh()))
+
+
+class Weak(torch.nn.Tanh):
+    def __getstate__(self):
+        return super().__getstate__() | {"own": None}
+
+    def __setstate__(self, state):
+        self.__dict__ = state | {"own": weakref.ref(self)}
+
+
+@DEEP_COPIES
+@pytest.mark.parametrize("keeps_the_plain_one", [False, True])
+def test_what_refers_to_a_compiled_module_refers_to_its_copy(keeps_the_plain_one, again):
+    plain = Weak()
+    model = onerank.compile(plain if keeps_the_plain_one else Weak(), backend="eager")
+    model.box = [model]
+    twin = again(model)
+    assert twin.box[0] is twin and twin.own() is twin
 
 
 def tenth(x):

@@ -6,6 +6,7 @@ as FSDP's, run around the compiled `forward`.
 """
 
 import copy
+import dataclasses
 import functools
 import weakref
 from typing import Any
@@ -16,21 +17,25 @@ from torch.nn.parallel import DistributedDataParallel
 from onerank import settings
 from onerank._torch import ddp, fsdp
 from onerank.artifact.cache import Cache
+from onerank.errors import error_like
 from onerank.runtime.options import Options
 from onerank.signature.own import ORIGINAL
 from onerank.step import Step
 
-_handles: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()  # by their `__dict__`'s id
+_KEPT = "_onerank_kept"
+# The modules that share their `__dict__` with another, by their ids.
+_handles: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
 
 
 def compile_module(module: torch.nn.Module, options: Options) -> Any:
-    # A scripted module keeps its `forward` and its attributes in native code, where no second handle could share them.
-    if isinstance(module, torch.jit.ScriptModule) or _needs_first_release(module, options):
+    if isinstance(module, torch.jit.ScriptModule) and not hasattr(type(module), "forward"):
+        raise error_like("builtins:TypeError", "`fn` is a scripted or traced module. Pass the original module.")
+    if _needs_first_release(module, options):
         return Step(module, options)
     original = vars(type(module)).get(ORIGINAL, type(module))
     twin = _instance(original, options, module.module if isinstance(module, DistributedDataParallel) else None)
-    object.__setattr__(twin, "__dict__", vars(module))
-    _handles.setdefault(id(vars(module)), module)
+    _keep_if_weakly_held(module, twin)
+    _join(twin, module)
     fsdp.share_state(module, twin)
     if own := vars(module).get("forward"):  # it would hide the class's
         vars(module)["forward"] = Step(own.fn if isinstance(own, Step) else own, options, is_forward=True)
@@ -46,10 +51,7 @@ def _needs_first_release(module: torch.nn.Module, options: Options) -> bool:
 
 
 def _instance(original: Any, options: Options, wrapped: torch.nn.Module | None = None) -> Any:
-    """With an empty `__dict__`. The reducer of `DistributedDataParallel` stays eager around `wrapped`.
-
-    What earlier releases pickled calls this.
-    """
+    """With an empty `__dict__`. The reducer of `DistributedDataParallel` stays eager around `wrapped`."""
     inner = None if wrapped is None else compile_module(wrapped, options)
     step = Step(original.forward, options, is_forward=True)
 
@@ -73,44 +75,70 @@ def _instance(original: Any, options: Options, wrapped: torch.nn.Module | None =
         return step.stats if name == "stats" else functools.partial(step.capture, self)
 
     members = {"forward": forward, **_compiling_replacements(original, step)} if inner is None else ddp.calling(inner)
-    members |= {"__getattr__": __getattr__, **_copying(original, options), ORIGINAL: original}
+    members |= {"__getattr__": __getattr__, **_copying(original, options, inner is not None), ORIGINAL: original}
+    members[_KEPT] = []
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
     return object.__new__(type(original)(original.__name__, (original,), members | names))
 
 
-def _copying(original: Any, options: Options) -> dict[str, Any]:
-    """The methods that copy or pickle the plain module in its own way, and compile the result.
+def _join(handle: torch.nn.Module, module: torch.nn.Module) -> None:
+    object.__setattr__(handle, "__dict__", vars(module))
+    _handles.update({id(each): each for each in (handle, module)})
 
-    A class that was later derived from the twin's, as for a parametrization, has more to it than the plain module.
-    """
+
+def _keep_if_weakly_held(module: torch.nn.Module, twin: torch.nn.Module) -> None:
+    """As by a hook for `load_state_dict`. Not every module, since only a collection frees what a class holds."""
+    if weakref.getweakrefcount(module) > (id(module) in _handles):
+        getattr(type(twin), _KEPT).append(module)
+
+
+def _other_handles(module: torch.nn.Module) -> list[torch.nn.Module]:
+    return [each for each in _handles.values() if vars(each) is vars(module) and each is not module]
+
+
+@dataclasses.dataclass
+class _State:
+    """A twin's state, with the other handles. Hooks may be bound to those, so their copies must stay one module."""
+
+    own: Any
+    others: list[torch.nn.Module]
+    is_copied: bool = False  # a shallow copy leaves them as they are
+
+    def __reduce__(self) -> Any:
+        return _State, (self.own, self.others, True)
+
+
+def _copying(original: Any, options: Options, is_wrapper: bool) -> dict[str, Any]:
+    """The methods by which a twin is copied and pickled."""
 
     def __reduce_ex__(self: Any, protocol: int) -> Any:
-        if ORIGINAL not in vars(type(self)):
+        if ORIGINAL not in vars(type(self)):  # its class has since been derived from, as for a parametrization
             return original.__reduce_ex__(self, protocol)
-        return compile_module, (_plain(self), options)
+        if (original.__reduce__, original.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__):
+            return _compile_copy, (_plain(self, original), options)
+        _, _, state, *items = original.__reduce_ex__(self, max(protocol, 2))
+        state = _State(state, others) if (others := _other_handles(self)) else state
+        return _instance, (original, options, self.module if is_wrapper else None), state, *items
 
-    def __copy__(self: Any) -> Any:
-        if ORIGINAL in vars(type(self)):
-            return compile_module(copy.copy(_plain(self)), options)
-        vars(twin := object.__new__(type(self))).update(vars(self))
-        return twin
+    def __setstate__(self: Any, state: Any) -> None:
+        original.__setstate__(self, state.own if type(state) is _State else state)
+        for each in state.others if type(state) is _State and state.is_copied else ():
+            _keep_if_weakly_held(each, self)
+            _join(each, self)
 
-    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
-        if ORIGINAL not in vars(type(self)):
-            return original.__deepcopy__(self, memo)
-        return compile_module(copy.deepcopy(_plain(self), memo), options)
-
-    deep = {"__deepcopy__": __deepcopy__} if hasattr(original, "__deepcopy__") else {}
-    return {"__reduce_ex__": __reduce_ex__, "__copy__": __copy__, **deep}
+    return {"__reduce_ex__": __reduce_ex__, "__setstate__": __setstate__}
 
 
-def _plain(twin: torch.nn.Module) -> torch.nn.Module:
-    """The module that was compiled, to which its hooks may be bound, or a new handle if that is gone."""
-    module = _handles.get(id(vars(twin)))
-    if module is None or vars(module) is not vars(twin) or ORIGINAL in vars(type(module)):
-        module = _handles[id(vars(twin))] = object.__new__(vars(type(twin))[ORIGINAL])
-        object.__setattr__(module, "__dict__", vars(twin))
+def _plain(twin: torch.nn.Module, original: type[torch.nn.Module]) -> torch.nn.Module:
+    """For a class that reduces in its own way. A cycle must come back to the same handle."""
+    if (module := next((each for each in _other_handles(twin) if type(each) is original), None)) is None:
+        _join(module := object.__new__(original), twin)
     return module
+
+
+def _compile_copy(module: torch.nn.Module, options: Options) -> Any:
+    """A shallow copy passes the handle itself."""
+    return compile_module(copy.copy(module) if id(module) in _handles else module, options)
 
 
 def _compiling_replacements(original: Any, step: Step[..., Any]) -> dict[str, Any]:
