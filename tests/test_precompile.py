@@ -72,6 +72,7 @@ def test_a_job_starts_from_a_copied_cache_with_no_compiler(script, tmp_path):
 
 def test_a_script_gets_the_back_end_that_it_asked_for_and_the_objects_that_it_sends(script, cache):
     job = script("""
+dist.monitored_barrier() if dist.get_backend() == "gloo" else dist.barrier()
 dist.broadcast_object_list(scale := [3 if get_rank() == 0 else None])
 dist.scatter_object_list(shift := [None], [10, 20] if get_rank() == 0 else None)
 assert dist.get_backend() == "gloo" and shift == [10 + 10 * get_rank()]

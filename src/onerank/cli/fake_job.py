@@ -13,8 +13,8 @@ from onerank._torch.overrides import Overrides
 from onerank.signature.code import called_from_outside, user_line
 from onerank.signature.topology import backend_of, requested_backends
 
-# The lists of objects that a rank has sent, pickled. Each goes by the user's line, and its number among that line's.
-Messages = dict[tuple[str, int], bytes]
+# The lists of objects that a rank has sent, pickled. Each goes by the user's line, the group's size and its number.
+Messages = dict[tuple[str, int, int], bytes]
 
 
 @dataclasses.dataclass
@@ -23,11 +23,12 @@ class FakeJob:
     world_size: int
     received: Messages  # from the ranks that were run before, since a fake group delivers nothing
     sent: Messages
-    _counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    _counts: collections.Counter[tuple[str, int]] = dataclasses.field(default_factory=collections.Counter)
 
     def install(self, overrides: Overrides) -> None:
-        def initialise(backend: Any = None, *_: Any, **__: Any) -> None:
-            requested_backends[None] = backend
+        def initialise(backend: Any = None, *_: Any, device_id: Any = None, **__: Any) -> None:
+            usual = dist.Backend.UNDEFINED if device_id is None else dist.Backend.NCCL
+            requested_backends[None] = backend or usual
             stock_initialise("fake", store=meshes.fake_store(), rank=self.rank, world_size=self.world_size)
 
         def new_group(ranks: Any = None, timeout: Any = None, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -49,6 +50,7 @@ class FakeJob:
         stock_initialise = overrides.function(dist, "init_process_group", initialise)
         stock_new_group = overrides.function(dist, "new_group", new_group)
         stock_backend = overrides.function(dist, "get_backend", get_backend)
+        overrides.function(dist, "monitored_barrier", lambda *_, **__: None)  # which only gloo has
         overrides.function(dist, "broadcast_object_list", self._broadcast)
         overrides.function(dist, "scatter_object_list", self._scatter)
 
@@ -73,8 +75,8 @@ class FakeJob:
         """The source's objects. None outside the group, or if no rank has sent any at this line yet."""
         if group is dist.GroupMember.NON_GROUP_MEMBER:
             return None
-        self._counts[line := user_line()] += 1
-        key = line, self._counts[line]
+        self._counts[place := (user_line(), dist.get_world_size(group))] += 1
+        key = *place, self._counts[place]
         if (self.rank == (src or 0)) if group_src is None else dist.get_rank(group) == group_src:
             self.sent[key] = pickle.dumps(objects)
             return objects
