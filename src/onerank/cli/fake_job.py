@@ -45,8 +45,8 @@ class FakeJob:
             is_a_row = type(output) is torch.Tensor and (output.ndim, given.ndim) == (2, 1) and len(output) == 1
             return stock_gather(output[0] if is_a_row else output, given, *args, **kwargs)
 
-        if hasattr(dist, "all_gather_single"):
-            stock_gather = overrides.function(dist.distributed_c10d, "all_gather_single", gather)
+        name = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+        stock_gather = overrides.function(dist.distributed_c10d, name, gather)
         stock_initialise = overrides.function(dist, "init_process_group", initialise)
         stock_new_group = overrides.function(dist, "new_group", new_group)
         stock_backend = overrides.function(dist, "get_backend", get_backend)
