@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onerank import process, settings
@@ -31,6 +32,7 @@ class Lookup:
     def __init__(self, resolver: Resolver, call: DescribedCall, progress: Progress) -> None:
         self._resolver, self._call, self._progress = resolver, call, progress
         self._name, self._cache = resolver.name, resolver.cache()
+        self._programs: dict[str, dict[Path, Program]] = {}  # by key
 
     def load_or_compile(
         self, changed: list[Difference], rendezvous: Rendezvous | None
@@ -65,7 +67,7 @@ class Lookup:
         """What becomes of the call, where nothing may be traced."""
         resolver, call, cache = self._resolver, self._call, self._cache
         # The state that a step in parts changes is not what `precompile` made up.
-        for program in () if resolver.fullgraph else cache.programs(cache.paths(self._name, call.key), []).values():
+        for program in () if resolver.fullgraph else self._programs_for(call, []).values():
             if program.verdict and program.revision == REVISION and fit_of(call, program).changed_numbers:
                 return InParts(program.verdict)
         if last := resolver.fallback.last:
@@ -88,6 +90,12 @@ class Lookup:
                 return artifact, call
         return None
 
+    def _programs_for(self, call: DescribedCall, problems: list[ArtifactError]) -> dict[Path, Program]:
+        """Revisions of one format share a key, whose manifests are read once."""
+        if call.key not in self._programs:
+            self._programs[call.key] = self._cache.programs(self._cache.paths(self._name, call.key), problems)
+        return self._programs[call.key]
+
     def _suits(self, program: Program) -> bool:
         """Without `fullgraph`, a call that no backward pass could go through runs in parts."""
         if self._resolver.fullgraph:
@@ -102,8 +110,7 @@ class Lookup:
     @process.without_collections()
     def _from_cache(self, call: DescribedCall, problems: list[ArtifactError], revision: int) -> Artifact | None:
         cache, runs_programs = self._cache, self._resolver.runs_programs
-        programs = cache.programs(cache.paths(self._name, call.key), problems)
-        suitable = [pair for pair in programs.items() if self._suits(pair[1])]
+        suitable = [pair for pair in self._programs_for(call, problems).items() if self._suits(pair[1])]
         # A verdict overrules the program that led up to it. Otherwise the most general comes first.
         for path, program in sorted(suitable, key=lambda pair: (not pair[1].verdict, len(pair[1].guards.pins))):
             is_alike = (program.key, program.revision) == (call.key, revision)
