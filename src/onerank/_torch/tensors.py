@@ -93,11 +93,17 @@ def mark_parameter(tensor: torch.Tensor) -> None:
     tensor._is_param = True
 
 
+def _is_bookkeeping(name: str) -> bool:
+    return name in _MARKS or name.startswith(_BOOKKEEPING)
+
+
 def user_attributes(tensor: torch.Tensor) -> list[str]:
     """The names of the attributes that the application, or its subclass, put on a tensor."""
-    ours = _BOOKKEEPING + _FAKE_BOOKKEEPING if isinstance(tensor, FakeTensor) else _BOOKKEEPING
+    of_fakes = _FAKE_BOOKKEEPING if isinstance(tensor, FakeTensor) else ()
     set_by_user = vars(tensor).get(_SET_BY_USER, ())
-    names = [name for name in vars(tensor) if name in set_by_user or not (name in _MARKS or name.startswith(ours))]
+    names = [
+        name for name in vars(tensor) if name in set_by_user or not (_is_bookkeeping(name) or name.startswith(of_fakes))
+    ]
     return names + [name for name in slots_of(type(tensor)) if hasattr(tensor, name)]
 
 
@@ -129,11 +135,7 @@ def attributes_to_keep(tensor: torch.Tensor) -> list[str]:
 
 def note_attribute(tensor: torch.Tensor, name: str) -> None:
     """The application sets it, although its name may look like one of a fake tensor's own."""
-    if (
-        isinstance(tensor, FakeTensor)
-        and name.startswith("_")
-        and not (name in _MARKS or name.startswith(_BOOKKEEPING))
-    ):
+    if isinstance(tensor, FakeTensor) and name.startswith("_") and not _is_bookkeeping(name):
         vars(tensor).setdefault(_SET_BY_USER, set()).add(name)
 
 

@@ -164,10 +164,9 @@ class Forward:
 
     def _is_backed_up(self, path: str) -> bool:
         """A wrapper is, if all the tensors within it are."""
-        within = (
-            [each for each in self._tensors if each.startswith(f"{path}.")] if is_wrapped(self._tensors[path]) else []
-        )
-        return all(map(self._is_backed_up, within)) if within else path in self._backups.paths
+        if is_wrapped(self._tensors[path]) and (within := [e for e in self._tensors if e.startswith(f"{path}.")]):
+            return all(map(self._is_backed_up, within))
+        return path in self._backups.paths
 
     def _run(self, resolver: Resolver) -> dict[Any, torch.Tensor | None]:
         args, kwargs = _mapped(self._firmly, self._arguments)

@@ -25,15 +25,12 @@ class Estimate:
     def __init__(self, lowered: Lowered, sizes: Sizes, trace: Trace) -> None:
         signature, run = trace.signature, Allocations(lowered, sizes)
         used = {path: value for graph in lowered.entries for path, value in graph.inputs.items()}
-        inputs = {value: path for path, value in (trace.graph.inputs | used).items()}
-        kinds = {value: _kind_of_input(path, signature) for value, path in inputs.items()}
-        # The model and its state take their memory even from a program that stops short of the update.
-        kinds = {
-            value: kind for value, kind in kinds.items() if inputs[value] in used or kind is not MemoryKind.ACTIVATIONS
-        }
-        variables = run.of_inputs(
-            kinds, {value: Origin(module=_owner(path, signature)) for value, path in inputs.items()}
-        )
+        kinds, origins = {}, {}
+        for path, value in (trace.graph.inputs | used).items():
+            # The model and its state take their memory even from a program that stops short of the update.
+            if (kind := _kind_of_input(path, signature)) is not MemoryKind.ACTIVATIONS or path in used:
+                kinds[value], origins[value] = kind, Origin(module=_owner(path, signature))
+        variables = run.of_inputs(kinds, origins)
         self._inputs = sum(each.nbytes for each in run.all)
         handed: list[list[Allocation]] = []
         for graph, later in itertools.zip_longest(lowered.entries, lowered.entries[1:]):
